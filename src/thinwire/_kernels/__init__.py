@@ -1,0 +1,1 @@
+"""Inner loops only. Callers validate; kernels trust their arguments."""

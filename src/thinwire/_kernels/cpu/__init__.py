@@ -1,0 +1,1 @@
+"""Numba kernels, and the tools that they are built with."""

@@ -1,0 +1,38 @@
+"""The element types that kernels handle."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+DType: TypeAlias = np.dtype[Any]
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("float16", "float32", "float64"))
+HALVES: tuple[DType, ...] = (FLOAT16, BFLOAT16)
+FLOATS: tuple[DType, ...] = (*HALVES, FLOAT32, FLOAT64)
+INTEGERS: tuple[DType, ...] = tuple(
+    np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)
+)
+
+
+def unsigned(dtype: DType) -> DType:
+    """The unsigned integer type of the same width."""
+    return np.dtype(f"u{dtype.itemsize}")
+
+
+def stored_as(dtype: DType) -> DType:
+    """The type that a kernel sees. Numba has no 16-bit floats, so they go in as their bits."""
+    return unsigned(dtype) if dtype in HALVES else dtype
+
+
+def storage(array: Array) -> Array:
+    """View `array` as the type that a kernel sees."""
+    return array.view(np.uint16) if array.itemsize == 2 and array.dtype in HALVES else array
+
+
+def working(dtype: DType) -> DType:
+    """The float type in which values of `dtype` are computed and their state is kept."""
+    return FLOAT32 if dtype.itemsize <= 2 or dtype == FLOAT32 else FLOAT64

@@ -1,0 +1,1 @@
+"""Array routines: reductions, hashing and sparse coordinates."""

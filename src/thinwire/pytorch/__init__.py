@@ -1,0 +1,1 @@
+"""The PyTorch layer: hooks and modules, with no arithmetic of their own."""
