@@ -1,0 +1,1 @@
+"""Speed, memory and loss, each measured beside its peers. `make bench` runs them all."""
