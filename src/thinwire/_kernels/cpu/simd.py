@@ -82,8 +82,7 @@ class Vector:
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rshift__ = _operator("shl"), _operator("ashr", unsigned="lshr")
     __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
-    __eq__: Any = _comparison("==")
-    __ne__: Any = _comparison("!=")
+    __eq__, __ne__ = _comparison("=="), _comparison("!=")
 
     def __neg__(self) -> "Vector":
         return self.holding(self.builder.fneg(self.value)) if self.dtype.kind == "f" else 0 - self
