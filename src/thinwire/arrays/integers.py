@@ -1,0 +1,20 @@
+"""Checking integer arguments."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
+INT64_MAX = 2**63 - 1
+
+
+def whole_number(value: Any, name: str, least: int, most: int) -> int:
+    """`value` as a Python integer, or an error that names it."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if not least <= number <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {number}")
+    return number

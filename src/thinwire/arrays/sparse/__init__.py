@@ -1,0 +1,1 @@
+"""Routines on sparse arrays in coordinate (COO) form; `thinwire.sparse` is their public face."""

@@ -1,0 +1,24 @@
+"""What every routine asks of its coordinates."""
+
+from typing import Any
+
+from thinwire._kernels.dtypes import INTEGERS, Array
+from thinwire.arrays.integers import INT64
+from thinwire.arrays.interop import as_numpy, check_dtype
+
+
+def as_integers(x: Any, name: str) -> Array:
+    """`x` as a NumPy array, which must hold integers."""
+    array = as_numpy(x)
+    if array.dtype != INT64:
+        check_dtype(array.dtype, INTEGERS, f"the dtype of {name}")
+    return array
+
+
+def as_coords(coords: Any) -> Array:
+    """`coords` as a NumPy array of integers with one row per entry."""
+    array = as_integers(coords, "coords")
+    if array.ndim != 2:
+        hint = "; pass ids[:, None] for plain ids" if array.ndim == 1 else ""
+        raise ValueError(f"coords must have shape (nnz, rank), not {array.shape}{hint}")
+    return array
