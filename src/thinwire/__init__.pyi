@@ -2,6 +2,8 @@ from . import sparse as sparse
 from ._kernels.cpu.pool import set_threads as set_threads
 from .arrays.hashing import index_hash as index_hash
 from .arrays.hashing import mix_hash as mix_hash
+from .collectives.group import Group as Group
+from .collectives.local import run_local as run_local
 from .errors import DecodeError as DecodeError
 from .errors import PeerError as PeerError
 from .errors import ThinwireError as ThinwireError

@@ -1,12 +1,17 @@
 """What a collective needs from a network: ordered messages between pairs of ranks."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
+import numpy as np
+
 from thinwire._kernels.dtypes import Array
 
 Wait: TypeAlias = Callable[[], None]
+
+DEFAULT_TIMEOUT = 1800.0  # seconds, as in torch.distributed
 
 
 class Transport(ABC):
@@ -14,6 +19,7 @@ class Transport(ABC):
 
     rank: int
     size: int
+    machine: str | None = None  # names this rank's machine, in place of what the system says
 
     @abstractmethod
     def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
@@ -24,3 +30,28 @@ class Transport(ABC):
         progress while the caller computes; between two ranks, messages match in the order in
         which they were started. Waiting raises `PeerError` if a peer is gone or time runs out.
         """
+
+    @property
+    def peers(self) -> list[int]:
+        """The other ranks, each rank starting with its successor so that none is swamped."""
+        return [*range(self.rank + 1, self.size), *range(self.rank)]
+
+    def gather(self, message: bytes) -> bytearray:
+        """All ranks' messages, which must be equally long, joined in rank order."""
+        joined = bytearray(message) * self.size
+        rows = np.ndarray((self.size, len(message)), np.uint8, joined)
+        peers = self.peers
+        self.start(dict.fromkeys(peers, rows[self.rank]), {peer: rows[peer] for peer in peers})()
+        return joined
+
+
+def as_bytes(array: Array) -> Array:
+    """The array as a transport's buffer: a view if it is C-contiguous, or else a copy."""
+    return array.ravel().view(np.uint8)
+
+
+def check_timeout(timeout: float) -> float:
+    """Refuse a time limit that is not a positive number of seconds."""
+    if not 0 < timeout < math.inf:
+        raise ValueError(f"timeout must be a positive, finite number of seconds, not {timeout}")
+    return timeout

@@ -1,0 +1,48 @@
+"""The public face of the collectives."""
+
+from typing import Any, Self
+
+from thinwire.collectives.machines import find_machines
+from thinwire.collectives.transport import Transport
+
+
+class Group:
+    """Ranks that compute together. Get one from `Group.torch`, `Group.mpi` or `run_local`.
+
+    All ranks must make the same calls in the same order. If they do not, or if one fails, the
+    others raise `PeerError`. A group serves one thread at a time.
+    """
+
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self._machines: tuple[int, ...] = ()
+
+    @classmethod
+    def torch(cls, process_group: Any = None, *, timeout: float | None = None) -> Self:
+        """The ranks of a torch.distributed process group (gloo or NCCL), by default all.
+
+        Every member must call this. `timeout`, in seconds, replaces the process group's own.
+        """
+        from thinwire.collectives.torch_transport import open_transport
+
+        return cls(open_transport(process_group, timeout))
+
+    @property
+    def rank(self) -> int:
+        """This rank's number within the group, from 0."""
+        return self.transport.rank
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return self.transport.size
+
+    @property
+    def machines(self) -> tuple[int, ...]:
+        """Each rank's machine, numbered in order of first appearance. The first use is collective.
+
+        A machine is a host and a network namespace, or the name in `THINWIRE_MACHINE`.
+        """
+        # Not `cached_property`: in Python 3.11 its class-wide lock would deadlock threaded ranks.
+        self._machines = self._machines or find_machines(self.transport)
+        return self._machines

@@ -1,0 +1,105 @@
+"""Running a test function on real processes joined by gloo."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+
+import cloudpickle
+
+# Ranks are forked from a server that has paid for these imports once. DDP and the optimizers
+# import torch._dynamo.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["cloudpickle", "numba", "pytest", "torch", "torch._dynamo"])
+
+
+class RankDied(Exception):
+    """A rank's process ended without a result."""
+
+
+def run_ranks(fn, size, *args, timeout=90, raising=True):
+    """Call `fn(rank, *args)` in `size` processes of one gloo group; return the results by rank.
+
+    The first exception is raised here, with the rank and its traceback. With `raising=False`
+    exceptions take the place of results.
+    """
+    call = pickled_by_value(fn, args)
+    processes, pipes, results = [], {}, {}
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for rank in range(size):
+                ours, theirs = _context.Pipe()
+                setup = (rank, size, folder, timeout, dict(os.environ))
+                process = _context.Process(target=_serve, args=(theirs, call, *setup))
+                process.start()
+                processes.append(process)
+                theirs.close()
+                pipes[ours] = rank
+            deadline = time.monotonic() + timeout
+            while waiting := {pipe: rank for pipe, rank in pipes.items() if rank not in results}:
+                ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
+                if not ready:
+                    raise TimeoutError(f"ranks {list(waiting.values())} ran past {timeout} s")
+                for pipe in ready:
+                    rank = pipes[pipe]
+                    failed, results[rank] = _receive(pipe, rank, processes[rank])
+                    if failed and raising:
+                        raise results[rank]
+        finally:
+            for process in processes:
+                process.kill()
+            for process in processes:
+                process.join()
+    return [results[rank] for rank in range(size)]
+
+
+def pickled_by_value(fn, args=()):
+    """Pickle a call with the code that it needs from test modules, which cannot be imported."""
+    for name, module in list(sys.modules.items()):
+        if name.rpartition(".")[2].startswith(("test_", "conftest")):
+            cloudpickle.register_pickle_by_value(module)
+    return cloudpickle.dumps((fn, args))
+
+
+def _receive(pipe, rank, process):
+    try:
+        return cloudpickle.loads(pipe.recv_bytes())
+    except (EOFError, ConnectionResetError):
+        process.join()
+        return True, RankDied(f"rank {rank} ended with exit code {process.exitcode}")
+
+
+def _serve(pipe, call, rank, size, folder, timeout, environment):
+    import torch
+    import torch.distributed as dist
+
+    signal.alarm(int(timeout) + 10)  # ends this process even if the test's own was killed
+    os.environ.clear()
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+    torch.set_num_threads(1)
+    try:
+        store = dist.FileStore(f"{folder}/store", size)
+        limit = timedelta(seconds=timeout)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=limit)
+        dist.barrier()  # a rank that ends at once must not upset those still connecting
+        fn, args = cloudpickle.loads(call)
+        outcome = cloudpickle.dumps((False, fn(rank, *args)))
+    except BaseException as error:
+        outcome = _pickled_failure(error, f"on rank {rank} of {size}:\n{traceback.format_exc()}")
+    sys.stdout.flush()
+    pipe.send_bytes(outcome)
+    pipe.poll(None)  # stay connected, so that the first failure to arrive is the cause
+
+
+def _pickled_failure(error, note):
+    try:
+        error = cloudpickle.loads(cloudpickle.dumps(error))
+    except Exception:
+        error = AssertionError(repr(error))
+    error.add_note(note)
+    return cloudpickle.dumps((True, error))
