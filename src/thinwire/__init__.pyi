@@ -2,6 +2,17 @@ from . import sparse as sparse
 from ._kernels.cpu.pool import set_threads as set_threads
 from .arrays.hashing import index_hash as index_hash
 from .arrays.hashing import mix_hash as mix_hash
+from .codecs.api import decode as decode
+from .codecs.api import encode as encode
+from .codecs.base import Codec as Codec
+from .codecs.cast import Cast as Cast
+from .codecs.dither import Dither as Dither
+from .codecs.onebit import OneBit as OneBit
+from .codecs.parse import codec as codec
+from .codecs.rotated import Rotated as Rotated
+from .codecs.stateful import ErrorFeedback as ErrorFeedback
+from .codecs.stateful import Nesterov as Nesterov
+from .codecs.wire import Packet as Packet
 from .collectives.group import Group as Group
 from .collectives.local import run_local as run_local
 from .errors import DecodeError as DecodeError

@@ -1,0 +1,28 @@
+"""A tile stored as its signs."""
+
+import functools
+
+import numpy as np
+
+from thinwire._kernels.cpu.simd import BOOL, Vector
+from thinwire._kernels.cpu.tiles import LANES, Tile, TileCode
+from thinwire._kernels.cpu.trace import Memory, traced
+from thinwire._kernels.dtypes import DType, working
+from thinwire._kernels.layout import TILE
+
+
+@traced
+def _encode(tile: Tile, payload: Memory, counter: Vector, norm: Vector) -> None:
+    for i, vector in enumerate(tile):
+        payload.store(2 * i, (vector < 0).view(np.uint16))
+
+
+@traced
+def _decode(payload: Memory, counter: Vector, norm: Vector) -> Tile:
+    signs = [payload.load(2 * i, 1, np.uint16).view(BOOL) for i in range(LANES)]
+    return [negative.select(-norm, norm) for negative in signs]
+
+
+@functools.cache
+def tile_code(dtype: DType) -> TileCode:
+    return TileCode(_encode, _decode, TILE // 8, working(dtype).itemsize, truncates=True)

@@ -1,0 +1,144 @@
+"""The one loop that decodes tiles: one payload, the mean of several, or a subtraction."""
+
+import functools
+import math
+
+import numpy as np
+from numba import int64
+
+from thinwire._kernels.cpu import pool, row_masks
+from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
+from thinwire._kernels.cpu.simd import Vector
+from thinwire._kernels.cpu.tiles import (
+    Tile,
+    TileCode,
+    copy,
+    largest_magnitude,
+    load_tile,
+    norm_loader,
+    padded,
+    random_counter,
+    store_tile,
+)
+from thinwire._kernels.cpu.trace import Memory, stack_array, traced
+from thinwire._kernels.dtypes import FLOATS, Array, DType, storage, working
+from thinwire._kernels.layout import SEGMENT, SOURCE, TASK, TILE, Layout
+
+
+def _rounded(vector: Vector, dtype: DType) -> Vector:
+    if dtype in FLOATS:
+        return vector.astype(dtype)
+    # The largest 64-bit integers are not floats; the next float down is in range.
+    limits = np.iinfo(dtype)
+    highest = float(limits.max) if dtype.itemsize < 8 else math.nextafter(limits.max, 0)
+    return vector.apply("rint").maximum(limits.min).minimum(highest).astype(dtype)
+
+
+def _is_finite(tile: Tile) -> Vector:
+    return largest_magnitude(tile) < math.inf
+
+
+@functools.cache
+def _decoder(dtype: DType, code: TileCode, averages: bool, subtracts: bool) -> Kernel:
+    work = working(dtype)
+    target = work if subtracts else dtype
+    _, decode, tile_bytes, norm_bytes, truncates = code
+    load_norm, is_finite = norm_loader(code, dtype), traced(_is_finite)
+    work_tile, short_output = stack_array(work, TILE), stack_array(target, TILE)
+    short_input = stack_array(np.uint8, tile_bytes)
+
+    @traced
+    def spill(memory: Memory, tile: Tile) -> None:
+        store_tile(memory, tile)
+
+    @traced
+    def reload(memory: Memory) -> Tile:
+        return load_tile(memory, work)
+
+    @traced
+    def accumulate(sums: Memory, tile: Tile, weight: Vector, is_first: Vector) -> Tile:
+        pairs = zip(load_tile(sums, work), tile, strict=True)
+        tile = [is_first.select(-0.0, old) + new * weight for old, new in pairs]
+        store_tile(sums, tile)
+        return tile
+
+    @traced
+    def write(out: Memory, tile: Tile, divisor: Vector) -> Vector:
+        tile = [_rounded(vector / divisor if averages else vector, dtype) for vector in tile]
+        if subtracts:
+            pairs = zip(load_tile(out, work), tile, strict=True)
+            tile = [old - new.astype(work) for old, new in pairs]
+        store_tile(out, tile)
+        return _is_finite([vector.astype(work) for vector in tile])
+
+    @kernel(
+        *(reads(np.uint8, 2), reads(SOURCE), reads(SEGMENT), reads(np.int64)),
+        *(writes(target), int64, int64),
+    )
+    def decode_tiles(
+        payloads: Array,
+        sources: Array,
+        segments: Array,
+        task_segments: Array,
+        out: Array,
+        first: int,
+        last: int,
+    ) -> bool:
+        sums, scratch = work_tile(), work_tile()
+        spare_input, spare_output = short_input(), short_output()
+        weight, safe, finite = 0.0, 1.0, True
+        for source in sources:
+            weight += source.weight
+        while weight * safe > 1:
+            safe /= 2
+        for task in range(first, last):
+            segment = segments[task_segments[task]]
+            mask_at, phase = row_masks.locate(segment)
+            begin = (task - segment.first_task) * TASK
+            for i in range(begin, min(begin + TASK, segment.count), TILE):
+                count = min(segment.count - i, TILE)
+                at = segment.offset + norm_bytes + i // TILE * tile_bytes
+                span = (segment.row, phase + i, phase + i + count)
+                index, shrink = 0, 1.0
+                while True:
+                    payload, source = payloads[index], sources[index]
+                    stored, mask = payload[at:], payload[mask_at:]
+                    if truncates and count < TILE:
+                        stored = padded(spare_input, stored, -(-count * tile_bytes // TILE))
+                    hides = segment.row > 0 and row_masks.may_hide(mask, span[0], span[1], span[2])
+                    counter = random_counter(source.seed, segment.tensor, segment.position + i)
+                    tile = decode(stored, counter, load_norm(payload, segment.offset))
+                    if hides:
+                        spill(scratch, tile)
+                        row_masks.hide(scratch, mask, span[0], span[1], span[2])
+                        tile = reload(scratch)
+                    if not averages:
+                        break
+                    tile = accumulate(sums, tile, source.weight * shrink, index == 0)
+                    index += 1
+                    if index == len(sources):
+                        if shrink == safe or is_finite(tile):
+                            break
+                        index, shrink = 0, safe  # the sum overflowed, but the mean may fit
+                output = out[segment.start + i :]
+                if count < TILE:
+                    output = padded(spare_output, output, count if subtracts else 0)
+                finite &= write(output, tile, weight * shrink)
+                if count < TILE:
+                    copy(out[segment.start + i :], output, count)
+        return finite
+
+    return decode_tiles
+
+
+def decode(
+    code: TileCode, payloads: Array, sources: Array, layout: Layout, out: Array, subtract: bool
+) -> bool:
+    """Write or subtract the weighted mean of `payloads`; return whether the result is finite."""
+    finite = pool.run(
+        _decoder(layout.dtype, code, len(sources) > 1, subtract),
+        len(layout.task_segments),
+        layout.count * 4 * len(sources),
+        *(payloads, sources, layout.segments, layout.task_segments, storage(out)),
+    )
+    return all(finite)

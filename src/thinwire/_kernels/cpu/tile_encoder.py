@@ -1,0 +1,124 @@
+"""The one loop that reads values tile by tile, to blend, encode and measure them."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numba import int64, uint64
+
+from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
+from thinwire._kernels.cpu.norms import Norm, rules
+from thinwire._kernels.cpu.simd import Vector
+from thinwire._kernels.cpu.tiles import (
+    Tile,
+    TileCode,
+    copy,
+    load_tile,
+    norm_loader,
+    padded,
+    random_counter,
+    store_tile,
+)
+from thinwire._kernels.cpu.trace import Memory, stack_array, traced
+from thinwire._kernels.dtypes import FLOAT32, FLOAT64, Array, DType, storage, working
+from thinwire._kernels.layout import SEGMENT, TASK, TILE, Blend, Layout
+
+
+@traced
+def _skip(*arguments: Any) -> None:
+    return None
+
+
+_NO_CODE = TileCode(_skip, _skip, 0)
+_NO_PAYLOAD = np.empty(0, np.uint8)
+_NO_BLEND = {
+    dtype: Blend(np.empty(0), np.empty(0, dtype), np.empty(0, dtype))
+    for dtype in (FLOAT32, FLOAT64)
+}
+
+
+@functools.cache
+def _scanner(dtype: DType, code: TileCode, norm: Norm | None, blends: bool) -> Kernel:
+    work = working(dtype)
+    encode, _, tile_bytes, norm_bytes, truncates = code
+    measure, combine = rules(norm)
+    load_norm = norm_loader(code, dtype)
+    short_values, short_state = stack_array(dtype, TILE), stack_array(work, TILE)
+    short_output = stack_array(np.uint8, tile_bytes)
+
+    @traced
+    def load(values: Memory, carried: Memory, result: Memory, weight: Vector) -> Tile:
+        tile = load_tile(values, dtype)
+        if blends:
+            extras = load_tile(carried, work)
+            tile = [vector + extra * weight for vector, extra in zip(tile, extras, strict=True)]
+            store_tile(result, tile)
+        return tile
+
+    @kernel(
+        *(reads(dtype), reads(SEGMENT), reads(np.int64), writes(np.uint8), uint64),
+        *(reads(np.float64), reads(work), writes(work), writes(np.float64), int64, int64),
+    )
+    def scan(
+        values: Array,
+        segments: Array,
+        task_segments: Array,
+        payload: Array,
+        seed: int,
+        weights: Array,
+        carried: Array,
+        result: Array,
+        measured: Array,
+        first: int,
+        last: int,
+    ) -> None:
+        spare_values, spare_state, spare_output = short_values(), short_state(), short_output()
+        for task in range(first, last):
+            segment = segments[task_segments[task]]
+            weight = weights[task_segments[task]] if blends else 0.0
+            scale = load_norm(payload, segment.offset)
+            begin, statistic = (task - segment.first_task) * TASK, 0.0
+            for i in range(begin, min(begin + TASK, segment.count), TILE):
+                count, at = segment.count - i, segment.offset + norm_bytes + i // TILE * tile_bytes
+                source, output = values[segment.start + i :], payload[at:]
+                old, new = carried[segment.state + i :], result[segment.state + i :]
+                if count < TILE:
+                    source = padded(spare_values, source, count)
+                    output = spare_output if truncates else output
+                    if blends:
+                        old = new = padded(spare_state, old, count)
+                tile = load(source, old, new, weight)
+                counter = random_counter(seed, segment.tensor, segment.position + i)
+                encode(tile, output, counter, scale)
+                statistic = combine(statistic, measure(tile))
+                if count < TILE and blends:
+                    copy(result[segment.state + i :], new, count)
+                if count < TILE and truncates:
+                    copy(payload[at:], output, -(-count * tile_bytes // TILE))
+            measured[task] = statistic
+
+    return scan
+
+
+def scan(
+    values: Array,
+    layout: Layout,
+    code: TileCode = _NO_CODE,
+    payload: Array = _NO_PAYLOAD,
+    seed: int = 0,
+    *,
+    blend: Blend | None = None,
+    norm: Norm | None = None,
+) -> Array:
+    """In one pass: apply `blend`, store tiles by `code`, and return each task's part of `norm`."""
+    measured = np.empty(len(layout.task_segments))
+    pool.run(
+        _scanner(values.dtype, code, norm, blend is not None),
+        len(measured),
+        layout.count * 4,
+        *(storage(values), layout.segments, layout.task_segments, payload, seed),
+        *(blend or _NO_BLEND[working(values.dtype)]),
+        measured,
+    )
+    return measured

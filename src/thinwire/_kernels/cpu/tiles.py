@@ -1,0 +1,129 @@
+"""What dense codecs have in common. A codec's own kernel code handles just one tile.
+
+A tile is 256 values, held as 16 vectors of 16 lanes. A segment's bytes are its norm if the codec
+has one, its tiles, and its row mask if it keeps zero rows.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from ml_dtypes import finfo
+
+from thinwire._kernels.cpu.jit import Kernel, inline
+from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
+from thinwire._kernels.cpu.simd import Vector, fold
+from thinwire._kernels.cpu.trace import Memory, traced
+from thinwire._kernels.dtypes import Array, DType, unsigned, working
+from thinwire._kernels.layout import TILE
+
+LANES = 16
+Tile: TypeAlias = Sequence[Vector]
+
+
+class TileCode(NamedTuple):
+    """How one codec, with its settings and for one dtype, stores a tile in `nbytes` bytes."""
+
+    encode: Kernel  # traced (tile, payload, counter, norm)
+    decode: Kernel  # traced (payload, counter, norm) -> tile, in the working dtype
+    nbytes: int
+    norm_bytes: int = 0
+    truncates: bool = False  # values are stored in order, so a short last tile takes fewer bytes
+
+
+def load_tile(memory: Memory, dtype: DType) -> Tile:
+    """256 values of `dtype`, converted to the type that they are computed in."""
+    step = dtype.itemsize // memory.dtype.itemsize
+    starts = range(0, TILE * step, LANES * step)
+    return [memory.load(start, LANES, dtype).astype(working(dtype)) for start in starts]
+
+
+def store_tile(memory: Memory, tile: Tile) -> None:
+    step = tile[0].dtype.itemsize // memory.dtype.itemsize
+    for i, vector in enumerate(tile):
+        memory.store(i * LANES * step, vector)
+
+
+def largest_magnitude(tile: Tile) -> Vector:
+    """Compared as integers, which puts NaN above infinity."""
+    bits = unsigned(tile[0].dtype)
+    top = fold((abs(vector).view(bits) for vector in tile), Vector.maximum)
+    return top.fold(Vector.maximum).view(tile[0].dtype)
+
+
+def saturated(tile: Tile, dtype: DType) -> Tile:
+    """Limit values to the finite range of `dtype`. NaN stays."""
+    largest = tile[0].full(float(finfo(dtype).max))
+    return [(-largest).maximum(largest.minimum(vector)) for vector in tile]
+
+
+def total(tile: Tile) -> Vector:
+    """The sum, in an order that the wire format fixes."""
+    return fold(tile, Vector.__add__).fold(Vector.__add__)
+
+
+def pack(codes: Tile, bits: int, payload: Memory) -> None:
+    """Store 256 uint32 codes in `32 * bits` bytes. Each lane fills its own words, from bit 0."""
+    words: dict[int, Vector] = {}
+    for i, code in enumerate(codes):
+        word, shift = divmod(i * bits, 32)
+        words[word] = words[word] | code << shift if word in words else code
+        if shift + bits > 32:
+            words[word + 1] = code >> (32 - shift)
+    for word, vector in words.items():
+        payload.store(64 * word, vector.astype(_word_type(word, bits)))
+
+
+def unpack(payload: Memory, bits: int) -> Tile:
+    """Undo `pack`. The bits above each code are left for the caller to mask."""
+    words = [
+        payload.load(64 * word, LANES, _word_type(word, bits)).astype(np.uint32)
+        for word in range((bits + 1) // 2)
+    ]
+    codes = []
+    for i in range(LANES):
+        word, shift = divmod(i * bits, 32)
+        code = words[word] >> shift
+        codes.append(code | words[word + 1] << (32 - shift) if shift + bits > 32 else code)
+    return codes
+
+
+def _word_type(word: int, bits: int) -> type[np.generic]:
+    return np.uint32 if word < bits // 2 else np.uint16
+
+
+@traced
+def random_counter(seed: Vector, tensor: Vector, position: Vector) -> Vector:
+    """A SplitMix64 state that belongs to one position of one tensor."""
+    stream = mix64(mix64(seed + GOLDEN_GAMMA) + tensor)
+    return stream + position.astype(np.uint64) * GOLDEN_GAMMA
+
+
+def random_lanes(counter: Vector) -> Vector:
+    """A tile's 16 random uint32, from the first eight states at its position."""
+    steps = tuple(i * GOLDEN_GAMMA % 2**64 for i in range(LANES // 2))
+    return mix64(counter.repeat(LANES // 2) + steps).view(np.uint32)
+
+
+def norm_loader(code: TileCode, dtype: DType) -> Kernel:
+    has_norm = code.norm_bytes > 0
+
+    @traced
+    def load_norm(payload: Memory, at: Vector) -> Vector:
+        return payload.load(at, 1, working(dtype)) if has_norm else at.full(0, working(dtype))
+
+    return load_norm
+
+
+@inline
+def copy(target: Array, source: Array, count: int) -> None:
+    for i in range(count):
+        target[i] = source[i]
+
+
+@inline
+def padded(scratch: Array, source: Array, count: int) -> Array:
+    """`source`'s first `count` items and then zeros, in `scratch`."""
+    for i in range(scratch.size):
+        scratch[i] = source[i] if i < count else 0
+    return scratch

@@ -1,0 +1,97 @@
+"""Where values and their encoded bytes lie, so that one kernel call serves many tensors."""
+
+import functools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from thinwire._kernels.dtypes import Array, DType
+
+TILE = 256  # values that a dense codec encodes together
+TASK = 64 * TILE  # values in one unit of work for a thread
+
+# A segment is a run of one tensor's values, encoded on its own.
+SEGMENT = np.dtype(
+    [
+        ("start", np.int64),  # of its values, in the flat buffer
+        ("count", np.int64),
+        ("tensor", np.int64),  # a number that stays with the tensor when buffers are rearranged
+        ("position", np.int64),  # of its first value in the tensor; a multiple of TILE
+        ("total", np.int64),  # values in the whole tensor
+        ("row", np.int64),  # values per row where zero rows must stay zero, else 0
+        ("offset", np.int64),  # of its bytes, in the payload
+        ("nbytes", np.int64),
+        ("first_task", np.int64),
+        ("state", np.int64),  # of its values, in a buffer that packs just these segments
+    ]
+)
+
+# One of the payloads whose weighted mean is decoded.
+SOURCE = np.dtype([("seed", np.uint64), ("weight", np.float64)])
+
+
+def segment_table(rows: Iterable[tuple[int, int, int, int, int, int]]) -> Array:
+    """A table of segments from their first six fields."""
+    return np.array([(*row, 0, 0, 0, 0) for row in rows], SEGMENT)
+
+
+def row_length(shape: tuple[int, ...]) -> int:
+    """The values in a row: the fewest trailing axes that hold 32, but never the first of several.
+
+    So a mask costs little, and a zero slice along the first axis is always made of whole rows.
+    """
+    length = shape[-1] if shape else 1
+    for extent in reversed(shape[1:-1]):
+        length *= extent if length < 32 else 1
+    return length
+
+
+def one_source(seed: int) -> Array:
+    return np.array([(seed, 1.0)], SOURCE)
+
+
+def starts_of(sizes: Array) -> Array:
+    """Where each item begins when items of these sizes are laid end to end."""
+    return np.cumsum(sizes) - sizes
+
+
+class Layout:
+    """Non-empty segments with their `offset` and `nbytes` filled in, and the dtype they decode to.
+
+    Encoders may be given the working dtype instead: gradients with a residual added.
+    """
+
+    def __init__(self, segments: Array, dtype: DType, between_ranks: bool = False) -> None:
+        self.segments = segments = segments.copy()
+        self.dtype, self.between_ranks = dtype, between_ranks
+        tasks = -(-segments["count"] // TASK)
+        segments["first_task"] = starts_of(tasks)
+        segments["state"] = starts_of(segments["count"])
+        self.task_segments = np.repeat(np.arange(len(segments)), tasks)
+        self.count = int(segments["count"].sum())
+        self.nbytes = int((segments["offset"] + segments["nbytes"]).max(initial=0))
+        self.keeps_zero_rows = bool(segments["row"].any())
+
+    @functools.cached_property
+    def packed(self) -> "Layout":
+        """The same payload, for values that lie in a state buffer."""
+        segments = self.segments.copy()
+        segments["start"] = segments["state"]
+        return Layout(segments, self.dtype, self.between_ranks)
+
+    @functools.cached_property
+    def pieces(self) -> tuple[tuple[int, int, int], ...]:
+        """Each segment's tensor, position and count: what it is, wherever it lies."""
+        return tuple(self.segments[["tensor", "position", "count"]].tolist())
+
+
+class Blend(NamedTuple):
+    """Take `values + weight * carried` for the values, and keep that sum in `result`.
+
+    There is a weight per segment. Both arrays are state buffers, and may be the same one.
+    """
+
+    weights: Array
+    carried: Array
+    result: Array

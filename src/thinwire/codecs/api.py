@@ -1,0 +1,85 @@
+"""Encoding one array to a packet, and back."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from thinwire._kernels.dtypes import FLOATS, DType
+from thinwire._kernels.layout import one_source
+from thinwire.arrays import interop
+from thinwire.codecs import parse, wire
+from thinwire.codecs.base import Codec
+from thinwire.codecs.parse import CodecLike
+from thinwire.codecs.settings import whole_number
+from thinwire.codecs.stateful import Stateful
+from thinwire.codecs.wire import MAX_VALUES, Packet
+
+
+def for_one_call(spec: CodecLike, dtype: DType) -> Codec | Stateful:
+    """The codec that `spec` names, if it can encode `dtype`."""
+    codec = parse.codec(spec)
+    if isinstance(codec, Codec):
+        if dtype not in codec.dtypes:
+            interop.check_dtype(dtype, codec.dtypes, f"the dtype for {codec.name}")
+        return codec
+    interop.check_dtype(dtype, FLOATS, "the dtype for feedback and momentum")
+    if codec is not spec:
+        warnings.warn(
+            f"this call starts {codec} from empty state; to carry state on, "
+            "build the codec once with tw.codec(...) and pass that object",
+            stacklevel=3,
+        )
+    return codec
+
+
+def seed_for(codec: Codec, seed: int | None) -> int:
+    if seed is None:
+        return codec.next_seed() if codec.is_random else 0
+    if type(seed) is not int or not 0 <= seed < 2**64:
+        seed = whole_number("seed", seed, 0, 2**64 - 1)
+    return seed if codec.is_random else 0
+
+
+def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = "") -> Packet:
+    """Compress a NumPy array or torch tensor.
+
+    The same `seed` gives the same bytes; by default each call draws a new one. A codec with
+    feedback or momentum keeps separate state for each `key`.
+    """
+    array = interop.as_numpy(x)
+    dtype, shape = array.dtype, array.shape
+    chosen = for_one_call(codec, dtype)
+    used = chosen if isinstance(chosen, Codec) else chosen.recipe.codec
+    seed = seed_for(used, seed)
+    layout = wire.format_of(used, dtype, shape).layout
+    values, payload = array.ravel(), np.empty(layout.nbytes, np.uint8)
+    if isinstance(chosen, Codec):
+        used.encode(values, layout, payload, seed)
+    else:
+        step = chosen.begin_step(str(key), f"{dtype} of shape {shape}")
+        chosen.recipe.encode(values, layout, payload, seed, step)
+        step.state.finish_step()
+    device = None if array is x or not interop.is_tensor(x) else x.device
+    return Packet(used, dtype, shape, seed, payload, device)
+
+
+def decode(packet: Any, out: Any = None, *, max_values: int = MAX_VALUES) -> Any:
+    """Decode a packet to the kind of array that it came from, or its bytes to a NumPy array.
+
+    Bytes that are malformed, or that claim more than `max_values` values, raise `DecodeError`
+    before anything is allocated or written.
+    """
+    if not isinstance(packet, Packet):
+        packet = wire.read(packet, max_values)
+    codec, dtype, shape = packet.codec, packet.dtype, packet.shape
+    result = np.empty(shape, dtype) if out is None else interop.output_view(out, shape, dtype)
+    direct = result.flags.c_contiguous
+    values = result.ravel() if direct else np.empty(result.size, dtype)
+    layout = wire.format_of(codec, dtype, shape).layout
+    codec.decode(packet.payload[None], one_source(packet.seed), layout, values)
+    if not direct:
+        result[...] = values.reshape(shape)
+    if out is not None:
+        return interop.finish_output(result, out)
+    return result if packet.device is None else interop.as_tensor(result).to(packet.device)

@@ -1,0 +1,115 @@
+"""What a codec is."""
+
+import dataclasses
+import functools
+import itertools
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar, Self
+
+from thinwire._kernels.dtypes import FLOATS, Array, DType
+from thinwire._kernels.layout import Blend, Layout
+from thinwire.codecs.settings import whole_number
+
+REGISTRY: dict[str, type["Codec"]] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Codec(ABC):
+    """A stateless way to store values in fewer bytes.
+
+    A subclass is a frozen dataclass whose fields are its settings. It works on a flat buffer cut
+    into segments, encodes each on its own, and knows their sizes beforehand. Its bytes depend on
+    nothing but a segment's values, `tensor`, `position`, `total` and `row`, and the seed.
+
+    Users pass codecs to `encode`, `Group.mean` and `register`; the methods here are for those.
+    """
+
+    name: ClassVar[str]
+    dtypes: ClassVar[tuple[DType, ...]] = FLOATS
+    # The bytes depend on the seed.
+    is_random: ClassVar[bool] = False
+    # All ranks use one seed, and the mean comes back under it too.
+    shares_seed: ClassVar[bool] = False
+    # The mean is compressed again even where two ranks could just swap payloads.
+    two_way: ClassVar[bool] = True
+    # Zeros would not decode to zero, so a mean between ranks adds a mask of zero rows.
+    needs_row_mask: ClassVar[bool] = False
+    # Packets have that mask too.
+    masks_packets: ClassVar[bool] = False
+
+    # Starts the sequence of seeds used when a call gives none; not part of the format.
+    seed: int | None = dataclasses.field(default=None, kw_only=True, repr=False, compare=False)
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            REGISTRY[cls.name] = cls
+
+    def __post_init__(self) -> None:
+        if self.seed is not None:
+            self.settle(seed=whole_number("seed", self.seed, 0, 2**64 - 1))
+
+    def settle(self, **settings: object) -> None:
+        """Replace settings by their checked values, from `__post_init__`."""
+        vars(self).update(settings)
+
+    def __str__(self) -> str:
+        """The one spelling of this codec that packets store and `tw.codec` reads."""
+        settings = ",".join(
+            f"{field.name}={getattr(self, field.name)}".lower()
+            for field in dataclasses.fields(self)
+            if field.compare and (getattr(self, field.name) != field.default or not field.kw_only)
+        )
+        return f"{self.name}:{settings}" if settings else self.name
+
+    @functools.cached_property
+    def _draws(self) -> Iterator[int]:
+        return itertools.count()
+
+    def next_seed(self) -> int:
+        if self.seed is None:
+            return secrets.randbits(64)
+        return (self.seed + (next(self._draws) << 32)) % 2**64
+
+    def under_feedback(self) -> Self:
+        """The variant to use with a residual: its error must be smaller than its input."""
+        return self
+
+    def for_reply(self) -> Self:
+        """The variant for the mean of payloads on its way back, with the same sizes."""
+        return self
+
+    @abstractmethod
+    def sizes(self, segments: Array, dtype: DType) -> Array:
+        """The bytes that each segment takes."""
+
+    @abstractmethod
+    def encode(
+        self,
+        values: Array,
+        layout: Layout,
+        payload: Array,
+        seed: int,
+        blend: Blend | None = None,
+        merged: Array | None = None,
+    ) -> None:
+        """Write every byte of every segment.
+
+        With `blend`, encode the blended values. `merged` holds the payloads, if any, whose mean
+        `values` is. Between ranks and with `blend`, a segment that is not finite must not decode
+        as finite: loss scaling and state depend on that.
+        """
+
+    @abstractmethod
+    def decode(
+        self, payloads: Array, sources: Array, layout: Layout, out: Array, subtract: bool = False
+    ) -> bool:
+        """Write the weighted mean of the rows of `payloads` to `out`, whatever bytes they hold.
+
+        With `subtract`, `out` has the working dtype and loses what would have been written.
+        Returns whether all that was stored is finite.
+        """
+
+    def check(self, payload: Array, layout: Layout) -> None:  # noqa: B027 - most bytes are valid
+        """Raise `DecodeError` for a payload of the right size that no encoder would write."""

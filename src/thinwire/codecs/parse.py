@@ -1,0 +1,123 @@
+"""Codecs from strings and dicts, BytePS's `compression_params` among them."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from thinwire.codecs.base import REGISTRY, Codec
+from thinwire.codecs.cast import Cast, Uncompressed
+from thinwire.codecs.settings import choice, flag, plain_word
+from thinwire.codecs.stateful import ErrorFeedback, Nesterov, Stateful
+
+CodecLike: TypeAlias = Codec | Stateful | str | Mapping[str, Any]
+
+_LONGEST = 1000
+_OFF = ("none", "false", "no", "off", "0", "")
+_OTHER_NAMES = {"1bit": "onebit", "dithering": "dither", "uncompressed": "none"}
+_FLOAT_NAMES = ("fp16", "float16", "bf16", "bfloat16")
+# BytePS's names for settings, by codec.
+_OTHER_KEYS = {"onebit": {"scaling": "scaled"}, "dither": {"k": "levels"}}
+_COMMON_KEYS = ("ef", "momentum", "fp16")
+# BytePS scripts pass these whatever the compressor, which ignores those it has no use for.
+_BYTEPS_KEYS = ("k", "scaling", "partition", "normalize")
+
+
+def codec(spec: CodecLike) -> Codec | Stateful:
+    """Build a codec from a string such as "topk:k=0.01,ef=vanilla", or from a dict.
+
+    A dict holds the same settings and the codec's "name", or is BytePS's `compression_params`.
+    Letter case and spacing do not matter. A codec object is returned as it is.
+    """
+    if isinstance(spec, Codec | Stateful):
+        return spec
+    if isinstance(spec, str):
+        return _from_text(spec)
+    if isinstance(spec, Mapping):
+        settings = _by_plain_key(spec.items())
+        if "name" in settings:
+            return _build(settings.pop("name"), settings, is_byteps=False)
+        if "compressor" not in settings and (stray := set(settings) - {"fp16"}):
+            raise ValueError(
+                f"settings {sorted(stray)} need a codec: add 'name', or 'compressor' as in BytePS, "
+                f"with one of {', '.join(REGISTRY)}"
+            )
+        return _build(settings.pop("compressor", None) or "none", settings, is_byteps=True)
+    hint = f"; call it, as in {spec.__name__}(...)" if isinstance(spec, type) else ""
+    raise TypeError(f"expected a codec, a string or a dict, not {spec!r}{hint}")
+
+
+def _from_text(text: str) -> Codec | Stateful:
+    if len(text) > _LONGEST:
+        raise ValueError(f"a codec string has at most {_LONGEST} characters, not {len(text)}")
+    parts = re.fullmatch(r"([^:(]*)(?::(.*)|\((.*)\))?", text.strip(), re.DOTALL)
+    if parts is None or "=" in parts[1]:
+        raise ValueError(f"expected a codec such as 'rotated:bits=2', not {text!r}")
+    items = [item for item in (parts[2] or parts[3] or "").split(",") if item.strip()]
+    pairs: list[tuple[str, str]] = []
+    for item in items:
+        key, equals, value = item.partition("=")
+        if not equals and pairs:
+            raise ValueError(f"expected name=value in {text!r}, not {item.strip()!r}")
+        pairs.append((key, value.strip()) if equals else (_first_setting(parts[1]), key.strip()))
+    return _build(parts[1], _by_plain_key(pairs), is_byteps=False)
+
+
+def _by_plain_key(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    settings = {}
+    for key, value in pairs:
+        if plain_word(key) in settings:
+            raise ValueError(f"the setting {plain_word(key)!r} is given twice")
+        settings[plain_word(key)] = value
+    return settings
+
+
+def _codec_class(name: object) -> type[Codec]:
+    return REGISTRY[choice("the codec", _OTHER_NAMES.get(plain_word(name), name), REGISTRY)]
+
+
+def _first_setting(name: str) -> str:
+    fields = dataclasses.fields(_codec_class(name))
+    return next((field.name for field in fields if not field.kw_only), "value")
+
+
+def _build(name: object, given: dict[str, Any], is_byteps: bool) -> Codec | Stateful:
+    if plain_word(name) in _FLOAT_NAMES:
+        name, given = "cast", {"dtype": name} | given
+    cls = _codec_class(name)
+    fields = {field.name: field for field in dataclasses.fields(cls)}
+    other_keys = _OTHER_KEYS.get(cls.name, {})
+    settings = _by_plain_key(
+        (other_keys.get(key, key), value) for key, value in given.items() if value is not None
+    )
+    for key in settings:
+        if key not in (*fields, *_COMMON_KEYS, *(_BYTEPS_KEYS if is_byteps else ())):
+            valid = ", ".join(sorted((*fields, *other_keys, *_COMMON_KEYS)))
+            raise ValueError(f"{cls.name} has no setting {key!r}; its settings are {valid}")
+    if is_byteps and "scaled" in fields:
+        settings.setdefault("scaled", False)
+    half = flag("fp16", settings.get("fp16", False))
+    if half and "dtype" in fields:
+        settings.setdefault("dtype", "float16")
+    for key, field in fields.items():
+        if field.default is dataclasses.MISSING and key not in settings:
+            raise ValueError(f"{cls.name} needs the setting {key!r}")
+    built = cls(**{key: value for key, value in settings.items() if key in fields})
+    return _wrapped(Cast("float16") if half and cls is Uncompressed else built, settings)
+
+
+def _wrapped(built: Codec | Stateful, settings: dict[str, Any]) -> Codec | Stateful:
+    feedback, momentum = settings.get("ef"), settings.get("momentum")
+    if plain_word(feedback) not in _OFF:
+        choice("ef", feedback, ("vanilla", "true", "yes", "on", "1", "off"))
+        built = ErrorFeedback(built)
+    if plain_word(momentum) == "nesterov":
+        return Nesterov(built)
+    if plain_word(momentum) in _OFF:
+        return built
+    try:
+        return Nesterov(built, momentum)
+    except ValueError:
+        raise ValueError(
+            f"momentum must be 'nesterov' or a number from 0 to below 1, not {momentum!r}"
+        ) from None

@@ -1,0 +1,33 @@
+"""The default codec."""
+
+from dataclasses import dataclass
+
+from thinwire._kernels.cpu import rotated
+from thinwire._kernels.cpu.tiles import TileCode
+from thinwire._kernels.dtypes import DType
+from thinwire.codecs.dense import DenseCodec
+from thinwire.codecs.settings import whole_number
+
+
+@dataclass(frozen=True)
+class Rotated(DenseCodec):
+    """Unbiased quantisation to `bits` bits per value, from 1 to 8, with no state.
+
+    Each block of 256 values is rotated at random, which makes its values close to normal, and
+    rounded to the best levels for a normal distribution. One scale per block removes the bias, so
+    the errors of different ranks and steps average out. Rows of zeros decode to zeros. This is
+    the idea of EDEN (arXiv 2108.08842).
+    """
+
+    bits: int = 4
+
+    name = "rotated"
+    is_random = needs_row_mask = masks_packets = True
+    two_way = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.settle(bits=whole_number("bits", self.bits, 1, 8))
+
+    def tile_code(self, dtype: DType) -> TileCode:
+        return rotated.tile_code(self.bits, dtype)

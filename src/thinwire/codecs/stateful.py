@@ -1,0 +1,129 @@
+"""Error feedback and momentum, which wrap any codec."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from thinwire._kernels.dtypes import Array
+from thinwire.codecs.base import Codec
+from thinwire.codecs.recipe import Recipe, Step
+from thinwire.codecs.settings import number
+from thinwire.codecs.state import State
+
+_STATE_VERSION = 1
+
+
+@dataclass
+class _Tracked:
+    what: str  # describes the tensor, to catch one key used for two
+    state: State
+
+
+class Stateful:
+    """A codec with state, which `encode` and `Group.mean` keep here under their `key`.
+
+    A hook keeps its own state, per parameter, and leaves this object unchanged.
+    """
+
+    def __init__(self, codec: Any, feedback: bool, momentum: bool) -> None:
+        from thinwire.codecs.parse import codec as parse  # which builds these classes in turn
+
+        inner = self.inner = parse(codec)
+        wrapped = recipe_of(inner)
+        if (feedback and wrapped.feedback) or (momentum and wrapped.momentum):
+            raise ValueError(f"{inner!r} already includes {type(self).__name__}")
+        self.base: Codec = inner.base if isinstance(inner, Stateful) else inner
+        self.momentum: float | None = inner.momentum if isinstance(inner, Stateful) else None
+        feedback |= wrapped.feedback
+        used = self.base.under_feedback() if feedback else self.base
+        self.recipe = Recipe(used, feedback, momentum or wrapped.momentum)
+        self._tracked: dict[str, _Tracked] = {}
+
+    def __str__(self) -> str:
+        extras = ["ef=vanilla"] * self.recipe.feedback
+        extras += [f"momentum={'nesterov' if self.momentum is None else self.momentum}"] * (
+            self.recipe.momentum
+        )
+        return f"{self.base}{',' if ':' in str(self.base) else ':'}{','.join(extras)}"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stateful) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    def begin_step(self, key: str, what: str) -> Step:
+        """The next step for the tensor under `key`, which must still be `what` it was."""
+        if self.recipe.momentum and self.momentum is None:
+            raise ValueError("without an optimizer to take it from, give the momentum as a number")
+        tracked = self._tracked.setdefault(key, _Tracked(what, State()))
+        if tracked.what != what:
+            raise ValueError(
+                f"the state under key {key!r} is for {tracked.what}, not {what}; "
+                "give each tensor its own key="
+            )
+        return Step(tracked.state, self.momentum or 0.0)
+
+    def residual(self, key: object = "") -> Array:
+        """What `encode` has not yet sent of the tensor under `key`, as a flat copy."""
+        if str(key) not in self._tracked:
+            raise KeyError(f"nothing was encoded under key {key!r}; known: {list(self._tracked)}")
+        entries = sorted(self._tracked[str(key)].state.entries("residual").items())
+        return np.concatenate([entry.values for _, entry in entries] or [np.zeros(0, np.float32)])
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state, as plain containers and NumPy arrays."""
+        tensors = {
+            key: {"what": tracked.what, "state": tracked.state.save()}
+            for key, tracked in self._tracked.items()
+        }
+        return {"version": _STATE_VERSION, "codec": str(self), "tensors": tensors}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Continue from `state_dict`."""
+        try:
+            for name, expected in (("version", _STATE_VERSION), ("codec", str(self))):
+                if saved[name] != expected:
+                    raise ValueError(f"the state has {name} {saved[name]}, not {expected}")
+            self._tracked = {
+                key: _Tracked(str(entry["what"]), State.load(entry["state"]))
+                for key, entry in saved["tensors"].items()
+            }
+        except (AttributeError, LookupError, TypeError) as error:
+            raise ValueError(f"this is not a codec's state_dict: {error!r}") from error
+
+
+class ErrorFeedback(Stateful):
+    """Add what `codec` failed to send last time to what it is given this time.
+
+    What is decoded plus the new residual equals the input plus the old residual. The residual is
+    at least float32, and a step that is not finite leaves it untouched (arXiv 1901.09847).
+    """
+
+    def __init__(self, codec: Any) -> None:
+        super().__init__(codec, feedback=True, momentum=False)
+
+    def __repr__(self) -> str:
+        return f"ErrorFeedback({self.inner!r})"
+
+
+class Nesterov(Stateful):
+    """Apply Nesterov momentum before compressing: set m = mu * m + g, and send g + mu * m.
+
+    The optimizer must then have no momentum of its own. With `momentum=None`, `register` takes
+    the value from the optimizer and switches it off there. Momentum always precedes feedback.
+    """
+
+    def __init__(self, codec: Any, momentum: float | None = None) -> None:
+        super().__init__(codec, feedback=False, momentum=True)
+        self.momentum = None if momentum is None else float(number("momentum", momentum))
+        if self.momentum is not None and not 0 <= self.momentum < 1:
+            raise ValueError(f"momentum must be at least 0 and below 1, not {momentum!r}")
+
+    def __repr__(self) -> str:
+        return f"Nesterov({self.inner!r}, momentum={self.momentum})"
+
+
+def recipe_of(codec: Codec | Stateful) -> Recipe:
+    return codec.recipe if isinstance(codec, Stateful) else Recipe(codec)

@@ -1,0 +1,131 @@
+"""Packets, and the bytes that store them. docs/wire-format.md is the specification."""
+
+import functools
+import math
+import struct
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from thinwire._kernels.dtypes import FLOATS, INTEGERS, Array, DType
+from thinwire._kernels.layout import Layout, row_length, segment_table
+from thinwire.codecs import parse
+from thinwire.codecs.base import Codec
+from thinwire.errors import DecodeError
+
+MAX_VALUES = 2**30
+
+_MAGIC, _VERSION = b"TWIR", 1
+# magic, version, dtype, axes, length of the codec's name, length of the packet, seed
+_HEADER = struct.Struct("<4sBBBBQQ")
+_CHECKSUM = struct.Struct("<Q")
+_DTYPES = FLOATS + INTEGERS
+_MAX_AXES = 64
+_ADDRESSABLE_VALUES = 2**48  # keeps every size in bits well inside int64
+
+
+class Format(NamedTuple):
+    """All that follows from a codec, a dtype and a shape."""
+
+    layout: Layout
+    description: bytes  # the shape and the codec, as stored
+
+
+@functools.lru_cache(maxsize=1024)
+def format_of(codec: Codec, dtype: DType, shape: tuple[int, ...]) -> Format:
+    count, row = math.prod(shape), row_length(shape) if codec.masks_packets else 0
+    segments = segment_table([(0, count, 0, 0, count, row)] if count else [])
+    segments["nbytes"] = codec.sizes(segments, dtype)
+    description = struct.pack(f"<{len(shape)}Q", *shape) + str(codec).encode("ascii")
+    return Format(Layout(segments, dtype), description)
+
+
+@dataclass(slots=True, eq=False)
+class Packet:
+    """An encoded array. `bytes(packet)` can be stored or sent, and `decode` takes either."""
+
+    codec: Codec
+    dtype: DType
+    shape: tuple[int, ...]
+    seed: int
+    payload: Array = field(repr=False)
+    device: Any = None  # of the tensor that was encoded; None for a NumPy array
+
+    @property
+    def nbytes(self) -> int:
+        """The length of `bytes(self)`."""
+        description = format_of(self.codec, self.dtype, self.shape).description
+        return _HEADER.size + len(description) + len(self.payload) + _CHECKSUM.size
+
+    def __bytes__(self) -> bytes:
+        description, axes = format_of(self.codec, self.dtype, self.shape)[1], len(self.shape)
+        counts = (_DTYPES.index(self.dtype), axes, len(description) - 8 * axes)
+        head = _HEADER.pack(_MAGIC, _VERSION, *counts, self.nbytes, self.seed) + description
+        checksum = xxhash.xxh3_64(head)
+        checksum.update(self.payload.data)
+        return b"".join((head, self.payload.data, _CHECKSUM.pack(checksum.intdigest())))
+
+
+def read(stored: Any, max_values: int = MAX_VALUES) -> Packet:
+    """Check stored bytes in full, and return the packet; its payload shares their memory."""
+    try:
+        data = memoryview(stored).cast("B")
+    except TypeError:
+        raise TypeError(f"expected a packet or its bytes, not {type(stored).__name__}") from None
+    dtype_code, axes, name_length, seed = _read_frame(data)
+    name_at = _HEADER.size + 8 * axes
+    payload_at, end = name_at + name_length, len(data) - _CHECKSUM.size
+    if axes > _MAX_AXES or payload_at > end:
+        raise DecodeError(f"the header is malformed: {axes} axes, a {name_length}-byte codec name")
+    if dtype_code >= len(_DTYPES):
+        raise DecodeError(f"unknown dtype code {dtype_code}")
+    dtype, codec = _DTYPES[dtype_code], _read_codec(bytes(data[name_at:payload_at]))
+    if dtype not in codec.dtypes:
+        raise DecodeError(f"{codec.name} does not encode {dtype}")
+
+    shape = struct.unpack_from(f"<{axes}Q", data, _HEADER.size)
+    if math.prod(shape) > max_values or math.prod(filter(None, shape)) > _ADDRESSABLE_VALUES:
+        raise DecodeError(
+            f"the packet claims shape {shape}, past the limit of {max_values:,} values; "
+            "raise max_values= if you trust it"
+        )
+    layout, payload = format_of(codec, dtype, shape).layout, data[payload_at:end]
+    if len(payload) != layout.nbytes:
+        raise DecodeError(
+            f"the payload has {len(payload)} bytes, but {codec} with shape {shape} "
+            f"takes {layout.nbytes}"
+        )
+    packet = Packet(codec, dtype, shape, seed, np.frombuffer(payload, np.uint8))
+    codec.check(packet.payload, layout)
+    return packet
+
+
+def _read_frame(data: memoryview) -> tuple[int, int, int, int]:
+    if data[:4] != _MAGIC[: len(data)]:
+        raise DecodeError(f"not a thinwire packet: it begins with {bytes(data[:4])!r}")
+    if len(data) > 4 and data[4] != _VERSION:
+        advice = "it needs a newer thinwire" if data[4] > _VERSION else "it is corrupted"
+        raise DecodeError(f"the packet has format version {data[4]}, not {_VERSION}: {advice}")
+    if len(data) < _HEADER.size + _CHECKSUM.size:
+        raise DecodeError(f"the packet is truncated: it has only {len(data)} bytes")
+    _, _, dtype_code, axes, name_length, length, seed = _HEADER.unpack_from(data)
+    if len(data) != length:
+        fault = "is truncated" if len(data) < length else "has trailing bytes"
+        raise DecodeError(f"the packet {fault}: it has {len(data)} bytes, and claims {length}")
+    end = length - _CHECKSUM.size
+    if _CHECKSUM.unpack_from(data, end) != (xxhash.xxh3_64_intdigest(data[:end]),):
+        raise DecodeError("the packet is corrupted: its checksum does not match")
+    return dtype_code, axes, name_length, seed
+
+
+@functools.lru_cache(maxsize=256)
+def _read_codec(name: bytes) -> Codec:
+    try:
+        codec = parse.codec(name.decode("ascii"))
+    except ValueError as error:
+        raise DecodeError(f"unknown codec {name!r}: {error}") from None
+    if not isinstance(codec, Codec) or str(codec).encode() != name:
+        raise DecodeError(f"the codec {name!r} is not in its stored spelling")
+    return codec
