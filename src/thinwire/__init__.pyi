@@ -18,3 +18,5 @@ from .collectives.local import run_local as run_local
 from .errors import DecodeError as DecodeError
 from .errors import PeerError as PeerError
 from .errors import ThinwireError as ThinwireError
+from .pytorch.hook import Hook as Hook
+from .pytorch.register import register as register

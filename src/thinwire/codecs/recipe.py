@@ -9,6 +9,7 @@ from thinwire._kernels.cpu.tile_encoder import scan
 from thinwire._kernels.dtypes import Array
 from thinwire._kernels.layout import Blend, Layout, one_source
 from thinwire.codecs.base import Codec
+from thinwire.codecs.onebit import OneBit
 from thinwire.codecs.state import State
 
 
@@ -19,6 +20,7 @@ class Step(NamedTuple):
     momentum: Array | float = 0.0
     learning_rate: Array | float = 1.0
     loss_scale: float = 1.0
+    weight_decay: Array | float = 0.0
 
 
 class Recipe(NamedTuple):
@@ -31,6 +33,11 @@ class Recipe(NamedTuple):
     @property
     def is_stateful(self) -> bool:
         return self.feedback or self.momentum
+
+    @property
+    def keeps_decay_momentum(self) -> bool:
+        """Whether the rule in `weight_decay.py` applies."""
+        return self.momentum and isinstance(self.codec, OneBit)
 
     def for_reply(self) -> "Recipe":
         return Recipe(self.codec.for_reply(), self.feedback)
@@ -61,14 +68,14 @@ class Recipe(NamedTuple):
             scan(values, layout, blend=_look_ahead(values, layout, step, idle, store.next_values))
             values, layout = store.next_values, layout.packed
         # A residual is a step that is owed to the weights; at a rate of zero none can be paid.
-        units = _per_segment(step.learning_rate, layout) / step.loss_scale
+        units = per_segment(step.learning_rate, layout) / step.loss_scale
         blend = store.blend(units, held=idle | (units == 0))
         self.codec.encode(values, layout, payload, seed, blend, merged)
         sent = (payload[None], one_source(seed))
         step.state.note(self.codec.decode(*sent, layout.packed, blend.result, subtract=True))
 
 
-def _per_segment(setting: Array | float, layout: Layout) -> Array:
+def per_segment(setting: Array | float, layout: Layout) -> Array:
     tensors = layout.segments["tensor"]
     return setting[tensors] if isinstance(setting, np.ndarray) else np.full(len(tensors), setting)
 
@@ -77,7 +84,7 @@ def _look_ahead(
     values: Array, layout: Layout, step: Step, idle: Array, result: Array | None = None
 ) -> Blend:
     """Set m = mu * m + g, and return the blend g + mu * m."""
-    store, momentum = step.state.store("momentum", layout), _per_segment(step.momentum, layout)
+    store, momentum = step.state.store("momentum", layout), per_segment(step.momentum, layout)
     units = np.full(len(momentum), 1 / step.loss_scale)
     blend = store.blend(units, held=idle, decay=momentum)
     step.state.note(bool(np.isfinite(scan(values, layout, blend=blend, norm="max")).all()))

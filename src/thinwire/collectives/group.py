@@ -2,6 +2,9 @@
 
 from typing import Any, Self
 
+from thinwire.codecs.parse import CodecLike
+from thinwire.collectives.agreement import agree
+from thinwire.collectives.array_mean import ArrayMean
 from thinwire.collectives.machines import find_machines
 from thinwire.collectives.transport import Transport
 
@@ -16,6 +19,7 @@ class Group:
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self._machines: tuple[int, ...] = ()
+        self._mean = ArrayMean(transport)
 
     @classmethod
     def torch(cls, process_group: Any = None, *, timeout: float | None = None) -> Self:
@@ -46,3 +50,15 @@ class Group:
         # Not `cached_property`: in Python 3.11 its class-wide lock would deadlock threaded ranks.
         self._machines = self._machines or find_machines(self.transport)
         return self._machines
+
+    def mean(
+        self, x: Any, codec: CodecLike | None = None, *, seed: int | None = None, key: object = ""
+    ) -> Any:
+        """The mean of `x` over all ranks, with the same bits on each; integers give float64.
+
+        A rank sends about two payloads of `codec` at most, however many ranks there are. `seed`
+        and `key` are as for `encode`.
+        """
+        if not self._machines:
+            agree(self.transport, {"call": "mean"})  # so that a mismatch names this call
+        return self._mean(self.machines, x, codec, seed, key)

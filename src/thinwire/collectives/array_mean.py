@@ -1,0 +1,63 @@
+"""`Group.mean`: one array, checked and agreed on, through a mean plan."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, DType
+from thinwire.arrays import interop
+from thinwire.codecs.api import for_one_call, seed_for
+from thinwire.codecs.base import Codec
+from thinwire.codecs.cast import Uncompressed
+from thinwire.codecs.parse import CodecLike
+from thinwire.codecs.recipe import Recipe, Step
+from thinwire.codecs.state import State
+from thinwire.codecs.stateful import recipe_of
+from thinwire.collectives.agreement import FailTogether, agree_and_share
+from thinwire.collectives.exchange import Round
+from thinwire.collectives.mean import MeanPlan
+from thinwire.collectives.shards import Placed
+from thinwire.collectives.transport import Transport
+
+
+class ArrayMean:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._plan = functools.lru_cache(maxsize=256)(functools.partial(_plan, transport))
+
+    def __call__(
+        self, machines: Sequence[int], x: Any, spec: CodecLike | None, seed: int | None, key: object
+    ) -> Any:
+        transport = self._transport
+        with FailTogether(transport):
+            array = interop.as_numpy(x)
+            interop.check_dtype(array.dtype, (*FLOATS, *INTEGERS, np.dtype(bool)), "x's dtype")
+            dtype = array.dtype if array.dtype in FLOATS else FLOAT64
+            codec = Uncompressed() if spec is None else for_one_call(spec, dtype)
+            recipe, step = recipe_of(codec), Step(State())
+            if not isinstance(codec, Codec):
+                # Ranks that are threads may share one codec object.
+                what = f"{dtype} of shape {array.shape} on machines {machines}"
+                step = codec.begin_step(f"{key} on rank {transport.rank}", what)
+            proposed = seed_for(recipe.codec, seed)
+            values, out = array.astype(dtype, copy=False).ravel(), np.empty(array.shape, dtype)
+        terms = {"shape": array.shape, "dtype": array.dtype, "codec": codec, "seed": seed}
+        seeds = agree_and_share(transport, {"call": "mean", **terms}, proposed.to_bytes(8))
+        this = Round(values, out.ravel(), int.from_bytes(seeds[0, :8]), step)
+        for wait in self._plan(machines, recipe, dtype, array.shape).run(this):
+            wait()
+        step.state.finish_step()
+        return interop.like(out, x)
+
+
+def _plan(
+    transport: Transport,
+    machines: Sequence[int],
+    recipe: Recipe,
+    dtype: DType,
+    shape: tuple[int, ...],
+) -> MeanPlan:
+    placed = [Placed(0, 0, shape)]
+    return MeanPlan(transport, machines, recipe, dtype, placed, [int(np.prod(shape))])

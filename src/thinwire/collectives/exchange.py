@@ -1,0 +1,144 @@
+"""The two halves of a compressed mean among some ranks, each of which owns some segments.
+
+1. Scatter: each rank encodes all its values, and sends each owner its segments.
+2. Gather: each owner encodes the mean of what it received, and sends that to every rank.
+
+A rank so sends under two payloads, however many ranks there are. Everyone decodes the same bytes,
+the owners too, and ends with the same bits. Both halves are generators that yield their one wait.
+"""
+
+from collections.abc import Generator, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA
+from thinwire._kernels.dtypes import Array, DType
+from thinwire._kernels.layout import SOURCE, Layout, one_source, starts_of
+from thinwire.codecs.cast import Uncompressed
+from thinwire.codecs.recipe import Recipe, Step
+from thinwire.collectives.transport import Transport, Wait
+from thinwire.errors import PeerError
+
+# A scattered message begins with its seed: under another, its payload would decode to noise.
+_SEED = np.dtype("<u8")
+
+
+class Round(NamedTuple):
+    """One use of an exchange. `values` and `out` are flat, and may be the same array."""
+
+    values: Array
+    out: Array
+    seed: int
+    step: Step
+
+
+class Exchange:
+    """Who sends which bytes to whom; worked out once, and used every step."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        ranks: Sequence[int],
+        shards: Sequence[Array],
+        recipe: Recipe,
+        dtype: DType,
+        *,
+        plain_below: int = 0,
+        weights: Sequence[int] | None = None,
+    ) -> None:
+        """`shards` has each rank's segments; or just one table, which every rank then averages.
+
+        Tensors with fewer than `plain_below` values travel uncompressed.
+        """
+        self._transport, self._recipe, self._dtype = transport, recipe, dtype
+        self._ranks, self._me = ranks, ranks.index(transport.rank)
+        self._others = [(self._me + i) % len(ranks) for i in range(1, len(ranks))]
+        self._weights, self._plain_below = weights or [1] * len(ranks), plain_below
+        self._has_owners = len(shards) > 1
+
+        tables = [self._message(shard) for shard in shards]
+        lengths = np.array([_SEED.itemsize + table["nbytes"].sum() for table in tables])
+        starts, own = starts_of(lengths), self._me * self._has_owners
+        self._own = self._parts(tables[own])
+        for table, start in zip(tables, starts, strict=True):
+            table["offset"] += start
+        self._all = self._parts(np.concatenate(tables))
+        spans = [slice(at, at + n) for at, n in zip(starts.tolist(), lengths.tolist(), strict=True)]
+        self._spans = spans if self._has_owners else spans * len(ranks)
+        self._nbytes, self._own_nbytes = int(lengths.sum()), int(lengths[own])
+
+        self.scatter_bytes = sum(self._spans[i].stop - self._spans[i].start for i in self._others)
+        self.gather_bytes = self._own_nbytes * len(self._others) * self._has_owners
+
+    def _message(self, shard: Array) -> Array:
+        table, codec = shard.copy(), self._recipe.codec
+        plain = table["total"] < self._plain_below
+        table["row"] *= ~plain & codec.needs_row_mask
+        table["nbytes"] = table["count"] * self._dtype.itemsize
+        table["nbytes"][~plain] = codec.sizes(table[~plain], self._dtype)
+        table["offset"] = _SEED.itemsize + starts_of(table["nbytes"])
+        return table
+
+    def _parts(self, table: Array) -> list[tuple[Recipe, Layout]]:
+        plain = table["total"] < self._plain_below
+        uncompressed = Recipe(Uncompressed(), momentum=self._recipe.momentum)
+        return [
+            (recipe, Layout(table[chosen], self._dtype, between_ranks=True))
+            for recipe, chosen in ((self._recipe, ~plain), (uncompressed, plain))
+            if chosen.any()
+        ]
+
+    def _seed_of(self, sender: int, seed: int) -> int:
+        """Senders' errors are independent, and average out. The reply's sender is -1."""
+        return (seed * GOLDEN_GAMMA + (0 if self._recipe.codec.shares_seed else sender)) % 2**64
+
+    def scatter(self, this: Round) -> Generator[Wait, None, Array]:
+        """Write the mean of this rank's segments to `out`; return the payloads that it is of."""
+        inbox = np.empty((len(self._ranks), self._own_nbytes), np.uint8)
+        outbox = np.empty(self._nbytes, np.uint8) if self._has_owners else inbox[self._me]
+        seeds = [self._seed_of(sender, this.seed) for sender in range(len(self._ranks))]
+        for recipe, layout in self._all:
+            recipe.encode(this.values, layout, outbox, seeds[self._me], this.step)
+        messages = [outbox[span] for span in self._spans]
+        for message in messages:
+            message[: _SEED.itemsize].view(_SEED)[0] = this.seed
+        wait = self._transport.start(
+            {self._ranks[i]: messages[i] for i in self._others},
+            {self._ranks[i]: inbox[i] for i in self._others},
+        )
+        if self._has_owners:
+            inbox[self._me] = messages[self._me]
+        yield wait
+
+        self._check_seeds(inbox, this.seed)
+        sources = np.array(list(zip(seeds, self._weights, strict=True)), SOURCE)
+        for recipe, layout in self._own:
+            this.step.state.note(recipe.codec.decode(inbox, sources, layout, this.out))
+        return inbox
+
+    def gather(self, this: Round, merged: Array) -> Iterator[Wait]:
+        """Replace `out`, in which each owner holds its own segments, by what they all send."""
+        if not self._has_owners:
+            return
+        replies, seed = np.empty(self._nbytes, np.uint8), self._seed_of(-1, this.seed)
+        own = replies[self._spans[self._me]]
+        own[: _SEED.itemsize] = 0
+        for recipe, layout in self._own:
+            recipe.for_reply().encode(this.out, layout, own, seed, this.step, merged)
+        del merged
+        yield self._transport.start(
+            {self._ranks[i]: own for i in self._others},
+            {self._ranks[i]: replies[self._spans[i]] for i in self._others},
+        )
+        for recipe, layout in self._all:
+            codec = recipe.codec.for_reply()
+            this.step.state.note(codec.decode(replies[None], one_source(seed), layout, this.out))
+
+    def _check_seeds(self, inbox: Array, seed: int) -> None:
+        for i in self._others:
+            if (theirs := int(inbox[i, : _SEED.itemsize].view(_SEED)[0])) != seed:
+                raise PeerError(
+                    f"ranks disagree on the step: {theirs} on rank {self._ranks[i]}, {seed} on "
+                    f"rank {self._ranks[self._me]}; load the hook's state on all ranks or on none"
+                )

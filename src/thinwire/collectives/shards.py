@@ -1,0 +1,43 @@
+"""Dividing tensors among the ranks that average them."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from thinwire._kernels.dtypes import Array
+from thinwire._kernels.layout import TILE, row_length, segment_table, starts_of
+
+# Each shard has its own top k and a few bytes of overhead, so none should be needlessly small.
+_LARGEST_GRAIN = 16 * TILE
+# Owners' loads differ by one grain at most, so this bounds the imbalance.
+_GRAINS_PER_OWNER = 64
+
+
+class Placed(NamedTuple):
+    """A tensor in a flat buffer."""
+
+    tensor: int  # its index in the model
+    start: int
+    shape: tuple[int, ...]  # in memory order
+
+
+def cut(placed: Sequence[Placed], model: Sequence[int], owners: int) -> list[Array]:
+    """Each owner's segments. `model` lists the size of every tensor, in this buffer or not.
+
+    The model is dealt out in grains, in turn. So a value's owner does not depend on which tensors
+    share a buffer, and neither do results or state.
+    """
+    grain = min(max(sum(model) // (owners * _GRAINS_PER_OWNER * TILE), 1) * TILE, _LARGEST_GRAIN)
+    first_grains = starts_of(-(-np.array(model, np.int64) // grain))
+    rows: list[list[tuple[int, int, int, int, int, int]]] = [[] for _ in range(owners)]
+    for tensor, start, shape in placed:
+        total, position = math.prod(shape), 0
+        grains = -(-total // grain)
+        for turn in range(min(owners, grains)):
+            count = min(-(-(grains - turn) // owners) * grain, total - position)
+            segment = (start + position, count, tensor, position, total, row_length(shape))
+            rows[(first_grains[tensor] + turn) % owners].append(segment)
+            position += count
+    return [segment_table(owned) for owned in rows]

@@ -1,0 +1,173 @@
+"""The communication hook for DistributedDataParallel."""
+
+# DDP compares the hook's annotations with real classes, so they must not be postponed.
+
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch._C._distributed_c10d import GradBucket
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from thinwire._kernels.dtypes import FLOATS
+from thinwire.arrays import interop
+from thinwire.codecs.parse import CodecLike
+from thinwire.codecs.recipe import Step
+from thinwire.codecs.weight_decay import add_decay_momentum
+from thinwire.collectives.agreement import FailTogether, agree
+from thinwire.collectives.exchange import Round
+from thinwire.collectives.group import Group
+from thinwire.collectives.mean import MeanPlan
+from thinwire.collectives.shards import Placed
+from thinwire.collectives.transport import Wait
+from thinwire.pytorch.hook import PLAIN_BELOW, Hook, trainable
+
+
+class _Bucket(NamedTuple):
+    tensors: list[int]
+    placed: list[Placed]
+    plan: MeanPlan
+
+
+class DDPHook(Hook):
+    def __init__(
+        self,
+        model: DistributedDataParallel,
+        codec: CodecLike | None,
+        scaler: Any,
+        optimizer: Optimizer | None,
+    ) -> None:
+        group = Group.torch(model.process_group)
+        self._transport = group.transport
+        with FailTogether(self._transport, reveal=True):
+            super().__init__(trainable(model.module), codec, scaler, optimizer)
+            self._check_supported(model)
+        options = ("bucket_bytes_cap", "find_unused_parameters", "static_graph")
+        settings = {
+            "call": "register",
+            "codec": self.codec,
+            "seed": self._recipe.codec.seed,
+            "parameters": self._shapes,
+            "dtypes": [parameter.dtype for parameter in self._parameters],
+            **{option: getattr(model, option) for option in options},
+        }
+        agree(self._transport, settings)
+        self._rank, self._machines = group.rank, group.machines
+        self._indices = {id(parameter): i for i, parameter in enumerate(self._parameters)}
+        self._buckets: dict[int, _Bucket] = {}
+        self._step, self._gain = Step(self._state), 1.0
+        # The reducer holds this hook from C++, where the garbage collector would miss a cycle.
+        self._model = weakref.proxy(model)
+        model.register_comm_hook(None, self._on_bucket)
+        # Only the Python reducer reads this list, and it would stop the model being pickled.
+        model._comm_hooks.clear()
+
+    def _check_supported(self, model: DistributedDataParallel) -> None:
+        if model._get_ddp_logging_data().get("comm_hook") or model.mixed_precision:
+            raise ValueError("this model already has a communication hook, and DDP allows only one")
+        if getattr(model, "_use_python_reducer", False):
+            raise ValueError(
+                "DDP's Python reducer has no buckets to compress; "
+                "leave torch._dynamo.config.optimize_ddp at its default"
+            )
+        if getattr(model, "skip_all_reduce_unused_params", False):
+            raise ValueError(
+                "skip_all_reduce_unused_params=True hides the end of a step from the hook; "
+                "turn it off, as unused parameters do not move anyway"
+            )
+        for (name, _), parameter in zip(self._shapes, self._parameters, strict=True):
+            dtype = interop.as_dtype(_real(parameter).dtype)
+            interop.check_dtype(dtype, FLOATS, f"the dtype of {name}")
+        if self._recipe.momentum and any(getattr(m, "sparse", 0) is True for m in model.modules()):
+            raise ValueError("Nesterov's momentum is dense; build embeddings with sparse=False")
+
+    def _on_bucket(
+        self, state: None, bucket: GradBucket
+    ) -> torch.futures.Future[torch.Tensor]:
+        if bucket.index() == 0:
+            self._begin_step()
+        buffer = bucket.buffer()
+        devices = None if buffer.is_cpu else [buffer.device]
+        future: torch.futures.Future[torch.Tensor] = torch.futures.Future(devices=devices)
+        described = self._describe(bucket, buffer)
+        self._pipeline.add(self._average(described, buffer, future), described.plan.rounds)
+        if bucket.is_last():
+            self._finish_step()
+        return future
+
+    def _begin_step(self) -> None:
+        self._step, self._gain = self._next_step(), 1.0
+        if self._model._join_config.enable:
+            self._follow_active_ranks()
+
+    def _follow_active_ranks(self) -> None:
+        """A rank that has run out of data still owns shards, but no longer steps its schedule."""
+        if self._recipe.keeps_decay_momentum and np.any(self._step.weight_decay):
+            raise ValueError(
+                "under join(), 1-bit with Nesterov cannot keep its weight decay equal on all "
+                "ranks; set weight_decay=0, or use another codec"
+            )
+        is_active = torch._C._current_graph_task_id() != -1  # it calls from outside backward
+        step, count = self._step, len(self._parameters)
+        own = np.hstack([is_active, step.loss_scale, np.broadcast_to(step.learning_rate, count)])
+        own = own if self._recipe.is_stateful else own[:2]
+        rows = np.frombuffer(self._transport.gather(own.tobytes())).reshape(-1, len(own))
+        active = rows[rows[:, 0] == 1]
+        if not is_active and self._recipe.is_stateful:
+            self._step = step._replace(loss_scale=active[0, 1], learning_rate=active[0, 2:])
+        if not self._model._divide_by_initial_world_size:
+            self._gain = len(rows) / len(active)
+
+    def _describe(self, bucket: GradBucket, buffer: torch.Tensor) -> _Bucket:
+        """DDP rearranges its buckets after the first step."""
+        tensors = [self._indices[id(parameter)] for parameter in bucket.parameters()]
+        known = self._buckets.get(bucket.index())
+        if known is None or known.tensors != tensors:
+            placed, start = [], 0
+            for tensor in tensors:
+                in_memory = _in_memory_order(self._parameters[tensor])
+                placed.append(Placed(tensor, start, tuple(in_memory.shape)))
+                start += in_memory.numel()
+            sizes = [_real(parameter).numel() for parameter in self._parameters]
+            dtype = interop.as_dtype(_real(buffer).dtype)
+            plan = MeanPlan(
+                self._transport, self._machines, self._recipe, dtype, placed, sizes, PLAIN_BELOW
+            )
+            known = self._buckets[bucket.index()] = _Bucket(tensors, placed, plan)
+        return known
+
+    def _average(
+        self, bucket: _Bucket, buffer: torch.Tensor, future: torch.futures.Future[torch.Tensor]
+    ) -> Iterator[Wait]:
+        flat = _real(buffer).view(-1)
+        values = interop.as_numpy(flat)
+        yield from bucket.plan.run(Round(values, values, self._seed, self._step))
+        if self._gain != 1:
+            values *= self._gain
+        if self._recipe.keeps_decay_momentum:
+            weights = {
+                (tensor, start): interop.as_numpy(_in_memory_order(self._parameters[tensor]))
+                for tensor, start, _ in bucket.placed
+                if self._parameters[tensor].numel() >= PLAIN_BELOW
+            }
+            add_decay_momentum(values, weights, self._step)
+        if not flat.is_cpu:
+            flat.copy_(interop.as_tensor(values))
+        size = self._transport.size
+        self._bytes_sent += bucket.plan.bytes_sent
+        self._bytes_plain += 2 * values.nbytes * (size - 1) // size
+        future.set_result(buffer)
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _in_memory_order(parameter: torch.Tensor) -> torch.Tensor:
+    """The parameter with its axes in the bucket's order, which `channels_last` changes."""
+    real = _real(parameter.detach())
+    permuted = real.permute(sorted(range(real.dim()), key=lambda axis: -real.stride()[axis]))
+    return permuted if permuted.is_contiguous() and not real.is_contiguous() else real

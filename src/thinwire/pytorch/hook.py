@@ -1,0 +1,148 @@
+"""What `register` returns: a model's compressed means, with their statistics and checkpoints."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from thinwire.arrays.interop import as_tensor
+from thinwire.codecs import parse
+from thinwire.codecs.parse import CodecLike
+from thinwire.codecs.recipe import Step
+from thinwire.codecs.rotated import Rotated
+from thinwire.codecs.state import State
+from thinwire.codecs.stateful import Stateful, recipe_of
+from thinwire.collectives.pipeline import Pipeline
+from thinwire.pytorch.training import Training, hand_momentum_back
+
+DEFAULT_CODEC = Rotated(bits=4)
+
+# Smaller tensors, mostly biases and norms, travel uncompressed: few bytes, much influence.
+PLAIN_BELOW = 1024
+
+_STATE_VERSION = 1
+
+
+class Hook:
+    """The compression of one model's gradients."""
+
+    def __init__(
+        self,
+        parameters: Mapping[str, torch.Tensor],
+        codec: CodecLike | None,
+        scaler: Any,
+        optimizer: Optimizer | None,
+    ) -> None:
+        self.codec = DEFAULT_CODEC if codec is None else parse.codec(codec)
+        self._recipe = recipe_of(self.codec)
+        self._parameters = list(parameters.values())
+        self._shapes = [[name, list(tensor.shape)] for name, tensor in parameters.items()]
+        self._training = None
+        if isinstance(self.codec, Stateful):
+            self._training = Training(self.codec, self._parameters, optimizer, scaler)
+        self._rank = 0
+        self._machines: tuple[int, ...] = (0,)
+        self._state, self._pipeline = State(), Pipeline()
+        self._steps = self._bytes_sent = self._bytes_plain = 0
+
+    def stats(self) -> dict[str, Any]:
+        """This rank's totals.
+
+        `bytes_plain` is what a plain all-reduce would have sent, and `bytes_saved` that less
+        `bytes_sent`. Bytes that stay inside a machine count only if there is no other machine.
+        `steps` counts exchanges, and is the one figure that goes on from a loaded state.
+        """
+        return {
+            "codec": str(self.codec),
+            "steps": self._steps,
+            "bytes_sent": self._bytes_sent,
+            "bytes_plain": self._bytes_plain,
+            "bytes_saved": self._bytes_plain - self._bytes_sent,
+            "coding_seconds": self._pipeline.coding_seconds,
+            "waiting_seconds": self._pipeline.waiting_seconds,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a run needs to continue bit for bit; it loads with `weights_only=True`.
+
+        With a stateless codec, any rank's state serves all ranks, at any world size. With
+        feedback or momentum each rank saves and loads its own.
+        """
+        carried = self._state.save()
+        for entries in carried.values():
+            for entry in entries:
+                entry["values"] = as_tensor(entry["values"])
+        return {**self._identity(), **self._placement(), "steps": self._steps, "carried": carried}
+
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
+        """Continue from `state_dict`; call it on every rank.
+
+        Residuals and momentum from another rank or world are refused, or with `strict=False`
+        replaced by zeros, as at the start of training.
+        """
+        identity, placement = self._identity(), self._placement()
+        keys = [*identity, *placement, "steps", "carried"]
+        if not isinstance(state, Mapping) or "version" not in state:
+            raise ValueError("this is not a hook's state_dict: it has no version")
+        for key in keys:
+            if key not in state:
+                raise ValueError(f"the hook's state lacks {key!r}")
+            if key in identity and repr(state[key]) != repr(identity[key]):
+                raise ValueError(_mismatch(key, state[key], identity[key]))
+        if type(state["steps"]) is not int or state["steps"] < 0:
+            raise ValueError(f"the hook's state has {state['steps']!r} steps")
+        carried = State.load(state["carried"])
+        for key, here in placement.items():
+            if state["carried"] and repr(state[key]) != repr(here):
+                if strict:
+                    raise ValueError(
+                        f"{_mismatch(key, state[key], here)}; with {self.codec} each rank must "
+                        "load its own state, or pass strict=False to restart residuals from zero"
+                    )
+                carried = State()
+        self._state, self._steps = carried, state["steps"]
+
+    def _identity(self) -> dict[str, Any]:
+        return {"version": _STATE_VERSION, "codec": str(self.codec), "parameters": self._shapes}
+
+    def _placement(self) -> dict[str, Any]:
+        machines = list(self._machines)
+        return {"world size": len(machines), "rank": self._rank, "machines": machines}
+
+    def _next_step(self) -> Step:
+        return self._training.step(self._state) if self._training else Step(self._state)
+
+    @property
+    def _seed(self) -> int:
+        return (((self._recipe.codec.seed or 0) << 32) + self._steps) % 2**64
+
+    def _finish_step(self) -> None:
+        self._pipeline.finish()
+        self._state.finish_step()
+        self._steps += 1
+
+
+class IdleHook(Hook):
+    """Stands in where nothing is exchanged, so that a script also runs on its own."""
+
+    def __init__(
+        self, model: torch.nn.Module, codec: CodecLike | None, optimizer: Optimizer | None
+    ) -> None:
+        super().__init__(trainable(model), codec, False, optimizer)
+        if isinstance(self.codec, Stateful) and self._recipe.momentum:
+            hand_momentum_back(self.codec, optimizer)
+
+
+def trainable(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters that get gradients, under names that `torch.compile` does not change."""
+    named = model.named_parameters()
+    return {name.replace("_orig_mod.", ""): each for name, each in named if each.requires_grad}
+
+
+def _mismatch(key: str, saved: Any, here: Any) -> str:
+    if key == "parameters" and isinstance(saved, list):
+        pairs = zip([*saved, "no more"], [*here, "no more"], strict=False)
+        saved, here = next((old, new) for old, new in pairs if repr(old) != repr(new))
+        return f"the state is another model's: it has parameter {saved} where this one has {here}"
+    return f"the state was saved with {key} {saved}, but this hook has {key} {here}"

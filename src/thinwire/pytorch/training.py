@@ -1,0 +1,111 @@
+"""What a stateful codec must know about the optimizer and the loss scale."""
+
+import gc
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim import SGD, Optimizer
+
+from thinwire.codecs.recipe import Step
+from thinwire.codecs.state import State
+from thinwire.codecs.stateful import Stateful
+
+# Kept in the parameter group, so that the optimizer's checkpoints remember it.
+_TAKEN = "thinwire_momentum"
+
+
+def _own_momentum(group: dict[str, Any]) -> float:
+    return float(group.get("momentum") or group.get("betas", (0,))[0] or 0)
+
+
+class Training:
+    """Reads a step's settings afresh each step, since schedulers change them."""
+
+    def __init__(
+        self,
+        codec: Stateful,
+        parameters: Sequence[torch.Tensor],
+        optimizer: Optimizer | None,
+        scaler: Any,
+    ) -> None:
+        if codec.recipe.momentum and optimizer is None:
+            raise ValueError(
+                "Nesterov needs optimizer=, to make sure that momentum is not applied twice"
+            )
+        if optimizer is not None and not hasattr(optimizer, "param_groups"):
+            raise TypeError(f"optimizer must be an optimizer, not {type(optimizer).__name__}")
+        if scaler and not hasattr(scaler, "get_scale"):
+            raise TypeError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
+        self._codec, self._optimizer, self._scaler = codec, optimizer, scaler
+        self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
+        self._scaler_unknown = scaler is None
+        if optimizer is not None and not any(self._members(group) for group in self._groups):
+            raise ValueError("optimizer holds none of this model's parameters")
+        if codec.recipe.momentum:
+            for group in self._groups:
+                self._check_momentum(group)
+
+    @property
+    def _groups(self) -> list[dict[str, Any]]:
+        return [] if self._optimizer is None else self._optimizer.param_groups
+
+    def _members(self, group: dict[str, Any]) -> list[int]:
+        return [self._indices[key] for key in map(id, group["params"]) if key in self._indices]
+
+    def step(self, state: State) -> Step:
+        if self._scaler_unknown:
+            _refuse_unknown_scaler()
+            self._scaler_unknown = False
+        rate, momentum, decay = np.ones(len(self._indices)), *np.zeros((2, len(self._indices)))
+        for group in self._groups:
+            members = self._members(group)
+            if group.get("lr") is not None:
+                rate[members] = float(group["lr"])
+            if self._codec.recipe.momentum:
+                momentum[members] = self._take_momentum(group)
+                if not group.get("decoupled_weight_decay"):
+                    decay[members] = group.get("weight_decay", 0)
+        scale = self._scaler.get_scale() if self._scaler else 1.0
+        return Step(state, momentum, rate, scale, decay)
+
+    def _check_momentum(self, group: dict[str, Any]) -> None:
+        if self._codec.momentum is not None:
+            if own := _own_momentum(group):
+                raise ValueError(
+                    f"momentum would be applied twice: {self._codec.momentum} by Nesterov and "
+                    f"{own} by the optimizer; set the optimizer's to 0, or leave out Nesterov's"
+                )
+        elif "nesterov" not in group or not (group["momentum"] or _TAKEN in group):
+            raise ValueError(
+                "Nesterov without a value takes it from SGD(momentum=...); none is set"
+            )
+
+    def _take_momentum(self, group: dict[str, Any]) -> float:
+        self._check_momentum(group)
+        if self._codec.momentum is not None:
+            return self._codec.momentum
+        if group["momentum"]:
+            group.update({_TAKEN: group["momentum"], "momentum": 0, "nesterov": False})
+        return group[_TAKEN]
+
+
+def hand_momentum_back(codec: Stateful, optimizer: Optimizer | None) -> None:
+    """With no hook to apply the codec's momentum, the optimizer must."""
+    for group in optimizer.param_groups if optimizer else ():
+        momentum = group.pop(_TAKEN, None) if codec.momentum is None else codec.momentum
+        if momentum is not None:
+            if not isinstance(optimizer, SGD):
+                raise ValueError("outside distributed training, Nesterov works only with SGD")
+            group.update(momentum=momentum, nesterov=True)
+
+
+def _refuse_unknown_scaler() -> None:
+    """Nothing in a gradient shows that it is scaled, so look for a scaler that has been used."""
+    for each in gc.get_objects():
+        if issubclass(type(each), torch.amp.GradScaler) and each._scale is not None:
+            raise ValueError(
+                "a GradScaler is in use, and feedback and momentum must follow its scale: pass it "
+                "to register as scaler=, or scaler=False if it belongs to another model"
+            )
