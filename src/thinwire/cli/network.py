@@ -1,0 +1,109 @@
+"""Machines behind slow links, built from Linux network namespaces without root.
+
+Each machine has one link to a switch, and the kernel shapes it in both directions. A namespace
+lives only as long as its processes, so nothing outlasts the caller, and the host's own interfaces
+are out of reach.
+"""
+
+import os
+import socket
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from thinwire.errors import ThinwireError
+
+_INTERFACE = "eth0"
+
+
+class ShapingError(ThinwireError):
+    """This system does not let us build a shaped link."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where a rank runs: the command that leads there, and the interface to talk through."""
+
+    enter: Sequence[str]
+    interface: str
+
+
+def this_machine() -> Machine:
+    """The host itself, over loopback, at full speed."""
+    return Machine((), socket.if_indextoname(1))
+
+
+@contextmanager
+def shaped_machines(count: int, mbit: float) -> Iterator[list[Machine]]:
+    """`count` machines that each send and receive at most `mbit` Mbit/s."""
+    # An idle link sends one burst for free, which flatters small payloads: allow just 1 ms.
+    burst = max(round(mbit * 125), 3200)
+    shape = f"root tbf rate {round(mbit * 1000)}kbit burst {burst} limit 16mb"
+    with ExitStack() as stack:
+        switch = stack.enter_context(_namespace("unshare", "--map-root-user", "--net"))
+        _configure(switch, "ip link add name switch up type bridge")
+        machines = []
+        for number in range(1, count + 1):
+            machine = stack.enter_context(_namespace(*_enter(switch), "unshare", "--net"))
+            _configure(
+                switch,
+                f"ip link add name port{number} type veth peer name {_INTERFACE} netns {machine}",
+                f"ip link set dev port{number} master switch up",
+                f"tc qdisc add dev port{number} {shape}",
+            )
+            _configure(
+                machine,
+                "ip link set dev lo up",
+                f"ip address add 192.0.2.{number}/24 dev {_INTERFACE}",
+                f"ip link set dev {_INTERFACE} up",
+                f"tc qdisc add dev {_INTERFACE} {shape}",
+            )
+            machines.append(Machine(_enter(machine), _INTERFACE))
+        yield machines
+
+
+def link_bytes_sent() -> int:
+    """The kernel's count of all that the caller's shaped machine has sent, headers included."""
+    counters = Path("/proc/net/dev").read_text().partition(f" {_INTERFACE}:")[2]
+    return int(counters.split()[8])
+
+
+@contextmanager
+def _namespace(*unshare: str) -> Iterator[int]:
+    """The id of a process that holds a new namespace open until we close its input, or die."""
+    with _start(*unshare, "sh", "-c", "echo ready && exec cat") as holder:
+        assert holder.stdout is not None
+        # Until it says so, the process may still be in the host's namespace.
+        if (answer := holder.stdout.readline().strip()) != "ready":
+            raise ShapingError(answer or "unshare failed")
+        yield holder.pid
+
+
+def _enter(namespace: int) -> list[str]:
+    return ["nsenter", f"--target={namespace}", "--user", "--net", "--preserve-credentials"]
+
+
+def _configure(namespace: int, *commands: str) -> None:
+    for command in commands:
+        with _start(*_enter(namespace), *command.split()) as process:
+            complaint = process.communicate()[0].strip()
+        if process.returncode:
+            raise ShapingError(f"`{command}` failed: {complaint}")
+
+
+def _start(*command: str) -> subprocess.Popen[str]:
+    # ip and tc live in sbin, which is on root's PATH only.
+    path = os.pathsep.join([*os.get_exec_path(), "/usr/sbin", "/sbin"])
+    try:
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            env={**os.environ, "PATH": path},
+        )
+    except OSError as error:
+        raise ShapingError(f"cannot run {command[0]}: {error.strerror}") from error

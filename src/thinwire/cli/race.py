@@ -1,0 +1,44 @@
+"""What each rank of the demo does: the same run twice, with plain DDP and with thinwire."""
+
+import time
+from collections.abc import Iterator
+
+import torch.distributed as dist
+
+import thinwire as tw
+from thinwire.cli.network import link_bytes_sent
+from thinwire.cli.results import PLAIN, THINWIRE, Progress
+from thinwire.cli.text_job import text_job
+from thinwire.cli.training import Training
+
+_EVALUATIONS = 15
+
+
+def race(steps: int, codec: str | None, shaped: bool) -> Iterator[Progress]:
+    """Report after every step. The clock runs during training steps only."""
+    job = text_job(width=96, layers=2, batch=32)
+
+    rehearsal = Training(job, steps)  # compiles the kernels, if this is their first use
+    tw.register(rehearsal.model, codec)
+    rehearsal.step()
+
+    for name in (PLAIN, THINWIRE):
+        training = Training(job, steps)
+        hook = tw.register(training.model, codec) if name == THINWIRE else None
+        # On two ranks, a plain all-reduce sends each gradient once.
+        gradient_bytes = sum(parameter.nbytes for parameter in training.model.parameters())
+        seconds, sent, loss = 0.0, 0, training.held_out_loss()
+        yield Progress(name, 0, seconds, sent, loss, fresh=True)
+        for step in range(1, steps + 1):
+            sent_before = link_bytes_sent() if shaped else 0
+            start = time.perf_counter()
+            training.step()
+            dist.barrier()  # a rank can finish while its own bytes are still queued
+            seconds += time.perf_counter() - start
+            if shaped:
+                sent += link_bytes_sent() - sent_before
+            else:
+                sent = int(hook.stats()["bytes_sent"]) if hook else step * gradient_bytes
+            if fresh := (steps - step) % max(1, steps // _EVALUATIONS) == 0:
+                loss = training.held_out_loss()
+            yield Progress(name, step, seconds, sent, loss, fresh)

@@ -1,0 +1,121 @@
+"""Running a function on several ranks, each a process that cannot outlive its parent."""
+
+import os
+import pkgutil
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing.connection import Connection, Pipe, wait
+from pathlib import Path
+from typing import Any
+
+from thinwire.cli.network import Machine
+from thinwire.errors import ThinwireError
+
+
+class RankError(ThinwireError):
+    """A rank's process failed."""
+
+
+@contextmanager
+def run_ranks(machines: Sequence[Machine], target: str, *arguments: Any) -> Iterator[Iterator[Any]]:
+    """Run the generator that `target` names ("module:function"); give what rank 0 yields.
+
+    One rank runs on each entry of `machines`, with one thread, in torch.distributed's default
+    group. Leaving the block stops them all.
+    """
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="thinwire-")))
+        ranks = [_Rank(stack, number, machine, folder) for number, machine in enumerate(machines)]
+        for rank in ranks:
+            with suppress(ConnectionError):  # it has died already; _reports will say why
+                rank.pipe.send((rank.number, len(ranks), folder / "store", target, arguments))
+        yield _reports(ranks)
+
+
+class _Rank:
+    """The parent's end of one rank."""
+
+    def __init__(self, stack: ExitStack, number: int, machine: Machine, folder: Path) -> None:
+        self.number = number
+        self.pipe, theirs = Pipe()
+        stack.enter_context(self.pipe)
+        self._log = folder / f"{number}.log"
+        environment = {
+            **os.environ,
+            "GLOO_SOCKET_IFNAME": machine.interface,
+            "OMP_NUM_THREADS": "1",
+            "THINWIRE_THREADS": "1",
+            "PYTHONPATH": os.pathsep.join(sys.path),
+        }
+        with theirs, self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [*machine.enter, sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                env=environment,
+            )
+        stack.callback(self._process.wait)
+        stack.callback(self._process.kill)
+
+    def receive(self) -> tuple[str, Any]:
+        try:
+            kind, content = self.pipe.recv()
+        except (EOFError, ConnectionError):
+            code = self._process.wait()
+            fate = f"was stopped ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
+            output = self._log.read_text(errors="replace")
+            raise RankError(f"rank {self.number} {fate}\n{output}".strip()) from None
+        if kind == "error":
+            raise RankError(f"rank {self.number} failed:\n{content}".strip())
+        return kind, content
+
+
+def _reports(ranks: list[_Rank]) -> Iterator[Any]:
+    running = list(ranks)
+    while running:
+        ready = wait([rank.pipe for rank in running])
+        for rank in [rank for rank in running if rank.pipe in ready]:
+            kind, content = rank.receive()
+            if kind == "done":
+                running.remove(rank)
+            else:
+                yield content
+
+
+def _serve(parent: Connection) -> None:
+    """Be one rank. Its sockets stay open to the end, so peers never fail before the cause does."""
+    rank, size, store, target, arguments = parent.recv()
+    watcher = threading.Thread(target=_exit_with, args=[parent, store.parent], daemon=True)
+    watcher.start()
+    try:
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo", store.as_uri(), rank=rank, world_size=size)
+        for report in pkgutil.resolve_name(target)(*arguments):
+            if rank == 0:
+                parent.send(("report", report))
+        parent.send(("done", None))
+    except Exception:
+        parent.send(("error", traceback.format_exc()))
+    watcher.join()
+
+
+def _exit_with(parent: Connection, folder: Path) -> None:
+    # The parent sends nothing more, so this wakes only when its end closes, however it died.
+    wait([parent])
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    _serve(Connection(int(sys.argv[1])))
