@@ -2,6 +2,7 @@ from . import sparse as sparse
 from ._kernels.cpu.pool import set_threads as set_threads
 from .arrays.hashing import index_hash as index_hash
 from .arrays.hashing import mix_hash as mix_hash
+from .arrays.reduce import reduce as reduce
 from .codecs.api import decode as decode
 from .codecs.api import encode as encode
 from .codecs.base import Codec as Codec

@@ -1,0 +1,202 @@
+"""Two reduction loops, which between them serve every operation and layout.
+
+A task reduces up to `chunk` terms for each of up to `tile` neighbouring results. `down_columns` has
+a result in each lane; `along_rows` spreads one result's terms over the lanes. Both add short groups
+of terms first and then the groups, which keeps a float64 sum accurate.
+
+Both take the same arguments, with positions in the input counted in bytes:
+
+- `corner` starts at the input's lowest address, from which it spans `span` bytes.
+- `tasks` has a line per loop over tasks, innermost first: its length, then how far one step moves
+  in the input, in `out`, across the `width` results and through the `depth` terms. The last line
+  holds where the input and `out` start.
+- `rows` lists where a task's rows start. A row holds `run` terms of each result.
+- `sizes` holds the numbers named here. `stride` leads to the next lane, `result_stride` to the next
+  result, and `ahead` to what will be read soon.
+
+They return the bitwise OR of the magnitudes that the reader watched, or all bits set if an integer
+did not fit `out`.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+
+from thinwire._kernels.cpu import jit
+from thinwire._kernels.cpu.jit import Kernel
+from thinwire._kernels.cpu.reduce_access import DOUBT_LANES, Reader, bytes_from, narrowed, write
+from thinwire._kernels.cpu.simd import Vector
+from thinwire._kernels.cpu.trace import Memory, stack_array, traced
+from thinwire._kernels.dtypes import Array, DType
+
+BAND = 8  # rows that `down_columns` reads side by side
+TILE_BYTES = 1 << 14  # of accumulators in `down_columns`; they stay in the first-level cache
+BLOCK = 16  # vectors that `along_rows` adds one after another
+BATCH = 16  # results that `along_rows` folds together
+_BATCH_LANES = 8
+
+_new_doubts = stack_array(np.uint64, DOUBT_LANES)
+
+
+@jit.inline
+def _locate(tasks: Any, task: int) -> tuple[int, int, int, int]:
+    loops = len(tasks) - 1
+    source, target, across, through = tasks[loops, 1], tasks[loops, 2], 0, 0
+    for loop in range(loops):
+        index = task
+        if loop < loops - 1:
+            task = numba.int64(numba.uint64(task) // numba.uint64(tasks[loop, 0]))
+            index -= task * tasks[loop, 0]
+        source += index * tasks[loop, 1]
+        target += index * tasks[loop, 2]
+        across += index * tasks[loop, 3]
+        through += index * tasks[loop, 4]
+    return source, target, across, through
+
+
+@traced
+def _clear(doubts: Memory) -> None:
+    doubts.store(0, doubts.load(0, DOUBT_LANES).full(0))
+
+
+@traced
+def _gathered(doubts: Memory) -> Vector:
+    return doubts.load(0, DOUBT_LANES).fold(operator.or_)
+
+
+def _compiled(reader: Reader, result: DType) -> Callable[[Kernel], Kernel]:
+    arrays = (jit.reads(reader.rule.source), jit.writes(result))
+    tables = (jit.reads(np.int64, 2), jit.reads(np.int64), jit.reads(np.int64))
+    return jit.kernel(*arrays, *tables, numba.int64, numba.int64)
+
+
+def _accumulating(reader: Reader) -> tuple[Kernel, Kernel]:
+    @traced
+    def nothing(scalar: Vector) -> Vector:
+        return reader.rule.identity(scalar.repeat(reader.lanes))
+
+    @traced
+    def take(total: Vector, *where: Any) -> Vector:
+        return reader.rule.combine(total, reader.read(*where))
+
+    return nothing, take
+
+
+@functools.cache
+def down_columns(reader: Reader, result: DType) -> Kernel:
+    """The kernel for lanes that lie along a kept axis."""
+    rule, lanes, overhang = reader.rule, reader.lanes, reader.overhang
+    nothing, take = _accumulating(reader)
+    new_totals = stack_array(rule.accumulator, TILE_BYTES // rule.accumulator.itemsize)
+
+    @traced
+    def resume(total: Vector, totals: Memory, at: Vector) -> Vector:
+        return rule.combine(totals.load(at, lanes), total)
+
+    @traced
+    def suspend(total: Vector, totals: Memory, at: Vector) -> None:
+        totals.store(at, total)
+
+    @traced
+    def emit(total: Vector, out: Memory, at: Vector, doubts: Memory, count: Any = None) -> None:
+        write(rule.finish(total), result, out, at, doubts, count)
+
+    @_compiled(reader, result)
+    def columns(
+        corner: Array, out: Array, tasks: Array, rows: Array, sizes: Array, first: int, last: int
+    ) -> Any:
+        span, stride, ahead, _, _, width, tile, depth, chunk = sizes
+        steps = stride, ahead
+        data, totals, doubts = bytes_from(corner, span), new_totals(), _new_doubts()
+        _clear(doubts)
+        for task in range(first, last):
+            source, target, across, through = _locate(tasks, task)
+            count, terms = min(tile, width - across), min(chunk, depth - through)
+            for band in range(0, terms, BAND):
+                band_end = min(band + BAND, terms)
+                for column in range(0, count, lanes):
+                    at, left, total = source + column * stride, count - column, nothing(0)
+                    if left >= lanes + overhang:
+                        for row in range(band, band_end):
+                            total = take(total, data, at + rows[row], steps, doubts)
+                    else:
+                        for row in range(band, band_end):
+                            total = take(total, data, at + rows[row], steps, doubts, left)
+                    if band:
+                        total = resume(total, totals, column)
+                    if band_end < terms:
+                        suspend(total, totals, column)
+                    elif left >= lanes:
+                        emit(total, out, target + column, doubts)
+                    else:
+                        emit(total, out, target + column, doubts, left)
+        return _gathered(doubts)
+
+    return columns
+
+
+@functools.cache
+def along_rows(reader: Reader, result: DType) -> Kernel:
+    """The kernel for lanes that lie along a reduced axis."""
+    rule, lanes = reader.rule, reader.lanes
+    nothing, take = _accumulating(reader)
+    new_totals = stack_array(rule.accumulator, BATCH * _BATCH_LANES)
+
+    @traced
+    def read(*where: Any) -> Vector:
+        return reader.read(*where)
+
+    @traced
+    def reset(totals: Memory) -> None:
+        totals.store(0, rule.identity(totals.load(0, BATCH * _BATCH_LANES)))
+
+    @traced
+    def deposit(total: Vector, totals: Memory, index: Vector) -> None:
+        at, total = index * _BATCH_LANES, narrowed(total, _BATCH_LANES, rule.combine)
+        totals.store(at, rule.combine(totals.load(at, _BATCH_LANES), total))
+
+    @traced
+    def emit(totals: Memory, out: Memory, at: Vector, doubts: Memory, count: Vector) -> None:
+        # Folding neighbours in a whole batch takes far fewer shuffles than one result at a time.
+        batch = totals.load(0, BATCH * _BATCH_LANES)
+        while batch.lanes > BATCH:
+            even, odd = (batch.shuffle(range(start, batch.lanes, 2)) for start in (0, 1))
+            batch = rule.combine(even, odd)
+        write(rule.finish(batch), result, out, at, doubts, count)
+
+    @_compiled(reader, result)
+    def row_by_row(
+        corner: Array, out: Array, tasks: Array, rows: Array, sizes: Array, first: int, last: int
+    ) -> Any:
+        span, stride, ahead, result_stride, run, width, tile, depth, chunk = sizes
+        steps = stride, ahead
+        data, totals, doubts = bytes_from(corner, span), new_totals(), _new_doubts()
+        _clear(doubts)
+        for task in range(first, last):
+            source, target, across, through = _locate(tasks, task)
+            count, terms = min(tile, width - across), min(chunk, depth - through)
+            reset(totals)
+            row = 0
+            while terms > 0:
+                length = min(run, terms)
+                whole = (length - 1) & -lanes  # the last vector is read apart, full or not
+                for index in range(count if whole else 0):
+                    start = source + rows[row] + index * result_stride
+                    for block in range(0, whole, BLOCK * lanes):
+                        total, done = nothing(0), block
+                        while done < min(block + BLOCK * lanes, whole):
+                            total = take(total, data, start + done * stride, steps, doubts)
+                            done += lanes
+                        deposit(total, totals, index)
+                for index in range(count):
+                    at = source + rows[row] + index * result_stride + whole * stride
+                    deposit(read(data, at, steps, doubts, length - whole), totals, index)
+                row, terms = row + 1, terms - length
+            emit(totals, out, target, doubts, count)
+        return _gathered(doubts)
+
+    return row_by_row

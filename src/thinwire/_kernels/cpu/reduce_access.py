@@ -1,0 +1,125 @@
+"""How reduction kernels read vectors from strided memory, and write their results."""
+
+import functools
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
+
+from thinwire._kernels.cpu.reduce_rules import Rule
+from thinwire._kernels.cpu.simd import Vector, llvm_type
+from thinwire._kernels.cpu.trace import Memory
+from thinwire._kernels.dtypes import INTEGERS, DType, unsigned
+
+# `doubts` is a vector on the kernel's stack, into which it ORs the magnitudes that it watches.
+DOUBT_LANES = 8
+ALL_BITS = 2**64 - 1
+_CACHE_LINE = 64
+_IGNORE_ZEROS = ("sum", "asum", "amax")  # and a partial load gives zeros
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Fills `lanes` accumulators from values that lie `step` elements apart.
+
+    Each lane takes `group` neighbouring elements at once. A `step` of 0 stands for any stride in
+    bytes, given at run time. `watch` asks for the magnitudes of integers to be noted in `doubts`.
+    """
+
+    rule: Rule
+    lanes: int
+    step: int
+    group: int
+    watch: bool
+
+    @property
+    def overhang(self) -> int:
+        """1 if a whole vector reads on past its last lane, so that a row cannot end with one."""
+        return int(self.step > self.group)
+
+    def read(
+        self, data: Memory, at: Vector, steps: Any, doubts: Memory, count: Vector | None = None
+    ) -> Vector:
+        """The accumulators for byte `at` onward; the identity in the lanes after `count`.
+
+        `steps` are the bytes to the next lane, and to what is worth prefetching.
+        """
+        stride, ahead = steps
+        for line in range(0, self.lanes * self.step * self.rule.source.itemsize, _CACHE_LINE):
+            data.prefetch(at + ahead + line)
+        if self.step:
+            members = self._deinterleave(data, at, count)
+        else:
+            members = [self._gather(data, at, stride, count)]
+        if self.watch:
+            for values in members:
+                _note(doubts, abs(values).view(unsigned(values.dtype)))
+        total = functools.reduce(self.rule.combine, map(self.rule.lift, members))
+        if count is None or (self.step and self.rule.op in _IGNORE_ZEROS):
+            return total
+        return _first(count, self.lanes).select(total, self.rule.identity(total))
+
+    def _deinterleave(self, data: Memory, at: Vector, count: Vector | None) -> list[Vector]:
+        length = self.lanes * self.step
+        present = None if count is None else (count - 1) * self.step + self.group
+        block = data.load(at, length, self.rule.source, present)
+        return [block.shuffle(range(member, length, self.step)) for member in range(self.group)]
+
+    def _gather(self, data: Memory, at: Vector, stride: Vector, count: Vector | None) -> Vector:
+        # Scalar loads beat the gather instructions, which have no 8-bit or 16-bit forms either.
+        vector = llvm_type(self.rule.source, self.lanes)(None)
+        for lane in range(self.lanes):
+            index = lane if count is None else (count - 1).minimum(lane)
+            value = data.load(at + stride * index, 1, self.rule.source).value
+            vector = at.builder.insert_element(vector, value, cgutils.int32_t(lane))
+        return at.holding(vector, self.rule.source)
+
+
+def write(
+    values: Vector, dtype: DType, out: Memory, at: Vector, doubts: Memory, count: Vector | None
+) -> None:
+    """Store `values` as `dtype`. An integer that this changes sets every bit in `doubts`."""
+    stored = values.astype(dtype)
+    out.store(at, stored, count)
+    if dtype in INTEGERS and not np.can_cast(values.dtype, dtype):
+        changed = (stored.astype(values.dtype) != values) | ((stored < 0) ^ (values < 0))
+        if count is not None:
+            changed &= _first(count, values.lanes)
+        _note(doubts, changed.select(values.full(ALL_BITS, np.uint64), 0))
+
+
+def narrowed(vector: Vector, lanes: int, combine: Any) -> Vector:
+    """Combine the lower half of the lanes with the upper half until `lanes` are left."""
+    while (half := vector.lanes // 2) >= lanes:
+        vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
+    return vector
+
+
+def _note(doubts: Memory, bits: Vector) -> None:
+    bits = narrowed(bits, DOUBT_LANES, operator.or_).astype(np.uint64)
+    doubts.store(0, doubts.load(0, DOUBT_LANES) | bits)
+
+
+def _first(count: Vector, lanes: int) -> Vector:
+    return count.minimum(lanes).maximum(0).astype(np.int32) > tuple(range(lanes))
+
+
+def _type_bytes_from(typing_context: Any, corner: Any, length: Any) -> Any:
+    """The `length` bytes from the start of `corner`: all that a strided array spans."""
+    bytes_type = types.Array(types.uint8, 1, "C", readonly=True)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        start = context.make_array(corner)(context, builder, values[0]).data
+        array, one = context.make_array(bytes_type)(context, builder), cgutils.intp_t(1)
+        data = builder.bitcast(start, cgutils.voidptr_t)
+        populate_array(array, data, [values[1]], [one], one, meminfo=None)
+        return array._getvalue()
+
+    return bytes_type(corner, length), emit
+
+
+bytes_from = intrinsic(_type_bytes_from)

@@ -1,0 +1,194 @@
+"""`tw.reduce`: checking a call, and the cases that kernels alone do not settle."""
+
+import functools
+import operator
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from thinwire._kernels.cpu.reduce_rules import COMBINED_BY
+from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, Array, DType
+from thinwire.arrays import interop
+from thinwire.arrays.reduce_layout import Reduction, reduction, result_shape
+
+Axes = int | Iterable[int] | None
+
+
+class _Request(NamedTuple):
+    """Checked arguments, in one spelling."""
+
+    op: str
+    axes: tuple[int, ...]
+    keepdims: bool
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+def reduce(
+    x: Any, op: str, axis: Axes = None, keepdims: bool = False, dtype: Any = None, out: Any = None
+) -> Any:
+    """Reduce a NumPy array or a tensor of any strides, and return the same kind.
+
+    Args:
+        x: Integers or floats, bfloat16 included.
+        op: "sum", "prod", "max" or "min"; or "asum", "amax" or "amin", which take magnitudes.
+        axis: An axis or several; None for all.
+        keepdims: Keep each reduced axis, with length 1.
+        dtype: Of the result. The default is the dtype of `out`, or else of `x`.
+        out: Receives the result. It may be strided, and may overlap `x`.
+
+    Floats accumulate wider or in a tree, in an order that does not depend on the thread
+    count, and NaN propagates. Integer results are exact, or raise OverflowError. Reducing no
+    elements gives the operation's identity. Gradients flow through the result.
+
+    >>> reduce(np.array([[1, -2], [-3, 4]]), "asum", axis=0)
+    array([4, 6])
+    """
+    if axis is not None and type(axis) is not int:
+        axis = _integers(axis)
+    if dtype is None and out is not None:
+        dtype = getattr(out, "dtype", None)
+    is_tensor = type(x) is not np.ndarray and interop.is_tensor(x)
+    if is_tensor and x.is_floating_point() and (not x.is_cpu or _is_tracked(x)):
+        return _reduce_with_torch(x, op, axis, keepdims, dtype, out)
+
+    array = interop.as_numpy(x)
+    try:
+        request, plan = _prepare(op, axis, keepdims, dtype, array.dtype, array.shape, array.strides)
+    except TypeError:
+        # The cache complains of an unhashable argument before any check can name it.
+        _check(op, axis, keepdims, dtype, array.dtype, array.shape)
+        raise
+    if out is None:
+        result = _compute(array, request, plan)
+        if is_tensor:
+            return interop.like(result, x)
+        return result if request.shape else result[()]
+
+    view = interop.output_view(out, request.shape, request.dtype)
+    if plan and _can_write_directly(plan, array, view):
+        plan.run(array, view.reshape(-1))
+    else:
+        view[...] = _compute(array, request, plan)
+    return interop.finish_output(view, out)
+
+
+def _integers(axis: Any) -> tuple[int, ...]:
+    try:
+        axes = tuple(axis) if np.iterable(axis) else (axis,)
+        if bool not in map(type, axes):
+            return tuple(map(operator.index, axes))
+    except TypeError:
+        pass
+    raise TypeError(f"axis must be an integer, several integers or None, not {axis!r}")
+
+
+def _check(
+    op: Any, axis: Any, keepdims: Any, dtype: Any, source: DType, shape: tuple[int, ...]
+) -> _Request:
+    name = op.strip().lower() if isinstance(op, str) else None
+    if name not in COMBINED_BY:
+        error = TypeError if name is None else ValueError
+        raise error(f"op must be one of {', '.join(map(repr, COMBINED_BY))}, not {op!r}")
+    interop.check_dtype(source, FLOATS + INTEGERS, "the dtype of x")
+    result = source if dtype is None else interop.as_dtype(dtype).newbyteorder("=")
+    if source in FLOATS:
+        interop.check_dtype(result, FLOATS, f"the result dtype for {source} input")
+    interop.check_dtype(result, FLOATS + INTEGERS, "the result dtype")
+    axes = normalize_axis_tuple(
+        range(len(shape)) if axis is None else axis, len(shape), allow_duplicate=True
+    )
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"axis {axis} names an axis twice")
+    if not isinstance(keepdims, int | np.bool_):
+        raise TypeError(f"keepdims must be True or False, not {keepdims!r}")
+    return _Request(name, axes, bool(keepdims), result, result_shape(shape, axes, bool(keepdims)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _prepare(
+    op: Any, axis: Any, keepdims: Any, dtype: Any, source: DType, shape: Any, strides: Any
+) -> tuple[_Request, Reduction | None]:
+    """All that a call needs besides the data. An empty array has no plan."""
+    request = _check(op, axis, keepdims, dtype, source, shape)
+    if 0 in shape:
+        return request, None
+    layout = (shape, strides, request.axes, request.keepdims)
+    return request, reduction(request.op, source, request.dtype, *layout)
+
+
+def _can_write_directly(plan: Reduction, x: Array, out: Array) -> bool:
+    # An integer result may yet be refused, and a failed call must change nothing.
+    in_order = plan.arrangement is None and out.flags.c_contiguous and out.flags.aligned
+    return in_order and out.dtype in FLOATS and not np.may_share_memory(x, out)
+
+
+def _compute(x: Array, request: _Request, plan: Reduction | None) -> Array:
+    if plan is None:
+        return np.full(request.shape, _identity(request.op, request.dtype), request.dtype)
+    result, doubtful = plan.run(x)
+    if doubtful:
+        _check_overflow(x, request, result)
+    return result
+
+
+def _identity(op: str, dtype: DType) -> float:
+    is_float = dtype in FLOATS
+    low, high = (-np.inf, np.inf) if is_float else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return {"prod": 1, "max": low, "min": high, "amin": high}.get(op, 0)
+
+
+def _check_overflow(x: Array, request: _Request, result: Array) -> None:
+    """Raise unless the integers in `result`, which are right modulo their range, are exact."""
+
+    def reduced_as(dtype: DType) -> Array:
+        _, plan = _prepare(*request[:3], dtype, x.dtype, x.shape, x.strides)
+        assert plan is not None
+        return plan.run(x)[0]
+
+    # A 64-bit result is exact or off by a multiple of 2**64, which even a rough estimate shows.
+    wide = result if result.itemsize == 8 else reduced_as(np.dtype(np.int64))
+    estimate = reduced_as(FLOAT64)
+    wrong = (wide != result) | (np.abs(estimate - wide) > 2.0**63)
+    if wrong.any():
+        raise OverflowError(
+            f"the {request.op} is about {estimate[wrong][0]:.6g}, which does not fit in"
+            f" {request.dtype}; pass a dtype that holds it"
+        )
+
+
+def _is_tracked(x: Any) -> bool:
+    return x.requires_grad and sys.modules["torch"].is_grad_enabled()
+
+
+def _reduce_with_torch(x: Any, op: str, axis: Any, keepdims: bool, dtype: Any, out: Any) -> Any:
+    """PyTorch's own operations keep floats on their device, and record the gradient."""
+    torch = sys.modules["torch"]
+    request = _check(op, axis, keepdims, dtype, interop.as_dtype(x.dtype), tuple(x.shape))
+    if out is not None and _is_tracked(x):
+        raise ValueError("out cannot record the gradient of x; pass x.detach() or drop out")
+    combine, result_dtype = COMBINED_BY[request.op], getattr(torch, request.dtype.name)
+    terms = (x if request.op == combine else x.abs()).unsqueeze(-1)
+    axes = (*request.axes, x.ndim)  # to PyTorch, no axes would mean all of them
+    wider = torch.promote_types(x.dtype, result_dtype)
+    if combine == "prod":
+        terms = terms.movedim(axes, tuple(range(len(axes)))).flatten(0, len(axes) - 1)
+        result = terms.prod(0, dtype=torch.promote_types(wider, torch.float32))
+    elif combine == "sum":
+        result = terms.sum(axes, dtype=wider)
+    elif x.numel():
+        result = terms.amax(axes) if combine == "max" else terms.amin(axes)
+    else:
+        result = terms.sum(axes) + _identity(request.op, request.dtype)
+    result = result.to(result_dtype).reshape(request.shape)
+    if x.is_cpu:
+        # Asking for a gradient should not change the value.
+        result.data.copy_(reduce(x.detach(), op, axis, keepdims, dtype))
+    if out is None:
+        return result
+    view = interop.output_view(out, request.shape, request.dtype)
+    view[...] = interop.as_numpy(result)
+    return interop.finish_output(view, out)
