@@ -1,23 +1,50 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
+import torch
+import torch.distributed as dist
 from support.ranks import run_ranks
 
 import thinwire as tw
-from thinwire.collectives.agreement import FailTogether, agree
 
 
-def body(group):
-    with pytest.raises(tw.PeerError, match=r"disagree on x\[40\]: 0 on rank 0, 1 on rank 1"):
-        agree(group.transport, {"x": [0] * 40 + [group.rank]})
-    with pytest.raises(KeyError if group.rank == 1 else tw.PeerError):  # noqa: PT012
-        with FailTogether(group.transport):
-            {0: 0, 2: 0}[group.rank]
-        agree(group.transport, {})
-    return group.machines
+def test_subgroups():
+    def run(rank):
+        subgroup = dist.new_group([1, 2])
+        if rank == 0:
+            with pytest.raises(ValueError, match="rank 0 is not a member"):
+                tw.Group.torch(subgroup)
+            with pytest.raises(TypeError, match="expected a ProcessGroup, not list"):
+                tw.Group.torch([1, 2])
+            return tw.Group.torch().sum(rank)
+        group = tw.Group.torch(subgroup)
+        return group.rank, group.size, group.sum(10 * rank), tw.Group.torch().sum(rank)
+
+    assert run_ranks(run, 3) == [3, (0, 2, 30, 3), (1, 2, 30, 3)]
 
 
-def test_gloo():
-    assert run_ranks(lambda rank: body(tw.Group.torch()), 3) == [(0, 0, 0)] * 3
+def test_other_traffic_on_the_process_group_stays_apart():
+    def count(group, step):
+        return [group.sum(step * i) for i in range(100)]
+
+    def run(rank):
+        groups = tw.Group.torch(), tw.Group.torch()
+        note, total = torch.full((3,), 7.0 * rank), torch.ones(1)
+        pending = [dist.all_reduce(total, async_op=True)]
+        if rank == 0:
+            pending.append(dist.irecv(note, 1))
+        with ThreadPoolExecutor(2) as threads:
+            counts = list(threads.map(count, groups, (1, 1000)))
+        if rank == 1:
+            dist.send(note, 0)
+        for work in pending:
+            work.wait()
+        return counts, note.tolist(), total.item()
+
+    counts = [list(range(0, 200 * step, 2 * step)) for step in (1, 1000)]
+    assert run_ranks(run, 2) == [(counts, [7, 7, 7], 2)] * 2
 
 
-def test_threads():
-    assert tw.run_local(body, 3, machines="bab") == [(0, 1, 0)] * 3
+def test_a_process_group_must_exist():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        tw.Group.torch()

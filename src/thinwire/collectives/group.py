@@ -1,12 +1,19 @@
 """The public face of the collectives."""
 
+import copy
+from collections.abc import Callable
 from typing import Any, Self
 
+from thinwire.arrays.integers import whole_number
 from thinwire.codecs.parse import CodecLike
-from thinwire.collectives.agreement import agree
+from thinwire.collectives import aggregators, labels
+from thinwire.collectives.agreement import FailTogether, agree
 from thinwire.collectives.array_mean import ArrayMean
 from thinwire.collectives.machines import find_machines
-from thinwire.collectives.transport import Transport
+from thinwire.collectives.sparse_mean import checked_sparse_mean
+from thinwire.collectives.transport import DEFAULT_TIMEOUT, Alone, Transport
+
+_SPLITS = ("row", "column", "vertical")
 
 
 class Group:
@@ -20,6 +27,8 @@ class Group:
         self.transport = transport
         self._machines: tuple[int, ...] = ()
         self._mean = ArrayMean(transport)
+        self._samples = transport  # reaches the ranks that hold other samples
+        self._label_rank: int | None = None
 
     @classmethod
     def torch(cls, process_group: Any = None, *, timeout: float | None = None) -> Self:
@@ -30,6 +39,16 @@ class Group:
         from thinwire.collectives.torch_transport import open_transport
 
         return cls(open_transport(process_group, timeout))
+
+    @classmethod
+    def mpi(cls, comm: Any = None, *, timeout: float = DEFAULT_TIMEOUT) -> Self:
+        """The ranks of an mpi4py communicator, by default `COMM_WORLD`.
+
+        Every member must call this. A rank waits up to `timeout` seconds for its peers.
+        """
+        from thinwire.collectives.mpi_transport import MpiTransport
+
+        return cls(MpiTransport(comm, timeout))
 
     @property
     def rank(self) -> int:
@@ -62,3 +81,61 @@ class Group:
         if not self._machines:
             agree(self.transport, {"call": "mean"})  # so that a mismatch names this call
         return self._mean(self.machines, x, codec, seed, key)
+
+    def sparse_mean(self, coords: Any, values: Any) -> tuple[Any, Any]:
+        """The mean of sparse arrays, as ordered `(coords, values)` with no repeats.
+
+        `coords` has shape `(nnz, rank)` and `values` has shape `(nnz, ...)`, where `nnz` is each
+        rank's own and may be 0. Repeated coordinates add up, and absent ones count as zero.
+        Floats keep their dtype, and integers give float64.
+        """
+        return checked_sparse_mean(self.transport, coords, values)
+
+    def sum(self, x: Any) -> Any:
+        """The element-wise sum of `x` over ranks; under a column or vertical split, the local `x`.
+
+        Floats are added in float64 and rounded once. Booleans and narrow integers give int64.
+        """
+        return aggregators.aggregate(self._samples, "sum", x)
+
+    def max(self, x: Any) -> Any:
+        """The element-wise maximum, in which NaN wins; under a column or vertical split, `x`."""
+        return aggregators.aggregate(self._samples, "max", x)
+
+    def ratio(self, dividend: Any, divisor: Any) -> Any:
+        """`sum(dividend) / sum(divisor)` in float64, or NaN unless the latter is positive."""
+        return aggregators.ratio(self._samples, dividend, divisor)
+
+    def with_split(self, split: str, label_rank: int = 0) -> Self:
+        """These ranks, with their data divided in another way. All ranks must call this.
+
+        Under "row", the default, ranks hold different samples. Under "column" they hold different
+        features of the same samples, so `sum`, `max` and `ratio` have nothing to exchange.
+        "vertical" is "column" with the labels confined to `label_rank`.
+        """
+        with FailTogether(self.transport):
+            if (name := str(split).strip().lower()) not in _SPLITS:
+                raise ValueError(f"split must be one of {', '.join(_SPLITS)}, not {split!r}")
+            label_rank = whole_number(label_rank, "label_rank", 0, self.size - 1)
+        holder = label_rank if name == "vertical" else None
+        agree(self.transport, {"call": "with_split", "split": name, "label_rank": holder})
+        group = copy.copy(self)
+        group._samples = self.transport if name == "row" else Alone()
+        group._label_rank = holder
+        return group
+
+    @property
+    def should_have_labels(self) -> bool:
+        """Whether this rank holds labels: all do, except under a vertical split."""
+        return self._label_rank in (None, self.rank)
+
+    def apply_with_labels(self, fn: Callable[[], Any], *, reveal_error: bool = False) -> Any:
+        """The result of `fn()`, which under a vertical split only the label holder calls.
+
+        It may return arrays, tensors, numbers, text and bytes, alone or in tuples, lists and dicts.
+        If it raises, the other ranks get a `PeerError` with the exception's type. The message
+        could give labels away, so they see that only if the holder passes `reveal_error`.
+        """
+        if self._label_rank is None:
+            return fn()
+        return labels.apply_on(self.transport, self._label_rank, fn, reveal_error)

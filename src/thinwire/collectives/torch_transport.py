@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from thinwire._kernels.dtypes import Array
 from thinwire.collectives.agreement import name_ranks
-from thinwire.collectives.transport import Transport, Wait, check_timeout
+from thinwire.collectives.transport import DEFAULT_TIMEOUT, Transport, Wait, check_timeout
 from thinwire.errors import PeerError
 
 # Each transport on a process group has a tag of its own, far above those that people choose.
@@ -31,8 +31,10 @@ def open_transport(process_group: Any, timeout: float | None) -> Transport:
         raise ValueError(f"rank {dist.get_rank()} is not a member of this process group")
     if not isinstance(process_group, dist.ProcessGroup):
         raise TypeError(f"expected a ProcessGroup, not {type(process_group).__name__}")
-    on_host = "cpu:" in dist.get_backend_config(process_group)
-    return (HostTransport if on_host else StagedTransport)(process_group, timeout)
+    if "cpu:" in dist.get_backend_config(process_group):
+        return HostTransport(process_group, timeout)
+    # Without a limit, NCCL's wait returns at once and never reports a failure.
+    return StagedTransport(process_group, DEFAULT_TIMEOUT if timeout is None else timeout)
 
 
 def _tensor(buffer: Array) -> torch.Tensor:

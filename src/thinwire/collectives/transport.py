@@ -45,6 +45,15 @@ class Transport(ABC):
         return joined
 
 
+class Alone(Transport):
+    """A group of one."""
+
+    rank, size = 0, 1
+
+    def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
+        return lambda: None
+
+
 def as_bytes(array: Array) -> Array:
     """The array as a transport's buffer: a view if it is C-contiguous, or else a copy."""
     return array.ravel().view(np.uint8)

@@ -22,3 +22,12 @@ def as_coords(coords: Any) -> Array:
         hint = "; pass ids[:, None] for plain ids" if array.ndim == 1 else ""
         raise ValueError(f"coords must have shape (nnz, rank), not {array.shape}{hint}")
     return array
+
+
+def check_one_value_per_row(rows: Array, values: Any) -> None:
+    """Refuse values that do not pair up with the rows of coordinates."""
+    if values.shape[:1] != rows.shape[:1]:
+        raise ValueError(
+            f"coords of shape (nnz, rank) = {rows.shape} need values of shape "
+            f"({len(rows)}, ...), not {tuple(values.shape)}"
+        )

@@ -7,7 +7,7 @@ import numpy as np
 
 from thinwire._kernels.dtypes import FLOATS, INTEGERS, Array
 from thinwire.arrays.interop import as_numpy, check_dtype, is_tensor, like
-from thinwire.arrays.sparse.coordinates import as_coords
+from thinwire.arrays.sparse.coordinates import as_coords, check_one_value_per_row
 from thinwire.arrays.sparse.order import Order
 
 _VALUE_DTYPES = dict.fromkeys(
@@ -52,11 +52,7 @@ def _checked(coords: Any, values: Any) -> tuple[Array, Any]:
     if not (is_tensor(values) and (values.requires_grad or not values.is_cpu)):
         values = as_numpy(values)
         check_dtype(values.dtype, _VALUE_DTYPES, "the dtype of values")
-    if values.shape[:1] != rows.shape[:1]:
-        raise ValueError(
-            f"coords of shape (nnz, rank) = {rows.shape} need values of shape "
-            f"({len(rows)}, ...), not {tuple(values.shape)}"
-        )
+    check_one_value_per_row(rows, values)
     return rows, values
 
 

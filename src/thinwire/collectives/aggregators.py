@@ -1,0 +1,146 @@
+"""Exact sums and maxima over ranks.
+
+Little data rides in the opening frame, and every rank folds it. A large array is cut into shares:
+each rank folds one and sends the result to all. Either way all ranks get the same bits.
+"""
+
+import functools
+import math
+import operator
+import struct
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, Array, DType
+from thinwire.arrays.integers import INT64, INT64_MAX, whole_number
+from thinwire.arrays.interop import as_numpy, check_dtype, is_tensor, like
+from thinwire.collectives.agreement import (
+    DIGEST_BYTES,
+    FRAME_BYTES,
+    FRAME_DATA_BYTES,
+    FailTogether,
+    Terms,
+)
+from thinwire.collectives.shares import DIRECT_BYTES, gather_shares, split
+from thinwire.collectives.transport import Transport, as_bytes
+
+_REALS = (*FLOATS, *INTEGERS, np.dtype(bool))
+_COMPLEXES = (np.dtype(np.complex64), np.dtype(np.complex128))
+_NUMBERS = frozenset((int, float, bool, np.int64, np.float64))
+_FOLDED_AT_ONCE = 1 << 15  # elements; the wide accumulator stays in the cache
+
+# A number travels as (is it a float, its float value, its integer value).
+_NUMBER = struct.Struct("<?dq")
+_NUMBER_FRAME = struct.Struct(f"<{DIGEST_BYTES}x?dq{FRAME_DATA_BYTES - _NUMBER.size}x")
+
+
+class _Plan(NamedTuple):
+    terms: Terms
+    ufunc: np.ufunc
+    accumulator: DType
+    result: DType
+
+
+@functools.lru_cache(256)
+def _plan(call: str, dtype: DType, shape: tuple[int, ...]) -> _Plan:
+    check_dtype(dtype, _REALS if call == "max" else _REALS + _COMPLEXES, "the dtype of x")
+    # A ratio's two operands are stacked along the first axis.
+    terms = Terms({"call": call, "dtype": dtype, "shape": shape[1:] if call == "ratio" else shape})
+    if call == "max":
+        return _Plan(terms, np.maximum, dtype, dtype)
+    if dtype.kind in "biu":
+        wide = dtype if dtype == np.uint64 else INT64
+        return _Plan(terms, np.add, wide, wide)
+    return _Plan(terms, np.add, np.promote_types(dtype, FLOAT64), dtype)
+
+
+def _larger(a: float, b: float) -> float:
+    return b if b > a or b != b else a  # NaN wins
+
+
+_NUMBER_PLANS: dict[str, tuple[Terms, Callable[[Any, Any], Any]]] = {
+    call: (Terms({"call": call, "dtype": "a plain number", "shape": ()}), fold)
+    for call, fold in (("sum", operator.add), ("max", _larger))
+}
+
+
+def aggregate(transport: Transport, call: str, x: Any) -> Any:
+    """The element-wise "sum" or "max" of `x` over ranks, as the kind of thing that `x` is."""
+    if type(x) in _NUMBERS:
+        return _aggregate_number(transport, call, x)
+    with FailTogether(transport):
+        array = as_numpy(x)
+        plan = _plan(call, array.dtype, array.shape)
+    result = _aggregate_array(transport, plan, array)
+    return result[()] if isinstance(x, np.generic) else like(result, x)
+
+
+def ratio(transport: Transport, dividend: Any, divisor: Any) -> Any:
+    """The sum of the dividends over the sum of the divisors, or NaN unless that is positive."""
+    with FailTogether(transport):
+        if type(dividend) in _NUMBERS and type(divisor) in _NUMBERS:
+            pair = np.array((dividend, divisor), FLOAT64)
+        else:
+            operands = as_numpy(dividend), as_numpy(divisor)
+            for operand, name in zip(operands, ("dividend", "divisor"), strict=True):
+                check_dtype(operand.dtype, _REALS, f"the dtype of {name}")
+            pair = np.array(np.broadcast_arrays(*operands), FLOAT64)
+    sums = _aggregate_array(transport, _plan("ratio", FLOAT64, pair.shape), pair)
+    original = dividend if is_tensor(dividend) else divisor
+    if sums.ndim == 1 and not is_tensor(original):
+        above, below = sums.tolist()
+        return above / below if below > 0 else math.nan
+    with np.errstate(all="ignore"):
+        return like(np.where(sums[1] > 0, sums[0] / sums[1], np.nan), original)
+
+
+def _aggregate_number(transport: Transport, call: str, x: Any) -> float:
+    """Integers and floats mix here, as a rank with no data tends to have a plain 0."""
+    if isinstance(x, float):
+        data = _NUMBER.pack(True, x, 0)
+    else:
+        with FailTogether(transport):
+            data = _NUMBER.pack(False, x, whole_number(x, "x", -INT64_MAX - 1, INT64_MAX))
+    terms, fold = _NUMBER_PLANS[call]
+    is_float, floats, integers = zip(
+        *_NUMBER_FRAME.iter_unpack(terms.agree(transport, data)), strict=True
+    )
+    return functools.reduce(fold, floats if True in is_float else integers)
+
+
+@np.errstate(all="ignore")  # a warning that is set to raise would strand the peers
+def _aggregate_array(transport: Transport, plan: _Plan, array: Array) -> Array:
+    if array.nbytes <= FRAME_DATA_BYTES:
+        joined = plan.terms.agree(transport, array.tobytes())
+        offset, step = DIGEST_BYTES, FRAME_BYTES
+    else:
+        plan.terms.agree(transport)
+        if array.nbytes * transport.size > DIRECT_BYTES:
+            return _aggregate_in_shares(transport, plan, array.ravel()).reshape(array.shape)
+        joined = transport.gather(array.tobytes())
+        offset, step = 0, array.nbytes
+    shape, strides = (transport.size, array.size), (step, array.itemsize)
+    parts = np.ndarray(shape, array.dtype, joined, offset, strides)
+    folded = plan.ufunc.reduce(parts, 0, plan.accumulator)
+    return folded.astype(plan.result, copy=False).reshape(array.shape)
+
+
+def _aggregate_in_shares(transport: Transport, plan: _Plan, flat: Array) -> Array:
+    rank, peers = transport.rank, transport.peers
+    shares = split(flat, transport.size)
+    parts = np.empty((transport.size, len(shares[rank])), flat.dtype)
+    wait = transport.start(
+        {peer: as_bytes(shares[peer]) for peer in peers},
+        {peer: as_bytes(parts[peer]) for peer in peers},
+    )
+    parts[rank] = shares[rank]
+    result = np.empty(len(flat), plan.result)
+    mine = split(result, transport.size)[rank]
+    wait()
+    for start in range(0, len(mine), _FOLDED_AT_ONCE):
+        block = slice(start, start + _FOLDED_AT_ONCE)
+        mine[block] = plan.ufunc.reduce(parts[:, block], 0, plan.accumulator)
+    gather_shares(transport, result)
+    return result

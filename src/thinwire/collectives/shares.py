@@ -1,0 +1,33 @@
+"""Moving a flat array in equal shares, so that no rank sends more than twice its size."""
+
+from thinwire._kernels.dtypes import Array
+from thinwire.collectives.transport import Transport, as_bytes
+
+# Up to this many bytes in all, saving a round is worth sending the whole array to every rank.
+DIRECT_BYTES = 1 << 15
+
+
+def split(flat: Array, ranks: int) -> list[Array]:
+    """One view of `flat` per rank."""
+    return [flat[len(flat) * i // ranks : len(flat) * (i + 1) // ranks] for i in range(ranks)]
+
+
+def gather_shares(transport: Transport, flat: Array) -> None:
+    """Complete `flat`, in which each rank has filled its own share."""
+    shares, peers = list(map(as_bytes, split(flat, transport.size))), transport.peers
+    transport.start(dict.fromkeys(peers, shares[transport.rank]), {p: shares[p] for p in peers})()
+
+
+def broadcast(transport: Transport, flat: Array, root: int) -> None:
+    """Copy the root's bytes to all: each peer is sent a share, and passes it to the others."""
+    others = [rank for rank in range(transport.size) if rank != root]
+    direct = flat.size * len(others) <= DIRECT_BYTES
+    parts = [flat] * len(others) if direct else split(flat, len(others))
+    shares = dict(zip(others, parts, strict=True))
+    if transport.rank == root:
+        transport.start(shares, {})()
+        return
+    mine = shares.pop(transport.rank)
+    transport.start({}, {root: mine})()
+    if not direct:
+        transport.start(dict.fromkeys(shares, mine), shares)()

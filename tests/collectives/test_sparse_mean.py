@@ -1,0 +1,54 @@
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from support.group_cases import check_sparse_mean
+from support.traffic import bytes_sent
+
+import thinwire as tw
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize(
+    ("coords_dtype", "columns", "dtype", "value_shape"),
+    [
+        (np.int32, 3, np.float64, ()),
+        (np.uint64, 1, np.int8, (2, 2)),
+        (np.int64, 1, ml_dtypes.bfloat16, (4,)),
+        (np.int64, 1, np.float32, (0,)),
+    ],
+)
+def test_other_dtypes_and_shapes(ranks, coords_dtype, columns, dtype, value_shape):
+    rng = np.random.default_rng(0)
+    coords = rng.integers(-3, 3, (ranks, 200, columns)).astype(coords_dtype)
+    values = rng.uniform(0, 100, (ranks, 200, *value_shape)).astype(dtype)
+    tw.run_local(lambda g: check_sparse_mean(g, list(zip(coords, values, strict=True))), ranks)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 7])
+@pytest.mark.parametrize(
+    "value", [np.float16(65_504), np.float16(6e-8), np.float32(2.0**127), np.float32("inf")]
+)
+def test_the_mean_of_equal_values_is_that_value(ranks, value):
+    for _, mean in tw.run_local(lambda group: group.sparse_mean([[5]], [[value] * 2]), ranks):
+        np.testing.assert_array_equal(mean, [[value] * 2], strict=True)
+
+
+def test_tensors_give_tensors():
+    def run(group):
+        return group.sparse_mean(torch.tensor([[9], [group.rank], [9]]), torch.ones(3, 2))
+
+    for coords, values in tw.run_local(run, 2):
+        assert torch.equal(coords, torch.tensor([[0], [1], [9]]))
+        assert torch.equal(values, torch.tensor([[0.5, 0.5], [0.5, 0.5], [2, 2]]))
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_skewed_ids_overload_no_rank(ranks):
+    # Every id is a multiple of the number of ranks, and a few ids make up most entries.
+    ids = np.random.default_rng(0).zipf(1.2, (ranks, 20_000, 1)) % 100_000 * ranks
+    values = np.ones((20_000, 16), np.float32)
+    sent = bytes_sent(lambda group: group.sparse_mean(ids[group.rank], values), ranks).totals
+    own, everyones = len(np.unique(ids[0])), len(np.unique(ids))
+    rows = own if ranks == 2 else (own + everyones) * (ranks - 1) / ranks
+    assert max(sent) < 1.08 * rows * (4 + values[0].nbytes)

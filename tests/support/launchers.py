@@ -1,0 +1,74 @@
+"""Running `fn(group)` over each transport; every launcher returns the results by rank."""
+
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from support.ranks import pickled_by_value, run_ranks
+
+import thinwire as tw
+
+_MPI_PROGRAM = """
+import pickle, sys
+from mpi4py import MPI
+folder, sys.path[0], rank = *sys.argv[1:], MPI.COMM_WORLD.rank
+with open(f"{folder}/call", "rb") as file:
+    fn, args = pickle.load(file)
+result = fn(*args)
+with open(f"{folder}/{rank}", "wb") as file:
+    pickle.dump(result, file)
+"""
+
+
+def mpiexec(size, *arguments, options=(), timeout=120):
+    """Run Python with these arguments on `size` ranks of a real MPI."""
+    program = Path(sys.executable).with_name("mpiexec")
+    command = [program, *options, "-n", str(size), sys.executable, *arguments]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        try:
+            output, _ = process.communicate(timeout=timeout)
+        finally:
+            process.terminate()  # unlike a kill, this lets mpiexec end the ranks
+    return subprocess.CompletedProcess(command, process.returncode, output)
+
+
+def run_mpi(fn, size, *args):
+    """Call `fn(*args)` on `size` MPI ranks, which must end cleanly and silently."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "call").write_bytes(pickled_by_value(fn, args))
+        ended = mpiexec(size, "-c", _MPI_PROGRAM, folder, Path(__file__).parents[1])
+        assert (ended.returncode, ended.stdout) == (0, "")
+        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(size)]
+
+
+def _on_threads(fn, size, timeout=60):
+    return tw.run_local(fn, size, timeout=timeout)
+
+
+def _on_gloo(fn, size, timeout=60):
+    return run_ranks(lambda rank: fn(tw.Group.torch(timeout=timeout)), size)
+
+
+def _staged_on_gloo(fn, size, timeout=60):
+    """The code for NCCL, with the CPU in place of the CUDA device."""
+
+    def run(rank):
+        import torch
+
+        from thinwire.collectives.torch_transport import StagedTransport
+
+        transport = StagedTransport(torch.distributed.group.WORLD, timeout)
+        transport.device = torch.device("cpu")
+        return fn(tw.Group(transport))
+
+    return run_ranks(run, size)
+
+
+def _on_mpi(fn, size, timeout=60):
+    return run_mpi(lambda: fn(tw.Group.mpi(timeout=timeout)), size)
+
+
+LAUNCHERS = {"threads": _on_threads, "gloo": _on_gloo, "staged": _staged_on_gloo, "mpi": _on_mpi}
