@@ -17,6 +17,7 @@ from thinwire._kernels.cpu.tiles import (
     load_tile,
     norm_loader,
     padded,
+    prefetch_ahead,
     random_counter,
     store_tile,
 )
@@ -68,6 +69,7 @@ def _decoder(dtype: DType, code: TileCode, averages: bool, subtracts: bool) -> K
         if subtracts:
             pairs = zip(load_tile(out, work), tile, strict=True)
             tile = [old - new.astype(work) for old, new in pairs]
+        prefetch_ahead(out)
         store_tile(out, tile)
         return _is_finite([vector.astype(work) for vector in tile])
 

@@ -17,6 +17,7 @@ from thinwire._kernels.cpu.tiles import (
     load_tile,
     norm_loader,
     padded,
+    prefetch_ahead,
     random_counter,
     store_tile,
 )
@@ -49,8 +50,10 @@ def _scanner(dtype: DType, code: TileCode, norm: Norm | None, blends: bool) -> K
 
     @traced
     def load(values: Memory, carried: Memory, result: Memory, weight: Vector) -> Tile:
+        prefetch_ahead(values)
         tile = load_tile(values, dtype)
         if blends:
+            prefetch_ahead(carried)
             extras = load_tile(carried, work)
             tile = [vector + extra * weight for vector, extra in zip(tile, extras, strict=True)]
             store_tile(result, tile)

@@ -18,6 +18,7 @@ from thinwire._kernels.dtypes import Array, DType, unsigned, working
 from thinwire._kernels.layout import TILE
 
 LANES = 16
+_PREFETCH_BYTES = 4096
 Tile: TypeAlias = Sequence[Vector]
 
 
@@ -36,6 +37,12 @@ def load_tile(memory: Memory, dtype: DType) -> Tile:
     step = dtype.itemsize // memory.dtype.itemsize
     starts = range(0, TILE * step, LANES * step)
     return [memory.load(start, LANES, dtype).astype(working(dtype)) for start in starts]
+
+
+def prefetch_ahead(memory: Memory) -> None:
+    """Processors stop fetching ahead at each page's end, and while a tile is being computed."""
+    for byte in range(0, TILE * memory.dtype.itemsize, 64):
+        memory.prefetch((_PREFETCH_BYTES + byte) // memory.dtype.itemsize)
 
 
 def store_tile(memory: Memory, tile: Tile) -> None:
