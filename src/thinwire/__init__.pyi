@@ -10,9 +10,11 @@ from .codecs.cast import Cast as Cast
 from .codecs.dither import Dither as Dither
 from .codecs.onebit import OneBit as OneBit
 from .codecs.parse import codec as codec
+from .codecs.randomk import RandomK as RandomK
 from .codecs.rotated import Rotated as Rotated
 from .codecs.stateful import ErrorFeedback as ErrorFeedback
 from .codecs.stateful import Nesterov as Nesterov
+from .codecs.topk import TopK as TopK
 from .codecs.wire import Packet as Packet
 from .collectives.group import Group as Group
 from .collectives.local import run_local as run_local

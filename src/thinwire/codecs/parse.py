@@ -1,13 +1,14 @@
 """Codecs from strings and dicts, BytePS's `compression_params` among them."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from thinwire.codecs.base import REGISTRY, Codec
 from thinwire.codecs.cast import Cast, Uncompressed
-from thinwire.codecs.settings import choice, flag, plain_word
+from thinwire.codecs.settings import choice, flag, number, plain_word
 from thinwire.codecs.stateful import ErrorFeedback, Nesterov, Stateful
 
 CodecLike: TypeAlias = Codec | Stateful | str | Mapping[str, Any]
@@ -96,6 +97,10 @@ def _build(name: object, given: dict[str, Any], is_byteps: bool) -> Codec | Stat
             raise ValueError(f"{cls.name} has no setting {key!r}; its settings are {valid}")
     if is_byteps and "scaled" in fields:
         settings.setdefault("scaled", False)
+    if is_byteps and "k" in fields and "k" in settings:
+        k = number("k", settings["k"])
+        if 1 <= k < math.inf:
+            settings["k"] = int(k)  # BytePS truncates a count, and reads 1.0 as one
     half = flag("fp16", settings.get("fp16", False))
     if half and "dtype" in fields:
         settings.setdefault("dtype", "float16")

@@ -19,20 +19,12 @@ from thinwire._kernels.cpu.tiles import (
     padded,
     prefetch_ahead,
     random_counter,
+    rounded,
     store_tile,
 )
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
-from thinwire._kernels.dtypes import FLOATS, Array, DType, storage, working
+from thinwire._kernels.dtypes import Array, DType, storage, working
 from thinwire._kernels.layout import SEGMENT, SOURCE, TASK, TILE, Layout
-
-
-def _rounded(vector: Vector, dtype: DType) -> Vector:
-    if dtype in FLOATS:
-        return vector.astype(dtype)
-    # The largest 64-bit integers are not floats; the next float down is in range.
-    limits = np.iinfo(dtype)
-    highest = float(limits.max) if dtype.itemsize < 8 else math.nextafter(limits.max, 0)
-    return vector.apply("rint").maximum(limits.min).minimum(highest).astype(dtype)
 
 
 def _is_finite(tile: Tile) -> Vector:
@@ -65,7 +57,7 @@ def _decoder(dtype: DType, code: TileCode, averages: bool, subtracts: bool) -> K
 
     @traced
     def write(out: Memory, tile: Tile, divisor: Vector) -> Vector:
-        tile = [_rounded(vector / divisor if averages else vector, dtype) for vector in tile]
+        tile = [rounded(vector / divisor if averages else vector, dtype) for vector in tile]
         if subtracts:
             pairs = zip(load_tile(out, work), tile, strict=True)
             tile = [old - new.astype(work) for old, new in pairs]

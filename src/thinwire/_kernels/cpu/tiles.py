@@ -4,6 +4,7 @@ A tile is 256 values, held as 16 vectors of 16 lanes. A segment's bytes are its 
 has one, its tiles, and its row mask if it keeps zero rows.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -14,7 +15,7 @@ from thinwire._kernels.cpu.jit import Kernel, inline
 from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
 from thinwire._kernels.cpu.simd import Vector, fold
 from thinwire._kernels.cpu.trace import Memory, traced
-from thinwire._kernels.dtypes import Array, DType, unsigned, working
+from thinwire._kernels.dtypes import FLOATS, Array, DType, unsigned, working
 from thinwire._kernels.layout import TILE
 
 LANES = 16
@@ -62,6 +63,16 @@ def saturated(tile: Tile, dtype: DType) -> Tile:
     """Limit values to the finite range of `dtype`. NaN stays."""
     largest = tile[0].full(float(finfo(dtype).max))
     return [(-largest).maximum(largest.minimum(vector)) for vector in tile]
+
+
+def rounded(vector: Vector, dtype: DType) -> Vector:
+    """The nearest values of `dtype`. Integers saturate."""
+    if dtype in FLOATS:
+        return vector.astype(dtype)
+    # The largest 64-bit integers are not floats; the next float down is in range.
+    limits = np.iinfo(dtype)
+    highest = float(limits.max) if dtype.itemsize < 8 else math.nextafter(limits.max, 0)
+    return vector.apply("rint").maximum(limits.min).minimum(highest).astype(dtype)
 
 
 def total(tile: Tile) -> Vector:

@@ -63,6 +63,10 @@ class Memory:
             name = f"llvm.masked.store.{vector.llvm_name}.p0"
             call_llvm(self.builder, name, ir.VoidType(), *arguments)
 
+    def atomic_or(self, at: Vector | int, bits: Vector) -> None:
+        """Set bits in one element, even while other threads set others."""
+        self.builder.atomic_rmw("or", self._pointer(at, bits, None), bits.value, "monotonic")
+
     def prefetch(self, at: Vector | int) -> None:
         """Ask for a cache line. It may lie outside the array."""
         address = self.builder.gep(self.array.data, [self._index(at).value])

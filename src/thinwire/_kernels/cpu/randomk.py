@@ -1,0 +1,124 @@
+"""Random-k's positions, and gathering the values at them.
+
+A segment is cut into `kept` strata of nearly equal width, each of which draws one position. The
+whole pattern is then rotated by a uniform amount, so every position is equally likely.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numba import int64, uint64
+
+from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu.division import multiply_high
+from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
+from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
+from thinwire._kernels.cpu.simd import Vector
+from thinwire._kernels.cpu.sparse_values import SHARE, gatherer, task_offsets, task_span
+from thinwire._kernels.cpu.tiles import random_counter
+from thinwire._kernels.cpu.trace import Memory, traced
+from thinwire._kernels.dtypes import FLOAT64, Array, DType, storage
+from thinwire._kernels.layout import SEGMENT, Layout
+
+_LANES = 8
+_CACHE_LINE = 64
+
+# The counter, the count of values and the count of strata.
+_Strata = tuple[Vector, Vector, Vector]
+
+
+def _draws(strata: _Strata, first: Vector) -> Vector:
+    """What the strata from `first` on draw, before rotation, in two laps laid end to end."""
+    counter, count, kept = strata
+    index = first.repeat(_LANES) + tuple(range(_LANES))
+    second_lap = index >= kept
+    index = second_lap.select(index - kept, index)
+    ratio, place = count.astype(FLOAT64) / kept, index.astype(FLOAT64)
+    start = (place * ratio).apply("floor")
+    width = ((place + 1) * ratio).apply("floor") - start
+    random = mix64(index.view(np.uint64) * GOLDEN_GAMMA + counter) >> 32
+    drawn = (start + (random.astype(FLOAT64) * 2.0**-32 * width).apply("floor")).astype(np.int64)
+    return second_lap.select(drawn + count, drawn)
+
+
+@traced
+def _rotation(strata: _Strata) -> Vector:
+    counter, count, _ = strata
+    return multiply_high(mix64(~counter), count).astype(np.int64)
+
+
+@traced
+def _draws_below(strata: _Strata, limit: Vector) -> Vector:
+    _, count, kept = strata
+    first = ((limit.astype(FLOAT64) * kept / count).astype(np.int64) - 3).maximum(0)
+    below = (_draws(strata, first) < limit).view(np.uint8).apply("ctpop")
+    return (first + below).minimum(kept * 2)
+
+
+@traced
+def _list_draws(strata: _Strata, first: Vector, origin: Vector, found: Memory, at: Vector) -> None:
+    found.store(at, (_draws(strata, first + at) - origin).astype(found.dtype))
+
+
+@inline
+def locate(
+    own: Array,
+    segment: Any,
+    share: Any,
+    seed: int,
+    begin: int,
+    end: int,
+    cursor: Array,
+    offsets: Array,
+) -> tuple[int, int]:
+    """List the positions from `begin` to `end`; return the first one's index and their count."""
+    strata = (random_counter(seed, segment.tensor, segment.position), segment.count, share.kept)
+    origin = begin + segment.count - _rotation(strata)
+    first = _draws_below(strata, origin)
+    count = _draws_below(strata, origin + end - begin) - first
+    for i in range(0, count, _LANES):
+        _list_draws(strata, first, origin, offsets, i)
+    return first, count
+
+
+@functools.cache
+def _encoder(dtype: DType, stored: DType) -> Kernel:
+    gather = gatherer(dtype, stored)
+
+    @kernel(
+        *(reads(dtype), reads(SEGMENT), reads(np.int64), reads(SHARE)),
+        *(writes(np.uint8), uint64, int64, int64),
+    )
+    def encode_tasks(
+        values: Array,
+        segments: Array,
+        task_segments: Array,
+        shares: Array,
+        payload: Array,
+        seed: int,
+        first: int,
+        last: int,
+    ) -> None:
+        offsets = task_offsets()
+        for task in range(first, last):
+            segment, share = segments[task_segments[task]], shares[task_segments[task]]
+            begin, end = task_span(segment, task)
+            own = payload[segment.offset :]
+            index, count = locate(own, segment, share, seed, begin, end, None, offsets)
+            gather(values[segment.start + begin :], offsets, index, count, own, share)
+
+    return encode_tasks
+
+
+def encode(
+    values: Array, layout: Layout, shares: Array, stored: DType, payload: Array, seed: int
+) -> None:
+    """Store the values at the positions that `seed` draws."""
+    tasks = len(layout.task_segments)
+    pool.run(
+        _encoder(values.dtype, stored),
+        tasks,
+        min(layout.count * values.itemsize, layout.nbytes // stored.itemsize * _CACHE_LINE),
+        *(storage(values), layout.segments, layout.task_segments, shares, payload, seed),
+    )
