@@ -37,16 +37,21 @@ def mix_hash(ids: Any, modulo: int, seed: int = 0) -> Any:
     return like(_hash(mixed_buckets, array, dtype, modulo, seed), ids)
 
 
+def checked_seed(seed: int) -> int:
+    """A signed or unsigned 64-bit seed, as the signed one with the same bits."""
+    return (whole_number(seed, "seed", -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
+
+
 def _hash(
     buckets_of: Callable[..., Any], ids: Array, dtype: DType, modulo: int, seed: int
 ) -> Array:
     bits = 8 * dtype.itemsize
     modulo = whole_number(modulo, "modulo", 1, INT64_MAX >> (64 - bits))
-    seed = whole_number(seed, "seed", -(2**63), 2**64 - 1)
+    seed = checked_seed(seed) % 2**64
     if ids.dtype == dtype and ids.flags.forc:
         out = np.empty_like(ids)
     else:
         ids = out = ids.astype(dtype)  # gathered into the result, and hashed there
-    arguments = (ids.ravel("K"), out.ravel("K"), seed % 2**64, modulo, *reciprocal(modulo, bits))
+    arguments = (ids.ravel("K"), out.ravel("K"), seed, modulo, *reciprocal(modulo, bits))
     pool.run(hasher(buckets_of, dtype), out.size, 2 * out.nbytes, *arguments)
     return out

@@ -22,10 +22,11 @@ def sort(coords: Any, values: Any) -> tuple[Any, Any]:
     Gradients flow through values that require them.
     """
     rows, data = _checked(coords, values)
-    order = Order(rows, merged=False)
     if isinstance(data, np.ndarray):
+        order = Order(rows, merged=False, values=data)
         moved = like(order.gather(data), values)
     else:
+        order = Order(rows, merged=False)
         moved = data[like(order.positions(), data)]
     return like(order.coords(), coords), moved
 
@@ -38,10 +39,11 @@ def coalesce(coords: Any, values: Any) -> tuple[Any, Any]:
     Gradients flow through values that require them.
     """
     rows, data = _checked(coords, values)
-    order = Order(rows, merged=True)
     if isinstance(data, np.ndarray):
+        order = Order(rows, merged=True, values=data)
         sums = like(order.sum(data), values)
     else:
+        order = Order(rows, merged=True)
         sums = _sum_in_pytorch(order, data)
     return like(order.coords(), coords), sums
 
@@ -62,6 +64,6 @@ def _sum_in_pytorch(order: Order, values: Any) -> Any:
     if values.is_floating_point() or values.is_complex():
         addends = addends.to(torch.promote_types(values.dtype, torch.float64))
     # Unlike index_add, this sums in a fixed order on a GPU too.
-    groups = like(order.groups()[None], values)
-    entries = torch.sparse_coo_tensor(groups, addends, addends.shape, check_invariants=False)
+    runs = like(order.run_numbers()[None], values)
+    entries = torch.sparse_coo_tensor(runs, addends, addends.shape, check_invariants=False)
     return entries.coalesce().values().to(values.dtype)

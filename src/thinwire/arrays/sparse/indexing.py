@@ -63,10 +63,10 @@ def unravel(
     given = as_integers(flat, "flat")
     shape = _sizes(shape, "shape")
     strides = None if strides is None else _sizes(strides, "strides")
-    axes = _unravel_table(shape, strides)
-    indices = given if given.ndim == 1 else given.reshape(-1)
+    axes, order = _unravel_table(shape, strides)
+    indices = given.ravel()
     out = np.empty((given.size, len(shape)), INT64)
-    kernel = unraveler(given.dtype, len(shape))
+    kernel = unraveler(given.dtype, order)
     for row in pool.run(kernel, given.size, given.nbytes + out.nbytes, indices, axes, out):
         if row >= 0:
             raise _index_error(indices.item(row), row, shape, _checked_strides(shape, strides))
@@ -98,18 +98,17 @@ def _checked_strides(shape: Sizes, strides: Sizes | None) -> Sizes:
     return tuple(step if n > 1 else INT64_MAX + 1 for n, step in zip(shape, strides, strict=True))
 
 
-def _outermost_first(strides: Sizes) -> list[int]:
-    return sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+def _outermost_first(strides: Sizes) -> Sizes:
+    return tuple(sorted(range(len(strides)), key=strides.__getitem__, reverse=True))
 
 
 @functools.lru_cache(256)
 def _ravel_table(shape: Sizes, strides: Sizes | None) -> Array:
-    steps = _checked_strides(shape, strides)
-    return axis_table((axis, length, steps[axis], length) for axis, length in enumerate(shape))
+    return axis_table(shape, _checked_strides(shape, strides), shape)
 
 
 @functools.lru_cache(256)
-def _unravel_table(shape: Sizes, strides: Sizes | None) -> Array:
+def _unravel_table(shape: Sizes, strides: Sizes | None) -> tuple[Array, Sizes]:
     steps = _checked_strides(shape, strides)
     axes, reach = _outermost_first(steps), 0
     for axis in reversed(axes):
@@ -119,7 +118,7 @@ def _unravel_table(shape: Sizes, strides: Sizes | None) -> Array:
                 f"axis {axis} overlaps or interleaves with another"
             )
         reach += (shape[axis] - 1) * steps[axis]
-    return axis_table((axis, shape[axis], steps[axis], steps[axis]) for axis in axes)
+    return axis_table(shape, steps, steps), axes
 
 
 def _coordinate_error(rows: Array, row: int, shape: Sizes, axis: int) -> ValueError:

@@ -1,7 +1,8 @@
 """The stable lexicographic order of rows of coordinates.
 
-Rows are packed into integer keys for NumPy's SIMD sort. Where whole rows do not fit, the keys order
-their leading bits, and only the rows that tie on those are looked at again.
+Rows are packed into integer keys for a radix sort. Reading scattered memory costs more than the
+sort, so coordinates are unpacked from the sorted keys, and a scalar value travels with its key.
+Wide values, and rows that need more than 64 bits, are fetched afterwards by their positions.
 """
 
 import itertools
@@ -9,146 +10,168 @@ import math
 
 import numpy as np
 
-from thinwire._kernels.cpu import pool, sort_keys, sorted_values
-from thinwire._kernels.dtypes import Array, storage, unsigned
+from thinwire._kernels.cpu import pool, row_keys, row_ties, row_values
+from thinwire._kernels.dtypes import Array, storage
+from thinwire.arrays.sparse.radix import BYTES_PER_KEY, sort_pairs
 
-# Sorting a key, or reading a scattered row, takes about as long as streaming this many bytes.
-_BYTES_PER_KEY = 64
+_SAMPLE_SIZE = 512
+_UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
 class Order:
-    """The rows of `coords` in order; with `merged`, equal rows count as one."""
+    """The rows of `coords` in order. With `merged`, each run of equal rows counts as one.
 
-    def __init__(self, coords: Array, merged: bool) -> None:
-        self._coords = coords
-        self._position_bits = (len(coords) - 1).bit_length()
-        self._keys = keys = np.empty(len(coords), np.int64)
-        self._chunks = _count_chunks(keys)
-        self._repeats_so_far = repeats = np.zeros(self._chunks, np.int64)
-        self._work = len(keys) * _BYTES_PER_KEY
-        self._fields, self._complete = self._sort_by_leading_bits(keys, keyed=False)
+    Given `values`, the order may be faster, but serves only one `gather` or `sum` of those values.
+    """
+
+    def __init__(self, coords: Array, merged: bool, values: Array | None = None) -> None:
+        self._coords, self._size = coords, len(coords)
+        keys, self._fields, bits = _pack(coords)
+        self._complete = bits <= 64
+        self._scalars: Array | None = None
+        if self._complete and values is not None and _holds_scalars(values):
+            self._keys, scalars = sort_pairs(keys, bits, _as_bits(values.reshape(-1)))
+            self._scalars = scalars.view(values.dtype)
+        else:
+            position = _UNSIGNED[4 if len(keys) <= 2**32 else 8]
+            keys, self._positions = sort_pairs(keys, bits, np.arange(len(keys), dtype=position))
+            self._keys = keys
         if not self._complete:
-            self._break_ties()
-        self._size = len(keys)
-        if merged and self._chunks:
-            flag = sort_keys.repeat_flagger(coords.dtype, self._complete)
-            pool.run(flag, self._chunks, keys.nbytes, coords, keys, self._position_bits, repeats)
-            self._size -= np.add.accumulate(repeats, out=repeats).item(-1)
+            _break_ties(coords, keys, self._positions)
+        if merged:
+            self._count_runs()
 
     def coords(self) -> Array:
         """The ordered rows."""
-        coords, rank = self._coords, self._coords.shape[1]
-        out = np.empty((self._size, rank), coords.dtype)
-        unpack = sort_keys.unpacker(coords.dtype, rank, self._complete)
-        arguments = (coords, self._keys, self._position_bits, self._fields, self._repeats_so_far)
-        pool.run(unpack, self._chunks, self._work, *arguments, out)
+        if not self._complete:
+            return _gather(self._coords, self._one_per_run(self._positions))
+        keys, dtype, rank = self._one_per_run(self._keys), self._coords.dtype, len(self._fields)
+        out = np.empty((self._size, rank), dtype)
+        unpack = row_keys.unpacker(dtype, rank, keys.dtype)
+        pool.run(unpack, len(keys), keys.nbytes + 8 * out.size, keys, self._fields, out)
         return out
 
     def positions(self) -> Array:
         """The input row of each entry, in order."""
-        return self._keys & ((1 << self._position_bits) - 1)
+        return self._positions.astype(np.int64)
 
-    def groups(self) -> Array:
-        """The output row of each entry, in order."""
-        return np.cumsum(self._keys >= 0) - 1
+    def run_numbers(self) -> Array:
+        """The merged row of each entry, in order."""
+        return np.cumsum(np.diff(self._keys, prepend=self._keys[:1]) != 0)
 
     def gather(self, values: Array) -> Array:
         """`values`, moved with their rows."""
-        out = np.empty(values.shape, values.dtype)
-        if out.size:
-            rows, out_rows = _as_rows(values), _as_rows(out)
-            bits = unsigned(rows.dtype)
-            gather = sorted_values.gatherer(bits, *_variant(rows))
-            arguments = (rows.view(bits), self._keys, self._position_bits, out_rows.view(bits))
-            pool.run(gather, len(rows), self._work + rows.nbytes, *arguments)
-        return out
+        if self._scalars is None:
+            return _gather(values, self._positions)
+        return self._scalars.reshape(values.shape)
 
     def sum(self, values: Array) -> Array:
-        """The sum of `values` over each group of equal rows."""
+        """The sum of `values` over each run."""
+        keys, runs_before = self._keys, self._runs_before
+        if self._size == len(keys):
+            return self.gather(values)
         out = np.empty((self._size, *values.shape[1:]), values.dtype)
-        if out.size:
-            rows = _as_rows(values)
-            sum_groups = sorted_values.summer(rows.dtype, *_variant(rows))
-            arguments = (self._keys, self._position_bits, self._repeats_so_far)
-            work = self._work + rows.nbytes
-            out_rows = storage(_as_rows(out))
-            pool.run(sum_groups, self._chunks, work, storage(rows), *arguments, out_rows)
+        if self._scalars is None:
+            rows = _as_matrix(values)
+            add = row_values.row_summer(keys.dtype, rows.dtype, _layout(rows), self._positions.dtype)
+            arguments = (storage(rows), self._positions, runs_before, storage(_as_matrix(out)))
+            pool.run(add, self._chunks, _scattered_work(rows), keys, *arguments)
+        else:
+            add = row_values.scalar_summer(keys.dtype, values.dtype)
+            scalars, sums = storage(self._scalars), storage(out.ravel())
+            pool.run(add, self._chunks, 4 * keys.nbytes, keys, scalars, runs_before, sums)
         return out
 
-    def _sort_by_leading_bits(self, keys: Array, keyed: bool) -> tuple[Array, bool]:
-        """Fill and sort `keys`; return where the axes lie in them, and whether whole rows fit."""
-        coords, bits = self._coords, self._position_bits
-        dtype, rank, chunks = coords.dtype, coords.shape[1], _count_chunks(keys)
-        fields = np.empty((rank, sort_keys.FIELD_COLUMNS), np.uint64)
-        if not chunks:
-            return fields, True
-        extremes, work = np.empty((chunks, rank, 2), dtype), keys.nbytes * (rank + 1)
-        pool.run(sort_keys.range_finder(dtype, keyed), chunks, work, coords, keys, bits, extremes)
-        complete = sort_keys.field_planner(dtype)(extremes, bits, fields)
-        pool.run(sort_keys.packer(dtype, rank, keyed), len(keys), work, coords, keys, bits, fields)
-        _sort(keys)
-        return fields, complete
+    def _count_runs(self) -> None:
+        keys = self._keys
+        if not self._complete:
+            _number_distinct_rows(self._coords, keys, self._positions)
+        self._chunks = -(-len(keys) // row_values.CHUNK)
+        self._runs_before = counts = np.zeros(self._chunks + 1, np.int64)
+        pool.run(row_values.run_counter(keys.dtype), self._chunks, keys.nbytes, keys, counts)
+        self._size = np.add.accumulate(counts, out=counts).item(-1)
 
-    def _break_ties(self) -> None:
-        """Give each long run of ties new keys. It spans a narrower range, so more of a row fits."""
-        pending = [self._keys]
-        while pending:
-            keys = pending.pop()
-            found = pool.run(self._break_short_ties, len(keys), len(keys) * _BYTES_PER_KEY, keys)
-            for run in itertools.chain(*found):
-                _, complete = self._sort_by_leading_bits(run, keyed=True)
-                if not complete:
-                    pending.append(run)
-
-    def _break_short_ties(self, keys: Array, first: int, last: int) -> list[Array]:
-        """Return the runs that are left in disorder."""
-        break_ties = sort_keys.tie_breaker(self._coords.dtype)
-        long_runs = []
-        while first < last:
-            start, first = break_ties(self._coords, keys, self._position_bits, first, last)
-            if start < first:
-                long_runs.append(keys[start:first])
-        return long_runs
+    def _one_per_run(self, items: Array) -> Array:
+        if self._size == len(items):
+            return items
+        keys, out = self._keys, np.empty(self._size, items.dtype)
+        pick = row_values.run_picker(keys.dtype, items.dtype)
+        pool.run(pick, self._chunks, 4 * keys.nbytes, keys, items, self._runs_before, out)
+        return out
 
 
-def _count_chunks(keys: Array) -> int:
-    return -(-len(keys) // sort_keys.CHUNK)
+def _holds_scalars(values: Array) -> bool:
+    return values.size == len(values) and values.dtype.kind != "c"
 
 
-def _as_rows(values: Array) -> Array:
-    """`values` as a matrix of real numbers."""
+def _pack(coords: Array) -> tuple[Array, Array, int]:
+    """The keys, where each axis lies in them, and the bits that a whole row needs."""
+    size, rank = coords.shape
+    fields = np.zeros((rank, row_keys.FIELD_COLUMNS), np.uint64)
+    # A sample usually gives the ranges, which saves a pass. An odd step follows fewer patterns.
+    for sample in (coords[:: size // _SAMPLE_SIZE | 1], coords):
+        bits = row_keys.field_planner(coords.dtype)(sample, fields)
+        keys = np.empty(size, _UNSIGNED[4 if bits <= 32 else 8])
+        pack = row_keys.packer(coords.dtype, rank, keys.dtype, bits <= 64)
+        if all(pool.run(pack, size, 8 * size * (rank + 1), coords, fields, keys)):
+            return keys, fields, bits
+    raise RuntimeError("coords changed while they were being sorted")
+
+
+def _gather(array: Array, positions: Array) -> Array:
+    out = np.empty((len(positions), *array.shape[1:]), array.dtype)
+    rows, out_rows = (_as_bits(_as_matrix(each)) for each in (array, out))
+    gather = row_values.gatherer(rows.dtype, _layout(rows), positions.dtype)
+    pool.run(gather, len(out), _scattered_work(out), rows, positions, out_rows)
+    return out
+
+
+def _as_bits(array: Array) -> Array:
+    return array.view(_UNSIGNED[array.itemsize])
+
+
+def _as_matrix(values: Array) -> Array:
+    """`values` as real numbers, with a row per entry."""
     if values.dtype.kind == "c":
         values = values[..., None].view(values.real.dtype)
     return values.reshape(len(values), math.prod(values.shape[1:]))
 
 
-def _variant(rows: Array) -> tuple[str, bool]:
-    """The layout to compile for, which matters only to wide rows, and whether these are wide."""
-    wide = rows.shape[1] > 1
-    return "C" if wide and rows.flags.c_contiguous else "A", wide
+def _layout(rows: Array) -> str:
+    return "C" if rows.flags.c_contiguous else "A"
 
 
-def _sort(keys: Array) -> None:
-    """Sort in place: partition until each thread has a piece, then sort the pieces."""
-    work = len(keys) * _BYTES_PER_KEY
-    threads = work // pool.MIN_BYTES_PER_THREAD
-    if threads < 2:
-        keys.sort()
-    elif not sort_keys.order_checker()(keys):
-        pieces = [(keys, min(threads, pool.thread_count()))]
-        while pieces:
-            pieces = [*itertools.chain(*pool.run(_split_or_sort, len(pieces), work, pieces))]
+def _scattered_work(rows: Array) -> int:
+    return len(rows) * BYTES_PER_KEY + rows.nbytes
 
 
-def _split_or_sort(
-    pieces: list[tuple[Array, int]], first: int, last: int
-) -> list[tuple[Array, int]]:
-    halves = []
-    for keys, threads in pieces[first:last]:
-        if threads == 1:
-            keys.sort()
-        else:
-            cut = len(keys) * (threads // 2) // threads
-            keys.partition(cut)
-            halves += [(keys[:cut], threads // 2), (keys[cut:], threads - threads // 2)]
-    return halves
+def _break_ties(coords: Array, keys: Array, positions: Array) -> None:
+    """Finish the order. A long run of ties gets new keys: its rows vary less, so more bits fit."""
+    break_ties = row_ties.tie_breaker(coords.dtype, positions.dtype)
+
+    def break_short_ties(keys: Array, positions: Array, first: int, last: int) -> list[slice]:
+        long_runs = []
+        while first < last:
+            start, first = break_ties(coords, keys, positions, first, last)
+            if start < first:
+                long_runs.append(slice(start, first))
+        return long_runs
+
+    pending = [(keys, positions)]
+    while pending:
+        keys, positions = pending.pop()
+        found = pool.run(break_short_ties, len(keys), len(keys) * BYTES_PER_KEY, keys, positions)
+        for run in itertools.chain(*found):
+            new_keys, _, bits = _pack(_gather(coords, positions[run]))
+            keys[run], positions[run] = sort_pairs(new_keys, bits, positions[run])
+            if bits > 64:
+                pending.append((keys[run], positions[run]))
+
+
+def _number_distinct_rows(coords: Array, keys: Array, positions: Array) -> None:
+    """Rewrite the keys so that neighbours are equal only if their rows are."""
+    changes = np.empty(len(keys), bool)
+    find_changes = row_ties.change_finder(coords.dtype, positions.dtype)
+    pool.run(find_changes, len(keys), len(keys) * BYTES_PER_KEY, coords, keys, positions, changes)
+    keys[:] = changes
+    np.cumsum(keys, out=keys)
