@@ -21,5 +21,6 @@ from .collectives.local import run_local as run_local
 from .errors import DecodeError as DecodeError
 from .errors import PeerError as PeerError
 from .errors import ThinwireError as ThinwireError
+from .pytorch.embedding import HashedEmbedding as HashedEmbedding
 from .pytorch.hook import Hook as Hook
 from .pytorch.register import register as register

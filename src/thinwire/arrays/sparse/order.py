@@ -73,7 +73,9 @@ class Order:
         out = np.empty((self._size, *values.shape[1:]), values.dtype)
         if self._scalars is None:
             rows = _as_matrix(values)
-            add = row_values.row_summer(keys.dtype, rows.dtype, _layout(rows), self._positions.dtype)
+            add = row_values.row_summer(
+                keys.dtype, rows.dtype, _layout(rows), self._positions.dtype
+            )
             arguments = (storage(rows), self._positions, runs_before, storage(_as_matrix(out)))
             pool.run(add, self._chunks, _scattered_work(rows), keys, *arguments)
         else:
