@@ -54,6 +54,18 @@ class Alone(Transport):
         return lambda: None
 
 
+class Metered(Transport):
+    """Counts the bytes that are sent through another transport."""
+
+    def __init__(self, inner: Transport) -> None:
+        self.rank, self.size, self.machine = inner.rank, inner.size, inner.machine
+        self._inner, self.bytes_sent = inner, 0
+
+    def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
+        self.bytes_sent += sum(buffer.nbytes for buffer in sends.values())
+        return self._inner.start(sends, receives)
+
+
 def as_bytes(array: Array) -> Array:
     """The array as a transport's buffer: a view if it is C-contiguous, or else a copy."""
     return array.ravel().view(np.uint8)

@@ -22,7 +22,8 @@ from thinwire.collectives.exchange import Round
 from thinwire.collectives.group import Group
 from thinwire.collectives.mean import MeanPlan
 from thinwire.collectives.shards import Placed
-from thinwire.collectives.transport import Wait
+from thinwire.collectives.sparse_mean import sparse_mean
+from thinwire.collectives.transport import Metered, Wait
 from thinwire.pytorch.hook import PLAIN_BELOW, Hook, trainable
 
 
@@ -92,8 +93,11 @@ class DDPHook(Hook):
         buffer = bucket.buffer()
         devices = None if buffer.is_cpu else [buffer.device]
         future: torch.futures.Future[torch.Tensor] = torch.futures.Future(devices=devices)
-        described = self._describe(bucket, buffer)
-        self._pipeline.add(self._average(described, buffer, future), described.plan.rounds)
+        if buffer.is_sparse:
+            self._pipeline.add(self._average_sparse(buffer, future), 0)
+        else:
+            described = self._describe(bucket, buffer)
+            self._pipeline.add(self._average(described, buffer, future), described.plan.rounds)
         if bucket.is_last():
             self._finish_step()
         return future
@@ -160,6 +164,29 @@ class DDPHook(Hook):
         self._bytes_sent += bucket.plan.bytes_sent
         self._bytes_plain += 2 * values.nbytes * (size - 1) // size
         future.set_result(buffer)
+
+    def _average_sparse(
+        self, gradient: torch.Tensor, future: torch.futures.Future[torch.Tensor]
+    ) -> Iterator[Wait]:
+        """Exact, and done at the end of the step: its sizes take a round trip to learn."""
+        yield from ()
+        # An empty gradient may have any number of sparse axes.
+        ids = gradient._indices()[0].unsqueeze(1)
+        rows = gradient._values().reshape(len(ids), *gradient.shape[1:])
+        metered = Metered(self._transport)
+        coords, values = sparse_mean(metered, interop.as_numpy(ids), interop.as_numpy(rows))
+        if self._gain != 1:
+            values *= self._gain
+        if self._recipe.is_stateful:
+            self._state.note(bool(np.isfinite(values).all()))
+        self._bytes_sent += metered.bytes_sent
+        self._bytes_plain += metered.bytes_sent
+        ids, rows = interop.like(coords, ids).T, interop.like(values, rows)
+        future.set_result(
+            torch.sparse_coo_tensor(
+                ids, rows, gradient.shape, is_coalesced=True, check_invariants=False
+            )
+        )
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

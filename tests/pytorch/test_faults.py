@@ -1,0 +1,64 @@
+"""Ranks that die or raise, and long runs."""
+
+import gc
+import os
+import random
+import signal
+import time
+import tracemalloc
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import ddp
+from support.ranks import RankDied, run_ranks
+
+import thinwire as tw
+
+
+def kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def fail():
+    raise ArithmeticError
+
+
+@pytest.mark.parametrize("codec", ddp.BOTH_KINDS)
+@pytest.mark.parametrize(("fault", "outcome"), [(kill, RankDied), (fail, ArithmeticError)])
+def test_a_fault_in_mid_step_ends_every_rank(fault, outcome, codec):
+    def check(rank):
+        group = dist.new_group()
+        model, _ = ddp.hooked(ddp.mlp(), codec, bucket_cap_mb=0.01, process_group=group)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        ddp.train(model, optimizer, range(2))
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), group)
+        if rank == 1:
+            model.module[0].weight.register_hook(lambda _: fault())
+        ddp.train(model, optimizer, range(2, 4))
+
+    results = run_ranks(check, 3, raising=False)
+    assert list(map(type, results)) == [tw.PeerError, outcome, tw.PeerError]
+
+
+@pytest.mark.parametrize("codec", ddp.BOTH_KINDS)
+def test_a_long_run_with_uneven_delays_stays_in_step_and_does_not_grow(codec):
+    def check(rank):
+        model, hook = ddp.hooked(ddp.mlp(40, 40, 40, 40), codec, bucket_cap_mb=0.005)
+        optimizer, delays = torch.optim.SGD(model.parameters(), 0.1), random.Random(rank)
+        start = hook._transport.start
+
+        def slow_start(*buffers):
+            time.sleep(0.005 * (delays.random() < 0.01))
+            return start(*buffers)
+
+        hook._transport.start = slow_start
+        ddp.train(model, optimizer, range(1500))
+        tracemalloc.start()
+        ddp.train(model, optimizer, range(500))
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 20 * 500  # one object a step would be more
+        ddp.assert_same_on_all_ranks(ddp.weights(model))
+
+    run_ranks(check, 3, timeout=200)

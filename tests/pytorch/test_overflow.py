@@ -1,0 +1,84 @@
+"""Loss scaling."""
+
+import pytest
+import torch
+from support import ddp
+from support.ranks import run_ranks
+from torch.nn.parallel import DistributedDataParallel
+
+import thinwire as tw
+
+CODECS = [None, "randomk:k=0.01", "onebit:scaled=false", "topk:k=0.1,ef=vanilla,momentum=0.5"]
+
+
+def scaled_job(codec, **scaling):
+    model = DistributedDataParallel(ddp.mlp(), bucket_cap_mb=0.01)
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", **scaling)
+    hook = tw.register(model, codec, scaler=scaler, optimizer=optimizer)
+
+    def take(step, autocast=False):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16, enabled=autocast):
+            loss = ddp.loss_of(model(ddp.batch(step)))
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    return model, scaler, hook, take
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_one_bad_value_on_one_rank_skips_the_step_everywhere(size):
+    def check(rank):
+        for codec in [*CODECS, ddp.STATEFUL]:
+            model, scaler, hook, take = scaled_job(codec, init_scale=1024)
+            take(0, autocast=True)
+            # The first layer is in the last bucket, so earlier buckets must be taken back.
+            for parameter, bad in (model.module[0].weight, "inf"), (model.module[4].bias, "nan"):
+                before = ddp.weights(model), ddp.carried(hook), scaler.get_scale()
+
+                def poison(gradient, bad=bad):
+                    if rank == 1:
+                        return gradient.put(torch.tensor(17), torch.tensor(float(bad)))
+
+                with parameter.register_hook(poison):
+                    take(1, autocast=True)
+                assert torch.equal(ddp.weights(model), before[0]), codec
+                assert torch.equal(ddp.carried(hook), before[1]), codec
+                assert scaler.get_scale() == before[2] / 2
+                take(2, autocast=True)
+                assert ddp.weights(model).isfinite().all()
+                assert not torch.equal(ddp.weights(model), before[0])
+                ddp.assert_same_on_all_ranks(ddp.weights(model))
+
+    run_ranks(check, size, timeout=200)
+
+
+def test_a_changing_scale_does_not_distort_state():
+    def check(rank):
+        for codec in ddp.STATEFUL, CODECS[-1]:
+            results = []
+            for scaling in {"enabled": False}, {"init_scale": 4, "growth_interval": 2}:
+                model, scaler, _, take = scaled_job(codec, **scaling)
+                for step in range(8):
+                    take(step)
+                    if step == 4:
+                        scaler.update(0.125)
+                results.append(ddp.weights(model))
+            assert torch.equal(*results)  # the scales are powers of two
+
+    run_ranks(check, 2, timeout=200)
+
+
+def test_state_without_the_scaler_is_refused():
+    def check(rank):
+        scaler = torch.amp.GradScaler("cpu")
+        for codec, given in (None, None), (ddp.STATEFUL, False):
+            model = DistributedDataParallel(ddp.mlp())
+            tw.register(model, codec, scaler=given)
+            scaler.scale(ddp.loss_of(model(ddp.batch(0)))).backward()
+        model, _ = ddp.hooked(ddp.mlp(), ddp.STATEFUL)
+        with pytest.raises(ValueError, match="scaler="):
+            scaler.scale(ddp.loss_of(model(ddp.batch(0)))).backward()
+
+    run_ranks(check, 2)

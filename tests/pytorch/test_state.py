@@ -1,0 +1,132 @@
+"""Residuals and momentum in the hook, against the formulas that define them."""
+
+import numpy as np
+import pytest
+import torch
+from support import ddp
+from support.ranks import run_ranks
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import thinwire as tw
+
+
+class Given(nn.Module):
+    """Has the gradients that it is given, produced in the order given."""
+
+    def __init__(self, *shapes):
+        super().__init__()
+        self.parts = nn.ParameterList(torch.ones(shape) for shape in shapes)
+
+    def forward(self, gradients):
+        return sum((self.parts[i] * gradient).sum() for i, gradient in gradients.items())
+
+
+def noise(*key, shape=(40, 50)):
+    return torch.from_numpy(np.random.default_rng(key).standard_normal(shape, np.float32))
+
+
+def owed(hook, tensor, size):
+    """What all ranks together still owe the mean gradient of a tensor, times the rate."""
+    total = torch.zeros(2000)
+    for role, share in ("residual", 1 / size), ("reply residual", 1):
+        for entry in hook.state_dict()["carried"][role]:
+            if entry["tensor"] == tensor:
+                values = entry["values"] * entry["unit"] * share
+                total[entry["position"] : entry["position"] + len(values)] += values
+    torch.distributed.all_reduce(total)
+    return total.view(40, 50)
+
+
+@pytest.mark.parametrize("codec", [ddp.STATEFUL, "topk:k=0.05,ef=vanilla"])
+def test_nothing_is_lost_or_applied_twice(codec):
+    """Through a bucket rebuild, changing rates, and a branch idle on one rank and then on all."""
+    rates = [0.5, 0.25, 0.0, 0.0, 1.0, 0.1, 0.1, 0.3]
+
+    def used(step, rank):
+        return [2, 0] if step in (5, 6) or (step == 4 and rank == 0) else [2, 0, 1]
+
+    def check(rank, find_unused):
+        module = Given((40, 50), (40, 50), (40, 50))
+        model = DistributedDataParallel(module, bucket_cap_mb=0.005, find_unused_parameters=find_unused)
+        optimizer = torch.optim.SGD(model.parameters(), 1.0)
+        hook = tw.register(model, codec, optimizer=optimizer)
+        exact = torch.ones(3, 40, 50)
+        for step, rate in enumerate(rates if find_unused else rates[:4]):
+            optimizer.param_groups[0]["lr"] = rate
+            optimizer.zero_grad()
+            before = module.parts[1].detach().clone()
+            model({i: noise(step, rank, i) for i in used(step, rank)}).backward()
+            optimizer.step()
+            assert torch.equal(module.parts[1], before) == (step in (2, 3, 5, 6))
+            for other in range(3):
+                for i in used(step, other):
+                    exact[i] -= rate * noise(step, other, i) / 3
+            for i, part in enumerate(module.parts):
+                torch.testing.assert_close(part - owed(hook, i, 3), exact[i], atol=1e-5, rtol=0)
+
+    run_ranks(lambda rank: [check(rank, False), check(rank, True)], 3, timeout=200)
+
+
+def test_rows_that_no_rank_uses_do_not_move_under_adam():
+    def check(rank):
+        codecs = ["onebit", "onebit:scaled=false", "dither:1", "topk:k=0.9", "randomk:k=0.5"]
+        for codec in *codecs, *ddp.BOTH_KINDS:
+            torch.manual_seed(0)
+            model, _ = ddp.hooked(nn.Embedding(3000, 5), codec)
+            before = model.module.weight.detach().clone()
+            ids = lambda step: torch.arange(rank + step, 1000, 7) * 3  # noqa: E731
+            ddp.train(model, torch.optim.Adam(model.parameters()), range(5), ids)
+            moved = (model.module.weight != before).any(dim=1)
+            assert moved[::3].sum() > 500, codec
+            assert not moved[1::3].any(), codec
+            assert not moved[2::3].any(), codec
+
+    run_ranks(check, 3, timeout=200)
+
+
+def test_momentum_and_weight_decay_follow_byteps():
+    def sign(x):
+        return torch.where(x < 0, -1.0, 1.0)
+
+    def check(rank):
+        module = Given((40, 50), (10,))
+        model = DistributedDataParallel(module)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.05)
+        tw.register(model, {"compressor": "onebit", "momentum": "nesterov"}, optimizer=optimizer)
+        large, small = torch.ones(40, 50), torch.ones(10)
+        momenta, small_momentum, kept = torch.zeros(3, 40, 50), 0, 0
+        for step in range(4):
+            given = torch.stack([noise(step, other) for other in range(3)])
+            optimizer.zero_grad()
+            model({0: given[rank], 1: given[rank, 0, :10]}).backward()
+            optimizer.step()
+
+            momenta = 0.9 * momenta + given
+            vote = sign(sign(given + 0.9 * momenta).sum(0))
+            kept = 0.9 * kept + 0.05 * large
+            large -= 0.1 * (vote + 0.05 * large + 0.9 * kept)
+            mean = given[:, 0, :10].mean(0)
+            small_momentum = 0.9 * small_momentum + mean
+            small -= 0.1 * (mean + 0.9 * small_momentum + 0.05 * small)
+            torch.testing.assert_close([part.detach() for part in module.parts], [large, small])
+
+    run_ranks(check, 3, timeout=200)
+
+
+def test_momentum_is_never_applied_twice():
+    def check(rank):
+        codec, model = tw.Nesterov(tw.OneBit(), 0.9), DistributedDataParallel(ddp.mlp())
+        with pytest.raises(ValueError, match="needs optimizer="):
+            tw.register(model, codec)
+        sgd = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        for optimizer in sgd, torch.optim.AdamW(model.parameters()):
+            with pytest.raises(ValueError, match="applied twice"):
+                tw.register(model, codec, optimizer=optimizer)
+        sgd.param_groups[0]["momentum"] = 0
+        tw.register(model, codec, optimizer=sgd)
+        torch.optim.lr_scheduler.OneCycleLR(sgd, 0.1, total_steps=9)  # switches momentum on
+        with pytest.raises(ValueError, match="applied twice"):
+            ddp.train(model, sgd, range(1))
+
+    run_ranks(check, 2)
