@@ -1,7 +1,6 @@
 """Bit masks held in int64 words, and bit streams held in bytes, lowest bit first."""
 
 import numpy as np
-from numba import int64
 
 from thinwire._kernels.cpu.jit import inline
 from thinwire._kernels.cpu.simd import Vector
@@ -49,6 +48,11 @@ def _load_word(stream: Memory, at: Vector) -> Vector:
 
 
 @traced
+def _load_last_word(stream: Memory, at: Vector, count: Vector) -> Vector:
+    return stream.load(at, 8, np.uint8, count).view(np.int64)
+
+
+@traced
 def store_word(stream: Memory, at: Vector, word: Vector) -> None:
     stream.store(at, word)
 
@@ -56,13 +60,8 @@ def store_word(stream: Memory, at: Vector, word: Vector) -> None:
 @inline
 def read_bits(stream: Array, bit: int, width: int) -> int:
     """Up to `READ_BITS` bits. Those past the end of `stream` are zero."""
-    at, word = bit >> 3, 0
-    if at + 8 <= len(stream):
-        word = _load_word(stream, at)
-    else:
-        while at < len(stream):
-            word |= int64(stream[at]) << 8 * (at - (bit >> 3))
-            at += 1
+    at, left = bit >> 3, len(stream) - (bit >> 3)
+    word = _load_word(stream, at) if left >= 8 else _load_last_word(stream, at, left)
     return (word >> (bit & 7)) & ((1 << width) - 1)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from thinwire._kernels.cpu.bits import (
     READ_BITS,
+    append_ones,
     count_ones,
     merge_bytes,
     read_bits,
@@ -19,11 +20,13 @@ from thinwire._kernels.cpu.bits import (
     trailing_zeros,
 )
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads
+from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.sparse_values import SHARE, task_offsets
-from thinwire._kernels.cpu.trace import stack_array
+from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import Array
 from thinwire._kernels.layout import SEGMENT, TASK, Layout
 
+_LANES = 8
 _MAX_LOW_BITS = 48  # no array has more than 2**48 values
 
 task_bytes = stack_array(np.uint8, TASK * _MAX_LOW_BITS // 8 + 16)
@@ -80,6 +83,48 @@ def write(
 
 
 @inline
+def _unary_bits(own: Array, segment: Any, share: Any, bit: int, stop: int) -> int:
+    """The unary part's next word, from `bit` to at most `stop`."""
+    width = min(READ_BITS, stop - bit)
+    if _highest(segment, share) == 0:
+        return (1 << width) - 1
+    return read_bits(own, share.kept * share.low_bits + bit, width)
+
+
+@inline
+def _seek(own: Array, segment: Any, share: Any, cursor: Array, target: int) -> None:
+    """Move `cursor` on to the first position that is at least `target`."""
+    width, stop = share.low_bits, share.kept + _highest(segment, share)
+    bit, index = cursor[0], cursor[1]
+    while bit < stop:
+        word = _unary_bits(own, segment, share, bit, stop)
+        after, following = index + count_ones(word), min(bit + READ_BITS, stop)
+        if after > share.kept:
+            break
+        if ((following - after + 1) << width) + after > target:
+            while word:
+                one = bit + trailing_zeros(word)
+                position = ((one - index) << width) + read_bits(own, index * width, width) + index
+                if position >= target:
+                    cursor[0], cursor[1] = one, index
+                    return
+                index, word = index + 1, word & (word - 1)
+        bit, index = following, after
+    cursor[0], cursor[1] = bit, index
+
+
+@traced
+def _join(ones: Memory, at: Vector, lows: Vector, run: tuple[Vector, ...], out: Memory) -> None:
+    """Turn where ones are, and a word of low bits, into offsets."""
+    width, origin, last = run
+    lane = at.full(tuple(range(_LANES)))
+    index, high = lane + at, ones.load(at, _LANES).astype(np.int64) - lane - at
+    low = (lows >> (lane * width).minimum(63)) & ((width.full(1) << width) - 1)
+    offset = (high << width) + low + index + origin
+    out.store(at, offset.maximum(0).minimum(last).astype(out.dtype))
+
+
+@inline
 def locate(
     own: Array,
     segment: Any,
@@ -95,27 +140,16 @@ def locate(
     `cursor` holds a bit of the unary part and the ones before it: zeros, or what the call for the
     span before left there. Whatever the bytes, indices and offsets stay in range.
     """
-    width, kept, highest = share.low_bits, share.kept, _highest(segment, share)
-    bit, index, count = cursor[0], cursor[1], 0
-    while bit < kept + highest:
-        step = min(READ_BITS, kept + highest - bit)
-        word = read_bits(own, kept * width + bit, step) if highest > 0 else (1 << step) - 1
-        after = index + count_ones(word)
-        if after > kept:
-            break
-        if count == 0 and ((bit + step - after + 1) << width) + after <= begin:
-            word, index = 0, after
-        while word:
-            one = bit + trailing_zeros(word)
-            position = ((one - index) << width) + read_bits(own, index * width, width) + index
-            if position >= end or count == TASK:
-                cursor[0], cursor[1] = one, index
-                return index - count, count
-            offsets[np.uint64(count)] = position - begin
-            count, index, word = count + (position >= begin), index + 1, word & (word - 1)
-        bit += step
-    cursor[0], cursor[1] = bit, index
-    return index - count, count
+    _seek(own, segment, share, cursor, begin)
+    start, first, width = cursor[0], cursor[1], share.low_bits
+    _seek(own, segment, share, cursor, end)
+    ones, count, stop = task_offsets(), 0, min(cursor[0], start + TASK)
+    for bit in range(start, stop, READ_BITS):
+        count = append_ones(_unary_bits(own, segment, share, bit, stop), bit - start, ones, count)
+    run = (width, ((start - first) << width) + first - begin, end - begin - 1)
+    for i in range(0, count, min(_LANES, READ_BITS // max(width, 1))):
+        _join(ones, i, read_bits(own, (first + i) * width, READ_BITS), run, offsets)
+    return first, count
 
 
 @functools.cache

@@ -15,14 +15,13 @@ from thinwire._kernels.cpu.division import multiply_high
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.sparse_values import SHARE, gatherer, task_offsets, task_span
+from thinwire._kernels.cpu.sparse_values import CACHE_LINE, SHARE, gatherer, task_offsets, task_span
 from thinwire._kernels.cpu.tiles import random_counter
 from thinwire._kernels.cpu.trace import Memory, traced
 from thinwire._kernels.dtypes import FLOAT64, Array, DType, storage
 from thinwire._kernels.layout import SEGMENT, Layout
 
 _LANES = 8
-_CACHE_LINE = 64
 
 # The counter, the count of values and the count of strata.
 _Strata = tuple[Vector, Vector, Vector]
@@ -82,6 +81,11 @@ def locate(
     return first, count
 
 
+@traced
+def _prefetch(values: Memory, at: Vector) -> None:
+    values.prefetch(at)
+
+
 @functools.cache
 def _encoder(dtype: DType, stored: DType) -> Kernel:
     gather = gatherer(dtype, stored)
@@ -100,13 +104,21 @@ def _encoder(dtype: DType, stored: DType) -> Kernel:
         first: int,
         last: int,
     ) -> None:
-        offsets = task_offsets()
-        for task in range(first, last):
-            segment, share = segments[task_segments[task]], shares[task_segments[task]]
-            begin, end = task_span(segment, task)
-            own = payload[segment.offset :]
-            index, count = locate(own, segment, share, seed, begin, end, None, offsets)
-            gather(values[segment.start + begin :], offsets, index, count, own, share)
+        # Each task's values are asked for a turn before they are gathered, to keep memory busy.
+        offsets, coming, run, coming_run = task_offsets(), task_offsets(), (0, 0), (0, 0)
+        for task in range(first - 1, last):
+            if task + 1 < last:
+                segment, share = segments[task_segments[task + 1]], shares[task_segments[task + 1]]
+                begin, end = task_span(segment, task + 1)
+                coming_run = locate(payload, segment, share, seed, begin, end, None, coming)
+                if coming_run[1] * CACHE_LINE < (end - begin) * values.itemsize:
+                    for i in range(coming_run[1]):
+                        _prefetch(values, segment.start + begin + coming[i])
+            if task >= first:
+                segment, share = segments[task_segments[task]], shares[task_segments[task]]
+                source = values[segment.start + task_span(segment, task)[0] :]
+                gather(source, offsets, run[0], run[1], payload[segment.offset :], share)
+            offsets, coming, run = coming, offsets, coming_run
 
     return encode_tasks
 
@@ -119,6 +131,6 @@ def encode(
     pool.run(
         _encoder(values.dtype, stored),
         tasks,
-        min(layout.count * values.itemsize, layout.nbytes // stored.itemsize * _CACHE_LINE),
+        min(layout.count * values.itemsize, layout.nbytes // stored.itemsize * CACHE_LINE),
         *(storage(values), layout.segments, layout.task_segments, shares, payload, seed),
     )

@@ -8,13 +8,15 @@ import numpy as np
 from numba import int64
 
 from thinwire._kernels.cpu import pool
-from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
+from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.sparse_values import SHARE, task_offsets, task_span, wrapped
 from thinwire._kernels.cpu.tiles import LANES, rounded, saturated
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import FLOATS, Array, DType, storage, working
 from thinwire._kernels.layout import SEGMENT, SOURCE, TASK, Layout
+
+_UNROLLED = 4
 
 
 class SparseCode(NamedTuple):
@@ -32,9 +34,33 @@ def _scaled(values: Vector, scale: Vector, dtype: DType) -> Vector:
     return (abs(values) < math.inf).select(saturated([values * scale], dtype)[0], values)
 
 
-def _signature(target: DType) -> tuple[object, ...]:
-    tables = (reads(SOURCE), reads(SEGMENT), reads(np.int64), reads(SHARE), writes(np.int64, 3))
-    return (reads(np.uint8, 2), *tables, writes(target), int64, int64)
+def _is_finite(values: Vector) -> Vector:
+    return (~(abs(values) < math.inf)).view(np.uint16) == 0
+
+
+@traced
+def _store_some(out: Memory, offsets: Memory, values: Memory, at: Vector, last: Vector) -> None:
+    for i in range(_UNROLLED):
+        index = (at + i).minimum(last)
+        out.store(offsets.load(index), values.load(index))
+
+
+@inline
+def _store_at(out: Array, offsets: Array, values: Array, count: int) -> None:
+    # LLVM would turn a plain loop into scatter instructions, which are slower.
+    for i in range(0, count, _UNROLLED):
+        _store_some(out, offsets, values, i, count - 1)
+
+
+@inline
+def _add_at(sums: Array, offsets: Array, addends: Array, count: int) -> bool:
+    """Returns whether the sums that changed are finite."""
+    finite = True
+    for i in range(count):
+        total = sums[offsets[i]] + addends[i]
+        sums[offsets[i]] = total
+        finite &= abs(total) < math.inf
+    return finite
 
 
 @functools.cache
@@ -42,36 +68,38 @@ def _decoder(dtype: DType, code: SparseCode, averages: bool, subtracts: bool) ->
     work = working(dtype)
     target = work if subtracts else dtype
     locate, stored, scales = code
+    adds = averages or subtracts
+    task_values = stack_array(work if adds else dtype, TASK + LANES)
     task_sums = stack_array(work, TASK if averages else 1)
 
-    def put(out: Memory, at: Vector, values: Vector, count: Vector | None = None) -> Vector:
-        if subtracts:
-            values = out.load(at, values.lanes, count=count) - values.astype(work)
-        out.store(at, values, count)
-        return (abs(values.astype(work)) < math.inf).fold(Vector.__and__)
-
     @traced
-    def put_value(out: Memory, at: Vector, sent: Memory, index: Vector, scale: Vector) -> Vector:
-        value = sent.load(index * stored.itemsize, 1, stored).astype(dtype)
-        if scales:
-            scaled = rounded(_scaled(value.astype(work), scale.astype(work), dtype), dtype)
-            value = (scale == 1).select(value, scaled)  # 64-bit integers are not floats
-        return put(out, at, value)
-
-    @traced
-    def add(sums: Memory, at: Vector, sent: Memory, index: Vector, weight: Vector) -> Vector:
-        total = sums.load(at) + sent.load(index * stored.itemsize, 1, stored).astype(work) * weight
-        sums.store(at, total)
-        return abs(total) < math.inf
+    def prepare(
+        sent: Memory, index: Vector, count: Vector, factor: Vector, ready: Memory
+    ) -> Vector:
+        """Convert values to what is stored or added at their positions."""
+        values = sent.load(index * stored.itemsize, LANES, stored, count).astype(dtype)
+        wide = values.astype(work)
+        if scales and not averages:
+            scaled = rounded(_scaled(wide, factor, dtype), dtype)
+            values = (factor == 1).select(values, scaled)  # 64-bit integers are not floats
+        ready.store(0, wide * factor if averages else -values.astype(work) if subtracts else values)
+        return _is_finite(wide)
 
     @traced
     def put_mean(
         out: Memory, at: Vector, count: Vector, sums: Memory, divisor: Vector, scale: Vector
     ) -> Vector:
         mean = sums.load(at, LANES) / divisor
-        return put(out, at, rounded(_scaled(mean, scale, dtype) if scales else mean, dtype), count)
+        values = rounded(_scaled(mean, scale, dtype) if scales else mean, dtype)
+        if subtracts:
+            values = out.load(at, LANES, count=count) - values.astype(work)
+        out.store(at, values, count)
+        return _is_finite(values.astype(work))
 
-    @kernel(*_signature(target))
+    @kernel(
+        *(reads(np.uint8, 2), reads(SOURCE), reads(SEGMENT), reads(np.int64), reads(SHARE)),
+        *(writes(np.int64, 3), writes(target), int64, int64),
+    )
     def decode_tasks(
         payloads: Array,
         sources: Array,
@@ -83,7 +111,7 @@ def _decoder(dtype: DType, code: SparseCode, averages: bool, subtracts: bool) ->
         first: int,
         last: int,
     ) -> bool:
-        offsets, sums = task_offsets(), task_sums()
+        offsets, ready, sums = task_offsets(), task_values(), task_sums()
         weight, safe, finite = 0.0, 1.0, True
         for source in sources:
             weight += source.weight
@@ -93,29 +121,32 @@ def _decoder(dtype: DType, code: SparseCode, averages: bool, subtracts: bool) ->
             segment, share = segments[task_segments[task]], shares[task_segments[task]]
             begin, end = task_span(segment, task)
             output, kept = out[segment.start + begin : segment.start + end], share.kept
-            scale, number, shrink, fits = segment.count / kept, 0, 1.0, True
-            if not (averages or subtracts):
-                output[:] = 0
+            scale, number, shrink = segment.count / kept, 0, 1.0
             while number < len(sources):
                 own, source = payloads[number][segment.offset :], sources[number]
                 sent, cursor = own[share.position_bytes :], cursors[task, number]
-                resumes = task > first and begin > 0
                 for i in range(2):
-                    cursor[i] = cursors[task - 1, number, i] if resumes else 0
+                    cursor[i] = cursors[task - 1, number, i] if task > first and begin > 0 else 0
                 index, count = locate(own, segment, share, source.seed, begin, end, cursor, offsets)
+                done, fits, factor = 0, True, source.weight * shrink if averages else scale
+                while done < count:
+                    at = wrapped(index + done, kept)
+                    step = min(LANES, count - done, kept - at)
+                    fits &= prepare(sent, at, step, factor, ready[done:])
+                    done += step
                 if averages:
                     if number == 0:
                         sums[: -(-len(output) // LANES) * LANES] = 0
-                    part = source.weight * shrink
-                    for i in range(count):
-                        fits &= add(sums, offsets[i], sent, wrapped(index + i, kept), part)
+                    fits = _add_at(sums, offsets, ready, count)
+                    if not fits and shrink != safe:
+                        number, shrink = 0, safe  # the sum overflowed, but the mean may fit
+                        continue
+                elif subtracts:
+                    fits = _add_at(output, offsets, ready, count)
                 else:
-                    for i in range(count):
-                        at = wrapped(index + i, kept)
-                        finite &= put_value(output, offsets[i], sent, at, scale)
-                number += 1
-                if not fits and shrink != safe:
-                    number, shrink = 0, safe  # the sum overflowed, but the mean may fit
+                    output[:] = 0
+                    _store_at(output, offsets, ready, count)
+                finite, number = finite and fits, number + 1
             if averages:
                 for i in range(0, len(output), LANES):
                     finite &= put_mean(output, i, len(output) - i, sums, weight * shrink, scale)
