@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 import thinwire as tw
 
 CODECS = [None, "onebit:ef=vanilla,momentum=nesterov"]
-STORED = Path(__file__).parents[1] / "data" / "hook-v1.pt"
+STORED = Path(__file__).parents[1] / "vectors" / "hook-v1.pt"
 
 
 def job(codec):

@@ -50,10 +50,12 @@ def kernel(*argument_types: Any) -> Callable[[Callable[..., Any]], Kernel]:
 
     def compile_(function: Callable[..., Any]) -> Kernel:
         dispatcher = numba.njit(**_OPTIONS)(_named_uniquely(function, argument_types))
-        # Numba raises RuntimeError when it finds no writable folder; compiling still works.
-        with contextlib.suppress(RuntimeError):
-            dispatcher._cache = _VariantCache(dispatcher.py_func)
-        dispatcher.compile(argument_types)
+        with global_compiler_lock, contextlib.ExitStack() as held:
+            # Numba raises RuntimeError when it finds no writable folder; compiling still works.
+            with contextlib.suppress(RuntimeError, OSError):
+                dispatcher._cache = _VariantCache(dispatcher.py_func)
+                held.enter_context(dispatcher._cache.turn())
+            dispatcher.compile(argument_types)
         dispatcher.disable_compile()
         return dispatcher
 
@@ -68,6 +70,15 @@ def inline(function: Callable[..., Any]) -> Kernel:
 
 class _VariantCache(FunctionCache):
     """One file per variant, so that racing processes can only write the same thing."""
+
+    def turn(self) -> contextlib.AbstractContextManager[Any]:
+        """Lets one rank compile while the others wait to load the result; they need not."""
+        index = Path(self._cache_file._index_path)
+        if index.exists():
+            return contextlib.nullcontext()
+        import filelock  # slow to import, and rarely needed
+
+        return filelock.FileLock(index.with_suffix(".lock"), timeout=20)
 
     def _index_key(self, signature: Any, codegen: Any) -> str:
         # The default key pickles the closure, and that differs between processes.
@@ -99,6 +110,7 @@ def _describe(value: Any) -> str:
 @functools.cache
 def _build() -> str:
     """All else that machine code depends on. Numba itself watches just the kernel's own file."""
-    sources = b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))
+    here = Path(__file__).parent
+    sources = b"".join(map(Path.read_bytes, sorted([*here.glob("*.py"), *here.parent.glob("*.py")])))
     processor = cpu_target.target_context.codegen().magic_tuple()
     return f"{xxhash.xxh3_64_hexdigest(sources)} {processor} {numba.config.BOUNDSCHECK}"

@@ -1,0 +1,124 @@
+"""The compressed mean, on threads."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support.codecs import FLOATS, MAIN_CODECS, assert_same_bits, normal, squared_error
+from support.traffic import bytes_sent
+
+import thinwire as tw
+from thinwire.collectives.transport import Metered
+
+
+def mean_of(xs, codec=None, machines=None, seed=0):
+    def run(group):
+        return group.mean(xs[group.rank], codec, seed=seed)
+
+    results = tw.run_local(run, len(xs), machines=machines, timeout=100)
+    for result in results:
+        assert_same_bits(result, results[0])
+    return results[0]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 5])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_plain_mean_is_right_wherever_it_fits(dtype, ranks):
+    limits = ml_dtypes.finfo(dtype)
+    for extreme in limits.max, limits.smallest_subnormal:
+        xs = np.full((ranks, 700), extreme, dtype)
+        np.testing.assert_allclose(mean_of(xs).astype("f8"), float(extreme), rtol=float(limits.eps))
+    for shape in (), (0, 3), (3,), (41, 50):
+        xs = normal((ranks, *shape), dtype)
+        exact = xs.astype("f8").mean(0)
+        np.testing.assert_allclose(mean_of(xs).astype("f8"), exact, atol=2 * float(limits.eps))
+
+
+def test_integers_give_floats():
+    assert mean_of(np.array([[127, 1], [127, 2]], np.int8)).tolist() == [127, 1.5]
+
+
+@pytest.mark.parametrize(("ranks", "quantisations"), [(2, 1), (3, 2), (64, 2)])
+def test_errors_average_out(ranks, quantisations):
+    xs = normal((ranks, 2**16))
+    error = squared_error(mean_of(xs, tw.Rotated(4)), xs.mean(0))
+    assert error == pytest.approx(0.0097 * quantisations, rel=0.06)
+    same = np.broadcast_to(xs[0], xs.shape)
+    error = squared_error(mean_of(same, tw.Rotated(4)), xs[0])
+    assert error == pytest.approx(0.0097 * (1 / ranks + quantisations - 1), rel=0.06)
+
+
+@pytest.mark.parametrize("codec", MAIN_CODECS, ids=str)
+@pytest.mark.parametrize("ranks", [2, 5, 64])
+def test_traffic_is_flat(codec, ranks):
+    x = normal((1001, 300))
+    sent = bytes_sent(lambda group: group.mean(x, codec), ranks)
+    payloads = max(sent.totals) / tw.encode(x, codec).nbytes
+    assert payloads <= (2.2 if ranks > 2 else 1.1)
+
+
+@pytest.mark.parametrize("machines", [[0, 0, 1, 1], [0, 1, 0, 1, 1], [0, 1, 1, 2, 2, 2], [0, 1, 2] * 2])
+def test_machines_count_by_their_ranks(machines):
+    xs = normal((len(machines), 90, 111)) + np.arange(len(machines), dtype="f4")[:, None, None]
+    xs[:, 7] = 0
+    np.testing.assert_allclose(mean_of(xs, machines=machines), xs.mean(0), atol=1e-5)
+    compressed = mean_of(xs, tw.Rotated(4), machines)
+    assert 0.002 < squared_error(compressed, xs.mean(0)) < 0.02
+    assert not compressed[7].any()
+
+
+def test_traffic_between_machines_does_not_grow_with_their_ranks():
+    x = normal(2**18)
+
+    def crossing(group):
+        start, meter = group.transport.start, Metered(group.transport)
+        machines = group.machines
+
+        def record(sends, receives):
+            away = [m for peer, m in sends.items() if machines[peer] != machines[group.rank]]
+            meter.bytes_sent += sum(map(len, away))
+            return start(sends, receives)
+
+        group.transport.start = record
+        group.mean(x, tw.Rotated(4))
+        return meter.bytes_sent
+
+    for each in 1, 2, 4:
+        total = sum(tw.run_local(crossing, 2 * each, machines=[0, 1] * each)) / 2
+        assert total == pytest.approx(tw.encode(x, tw.Rotated(4)).nbytes, rel=0.04)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 6])
+def test_unscaled_onebit_is_a_majority_vote_and_ties_give_one(ranks):
+    xs = normal((ranks, 3000, 2))
+    xs[:, 5] = 0
+    expected = np.where(np.sign(xs).sum(0) < 0, -1, 1)
+    expected[5] = 0
+    assert (mean_of(xs, tw.OneBit(scaled=False)) == expected).all()
+
+
+def test_onebits_scale_ignores_zero_rows():
+    xs = np.zeros((2, 1000, 24), np.float32)
+    xs[:, ::100] = -3
+    assert (mean_of(xs, tw.OneBit()) == xs[0]).all()
+
+
+def test_randomk_is_scaled_once():
+    xs = normal((3, 4096))
+    result = mean_of(xs, tw.RandomK(0.25))
+    assert np.count_nonzero(result) == 1024
+    np.testing.assert_allclose(result[result != 0], 4 * xs.mean(0)[result != 0], atol=1e-5)
+
+
+@pytest.mark.parametrize("codec", [*MAIN_CODECS, None], ids=str)
+def test_one_nan_reaches_every_rank(codec):
+    xs = normal((3, 5000))
+    xs[1, 4321] = np.nan
+    assert np.isnan(mean_of(xs, codec)).any()
+
+
+def test_calls_draw_new_noise_and_threads_may_share_a_stateful_codec():
+    xs = normal((3, 3000))
+    assert (mean_of(xs, "rotated", seed=None) != mean_of(xs, "rotated", seed=None)).any()
+    codec = tw.ErrorFeedback(tw.TopK(0.25))
+    average = np.mean([mean_of(xs, codec) for _ in range(100)], axis=0)
+    assert squared_error(average, xs.mean(0)) < 0.005
