@@ -17,7 +17,7 @@ SEGMENT = np.dtype(
         ("start", np.int64),  # of its values, in the flat buffer
         ("count", np.int64),
         ("tensor", np.int64),  # a number that stays with the tensor when buffers are rearranged
-        ("position", np.int64),  # of its first value in the tensor; a multiple of TILE
+        ("position", np.int64),  # of its first value in the tensor
         ("total", np.int64),  # values in the whole tensor
         ("row", np.int64),  # values per row where zero rows must stay zero, else 0
         ("offset", np.int64),  # of its bytes, in the payload

@@ -89,6 +89,11 @@ class State:
         """Report on part of the current step."""
         self._finite &= finite
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether the current step has been finite so far."""
+        return self._finite
+
     def finish_step(self) -> None:
         """Keep the step's state if all of it was finite; otherwise forget the step."""
         for stores in self._stores.values():

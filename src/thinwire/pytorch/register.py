@@ -4,11 +4,13 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from thinwire.codecs.parse import CodecLike
 from thinwire.pytorch.ddp import DDPHook
+from thinwire.pytorch.fsdp import FSDPHook
 from thinwire.pytorch.hook import Hook, IdleHook
 
 
@@ -21,6 +23,8 @@ def register(
 ) -> Hook:
     """Compress the gradients that `model` exchanges. Call it on every rank, before training.
 
+    `model` is a `DistributedDataParallel`, or the root of a model under `fully_shard`.
+
     The default codec, `Rotated(4)`, has no state and needs nothing else. A codec with feedback or
     momentum needs the `GradScaler` as `scaler`, if there is one, and follows the learning rate of
     `optimizer`. Without a process group, or in a group of one, an unwrapped model is left as it is.
@@ -30,9 +34,19 @@ def register(
     model = getattr(model, "_orig_mod", model)  # under torch.compile
     if isinstance(model, DistributedDataParallel):
         return DDPHook(model, codec, scaler, optimizer)
+    for module in model.modules():
+        if isinstance(module, FullyShardedDataParallel):
+            raise TypeError("FSDP1 is not supported; shard the model with fully_shard (FSDP2)")
+        if isinstance(module, nn.DataParallel):
+            raise TypeError(
+                "DataParallel sends nothing over a network; start a process per device, as "
+                "torchrun does, and use DistributedDataParallel"
+            )
+    if any(isinstance(module, FSDPModule) for module in model.modules()):
+        return FSDPHook(model, codec, scaler, optimizer)
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         raise TypeError(
             f"this {type(model).__name__} exchanges no gradients; wrap it in "
-            "DistributedDataParallel first, and register the wrapper"
+            "DistributedDataParallel and register the wrapper, or apply fully_shard first"
         )
     return IdleHook(model, codec, optimizer)

@@ -1,0 +1,56 @@
+"""A compressed reduce-scatter: each rank gets the mean of just the segments that it owns.
+
+Where all machines have the same number of ranks, those first average among themselves,
+uncompressed, so that a value crosses the slow link once per machine and not once per rank.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from thinwire._kernels.dtypes import Array, DType
+from thinwire.codecs.cast import Uncompressed
+from thinwire.codecs.recipe import Recipe
+from thinwire.collectives.exchange import Exchange, Round
+from thinwire.collectives.transport import Transport, Wait
+
+
+class ScatterPlan:
+    """How one buffer is averaged into shards. `shards` has each rank's segments."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        machines: Sequence[int],
+        recipe: Recipe,
+        dtype: DType,
+        shards: Sequence[Array],
+        plain_below: int = 0,
+    ) -> None:
+        ranks, sizes = np.argsort(machines, kind="stable"), np.bincount(machines)
+        # On one machine, as on unequal ones, every rank counts as a machine.
+        lanes = sizes[0] if len(sizes) > 1 and np.all(sizes == sizes[0]) else 1
+        grid = ranks.reshape(-1, lanes)
+        ((machine, lane),) = np.argwhere(grid == transport.rank)
+        home, peers = grid[machine].tolist(), grid[:, lane].tolist()
+        self._exchanges = []
+        self.bytes_sent = 0  # per run, apart from the traffic inside this rank's machine
+        if len(home) > 1:
+            by_lane = [np.concatenate([shards[rank] for rank in owners]) for owners in grid.T]
+            plain = Recipe(Uncompressed())
+            self._exchanges.append(Exchange(transport, home, by_lane, plain, dtype))
+        if len(peers) > 1:
+            owned = [shards[rank] for rank in peers]
+            between = Exchange(transport, peers, owned, recipe, dtype, plain_below=plain_below)
+            self._exchanges.append(between)
+            self.bytes_sent = between.scatter_bytes
+        self.rounds = len(self._exchanges)
+
+    def run(self, this: Round) -> Iterator[Wait]:
+        """Write the mean of this rank's segments to `this.out`, which may be `this.values`.
+
+        The rest of `out` is left undefined. The caller waits on what is yielded, and then resumes.
+        """
+        for exchange in self._exchanges:
+            yield from exchange.scatter(this)
+            this = this._replace(values=this.out)

@@ -1,0 +1,228 @@
+"""The hook for models under `fully_shard`: a reduce-scatter, then a mean between replicas."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from thinwire._kernels.dtypes import FLOATS, Array
+from thinwire._kernels.layout import TILE, row_length, segment_table
+from thinwire.arrays import interop
+from thinwire.codecs.cast import Uncompressed
+from thinwire.codecs.parse import CodecLike
+from thinwire.codecs.recipe import Recipe, Step
+from thinwire.collectives.agreement import FailTogether, agree
+from thinwire.collectives.exchange import Round
+from thinwire.collectives.group import Group
+from thinwire.collectives.mean import MeanPlan
+from thinwire.collectives.scatter import ScatterPlan
+from thinwire.collectives.shards import Placed
+from thinwire.collectives.transport import Alone, Wait
+from thinwire.pytorch.fsdp_units import Shard, ShardedModel, Unit
+from thinwire.pytorch.hook import PLAIN_BELOW, Hook
+
+
+class _Plan(NamedTuple):
+    shards: list[Shard]
+    dtype: torch.dtype
+    scatter: ScatterPlan
+    owned: list[slice]  # this rank's part of each gradient, in the flat buffer
+    mean: MeanPlan  # of those parts, end to end
+
+
+class FSDPHook(Hook):
+    def __init__(
+        self, model: nn.Module, codec: CodecLike | None, scaler: Any, optimizer: Optimizer | None
+    ) -> None:
+        sharded = ShardedModel(model)
+        if not sharded.units:
+            raise ValueError("fully_shard manages none of this model's parameters")
+        self._groups = self._shards, self._replicas = [
+            Group(Alone()) if each is None else Group.torch(each)
+            for each in sharded.units[0].process_groups
+        ]
+        # A failure spreads among the shards, and from them to all replicas.
+        with FailTogether(self._replicas.transport, reveal=True):
+            with FailTogether(self._shards.transport, reveal=True):
+                super().__init__(sharded.parameters, codec, scaler, optimizer)
+                self._check_supported(sharded.units)
+            settings = {
+                "call": "register",
+                "codec": self.codec,
+                "seed": self._recipe.codec.seed,
+                "parameters": self._shapes,
+                "dtypes": [parameter.dtype for parameter in self._parameters],
+                "trainable": [parameter.requires_grad for parameter in self._parameters],
+            }
+            agree(self._shards.transport, settings)
+        agree(self._replicas.transport, settings)
+
+        spread = self._anywhere(np.array([max(group.machines) > 0 for group in self._groups]))
+        self._shards_are_near = bool(spread[1] and not spread[0])
+        self._plans: dict[Unit, _Plan] = {}
+        self._step = Step(self._state)
+        self._reduced: set[Unit] = set()  # in this step
+        self._unshared: dict[Unit, Tensor] = {}  # sums that the replicas have yet to see
+        self._used = np.zeros(len(self._parameters), bool)  # by this rank, and not yet delivered
+        self._delivered = np.zeros_like(self._used)  # in this step
+        self._in_doubt: list[tuple[Shard, Tensor]] = []
+        for unit in sharded.units:
+            unit.replace_reduction(self._reduce)
+        sharded.after_backward(self._end_backward, self._abandon_backward)
+
+    def _check_supported(self, units: Sequence[Unit]) -> None:
+        if self._recipe.momentum:
+            raise ValueError(
+                "Nesterov would keep the whole model's momentum on every rank, and FSDP exchanges "
+                "each micro-batch; leave the momentum in the optimizer, and Nesterov out"
+            )
+        for unit in units:
+            unit.check_not_customised()
+            for shard in unit.shards:
+                name, _ = self._shapes[shard.index]
+                if shard.has_other_parallelism or unit.process_groups != units[0].process_groups:
+                    raise ValueError(
+                        f"{name} has a mesh of its own, as under tensor or expert parallelism; "
+                        "give fully_shard plain parameters and one 1-D or 2-D mesh throughout"
+                    )
+                if shard.is_trainable:
+                    dtype = interop.as_dtype(self._parameters[shard.index].dtype)
+                    interop.check_dtype(dtype, FLOATS, f"the dtype of {name}")
+
+    def _placement(self) -> dict[str, Any]:
+        shards, replicas = self._groups
+        return {
+            "world size": shards.size * replicas.size,
+            "rank": replicas.rank * shards.size + shards.rank,
+            "machines": [list(group.machines) for group in self._groups],
+        }
+
+    def _anywhere(self, flags: Array) -> Array:
+        """Which flags are set on some rank of the mesh."""
+        for group in self._groups:
+            rows = np.frombuffer(group.transport.gather(flags.tobytes()), bool)
+            flags = np.logical_or.reduce(rows.reshape(group.size, -1))
+        return flags
+
+    def _reduce(self, unit: Unit) -> None:
+        shards = [shard for shard in unit.shards if shard.is_trainable]
+        gradients = [shard.take_gradient(unit.zeroes_unused) for shard in shards]
+        used = [gradient is not None for gradient in gradients]
+        if not any(used):
+            return
+        if unit in self._reduced:  # state and seeds serve one exchange of each tensor
+            self._end_backward()
+        if not self._reduced:
+            step = self._next_step()
+            self._step = step._replace(learning_rate=self._for_both_stages(step.learning_rate))
+        self._reduced.add(unit)
+        self._used[[shard.index for shard in shards]] |= used
+
+        plan = self._plans.get(unit)
+        if plan is None or plan.shards != shards:
+            plan = self._plans[unit] = self._plan(shards)
+        # Missing gradients travel as zeros, so ranks may use different parameters.
+        sizes = [shard.total for shard in shards]
+        flat = torch.empty(sum(sizes), dtype=plan.dtype, device=unit.device)
+        for part in flat.split(sizes):
+            gradient = gradients.pop(0)  # which frees it once it is copied
+            part.zero_() if gradient is None else part.view_as(gradient).copy_(gradient)
+        # The extra round ends a run as later ones start, so whole gradients do not pile up.
+        rounds = plan.scatter.rounds + plan.mean.rounds * unit.reaches_replicas + 1
+        self._pipeline.add(self._average(unit, plan, flat), rounds)
+
+    def _for_both_stages(self, setting: Array | float) -> Array:
+        """Between replicas, tensors go by a second set of numbers, to have state of their own."""
+        return np.tile(np.broadcast_to(setting, len(self._parameters)), 2)
+
+    def _plan(self, shards: list[Shard]) -> _Plan:
+        rank, size = self._shards.rank, self._shards.size
+        rows: list[list[tuple[int, int, int, int, int, int]]] = [[] for _ in range(size)]
+        owned, placed, start, own_start = [], [], 0, 0
+        for shard in shards:
+            stride, row = math.prod(shard.largest_shape), row_length(shard.largest_shape)
+            for owner, position in enumerate(range(0, shard.total, stride or 1)):
+                count = min(stride, shard.total - position)
+                rows[owner].append(
+                    (start + position, count, shard.index, position, shard.total, row)
+                )
+            first, count = start + rank * stride, math.prod(shard.shape)
+            owned.append(slice(first, first + count))
+            placed.append(Placed(len(self._parameters) + shard.index, own_start, shard.shape))
+            start, own_start = start + shard.total, own_start + count
+        sizes = np.zeros(2 * len(self._parameters), np.int64)
+        sizes[[each.tensor for each in placed]] = [math.prod(each.shape) for each in placed]
+
+        dtype = interop.as_dtype(shards[0].reduce_dtype)
+        scatter = ScatterPlan(
+            self._shards.transport,
+            self._shards.machines,
+            Recipe(Uncompressed()) if self._shards_are_near else self._recipe,
+            dtype,
+            [segment_table(each) for each in rows],
+            max(PLAIN_BELOW, size * TILE // 2),  # a shard is padded to whole tiles
+        )
+        transport, machines = self._replicas.transport, self._replicas.machines
+        mean = MeanPlan(
+            transport, machines, self._recipe, dtype, placed, sizes.tolist(), PLAIN_BELOW
+        )
+        return _Plan(shards, shards[0].reduce_dtype, scatter, owned, mean)
+
+    def _average(self, unit: Unit, plan: _Plan, flat: Tensor) -> Iterator[Wait]:
+        shards, replicas = self._shards.size, self._replicas.size
+        reaches_replicas, values = unit.reaches_replicas, interop.as_numpy(flat)
+        # Each replica draws its own errors, so that they average out.
+        seed = (self._seed + (self._replicas.rank << 56)) % 2**64
+        yield from plan.scatter.run(Round(values, values, seed, self._step))
+        if not self._shards_are_near:
+            self._bytes_sent += plan.scatter.bytes_sent
+            self._bytes_plain += values.nbytes * (shards - 1) // shards
+        own = torch.cat([interop.as_tensor(values[span]) for span in plan.owned])
+        del flat, values
+        if unit in self._unshared:
+            own += self._unshared.pop(unit)
+        if replicas > 1:
+            if not reaches_replicas:
+                self._unshared[unit] = own
+                return
+            values = interop.as_numpy(own)
+            yield from plan.mean.run(Round(values, values, self._seed, self._step))
+            self._bytes_sent += plan.mean.bytes_sent
+            self._bytes_plain += 2 * values.nbytes * (replicas - 1) // replicas
+        if unit.divide_factor is not None:
+            own *= shards * replicas / unit.divide_factor
+        self._deliver(plan, own)
+
+    def _deliver(self, plan: _Plan, own: Tensor) -> None:
+        parts = own.split([span.stop - span.start for span in plan.owned])
+        for shard, part in zip(plan.shards, parts, strict=True):
+            if self._used[shard.index]:
+                shard.add_gradient(part)
+            else:
+                self._in_doubt.append((shard, part))
+            self._delivered[shard.index], self._used[shard.index] = self._used[shard.index], False
+
+    def _end_backward(self) -> None:
+        """A rank sees only its shards, so ask the others what was finite and what was used."""
+        if not self._reduced:
+            return
+        self._pipeline.finish()
+        flags = self._anywhere(np.append(self._delivered, not self._state.is_finite))
+        self._state.note(not flags[-1])
+        self._finish_step()
+        in_doubt, self._in_doubt, self._reduced = self._in_doubt, [], set()
+        self._delivered[:] = False
+        for shard, part in in_doubt:
+            if flags[shard.index]:
+                shard.add_gradient(part)
+
+    def _abandon_backward(self) -> None:
+        if self._reduced:
+            self._state.note(False)
+        self._end_backward()
+        self._unshared.clear()
+        self._used[:] = False
