@@ -49,6 +49,7 @@ def test_skewed_ids_overload_no_rank(ranks):
     ids = np.random.default_rng(0).zipf(1.2, (ranks, 20_000, 1)) % 100_000 * ranks
     values = np.ones((20_000, 16), np.float32)
     sent = bytes_sent(lambda group: group.sparse_mean(ids[group.rank], values), ranks).totals
-    own, everyones = len(np.unique(ids[0])), len(np.unique(ids))
-    rows = own if ranks == 2 else (own + everyones) * (ranks - 1) / ranks
+    _, holders = np.unique(np.concatenate(list(map(np.unique, ids))), return_counts=True)
+    # Each row travels to its owner, and on to the other ranks but a sole holder.
+    rows = (holders + ranks - (holders == 1)).sum() * (ranks - 1) / ranks**2
     assert max(sent) < 1.08 * rows * (4 + values[0].nbytes)

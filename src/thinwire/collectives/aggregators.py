@@ -31,9 +31,17 @@ _COMPLEXES = (np.dtype(np.complex64), np.dtype(np.complex128))
 _NUMBERS = frozenset((int, float, bool, np.int64, np.float64))
 _FOLDED_AT_ONCE = 1 << 15  # elements; the wide accumulator stays in the cache
 
-# A number travels as (is it a float, its float value, its integer value).
-_NUMBER = struct.Struct("<?dq")
-_NUMBER_FRAME = struct.Struct(f"<{DIGEST_BYTES}x?dq{FRAME_DATA_BYTES - _NUMBER.size}x")
+
+def _formats(fields: str) -> tuple[struct.Struct, struct.Struct]:
+    """The format of some data, and of a frame that carries it."""
+    data = struct.Struct(f"<{fields}")
+    return data, struct.Struct(f"<{DIGEST_BYTES}x{fields}{FRAME_DATA_BYTES - data.size}x")
+
+
+# Plain numbers bypass NumPy, whose calls would take longer than a round in shared memory.
+_NUMBER, _NUMBER_FRAME = _formats("?dq")  # is it a float; as a float; as an integer
+_PAIR, _PAIR_FRAME = _formats("dd")
+_RATIO_TERMS = Terms({"call": "ratio", "dtype": FLOAT64, "shape": ()})
 
 
 class _Plan(NamedTuple):
@@ -81,19 +89,29 @@ def ratio(transport: Transport, dividend: Any, divisor: Any) -> Any:
     """The sum of the dividends over the sum of the divisors, or NaN unless that is positive."""
     with FailTogether(transport):
         if type(dividend) in _NUMBERS and type(divisor) in _NUMBERS:
-            pair = np.array((dividend, divisor), FLOAT64)
+            pair: Any = float(dividend), float(divisor)
         else:
             operands = as_numpy(dividend), as_numpy(divisor)
             for operand, name in zip(operands, ("dividend", "divisor"), strict=True):
                 check_dtype(operand.dtype, _REALS, f"the dtype of {name}")
             pair = np.array(np.broadcast_arrays(*operands), FLOAT64)
-    sums = _aggregate_array(transport, _plan("ratio", FLOAT64, pair.shape), pair)
+    if type(pair) is tuple:
+        return _ratio_of_numbers(transport, *pair)
     original = dividend if is_tensor(dividend) else divisor
-    if sums.ndim == 1 and not is_tensor(original):
-        above, below = sums.tolist()
-        return above / below if below > 0 else math.nan
+    if pair.ndim == 1:
+        quotient = _ratio_of_numbers(transport, *pair)
+        return like(np.array(quotient), original) if is_tensor(original) else quotient
+    sums = _aggregate_array(transport, _plan("ratio", FLOAT64, pair.shape), pair)
     with np.errstate(all="ignore"):
         return like(np.where(sums[1] > 0, sums[0] / sums[1], np.nan), original)
+
+
+def _ratio_of_numbers(transport: Transport, dividend: float, divisor: float) -> float:
+    frames = _RATIO_TERMS.agree(transport, _PAIR.pack(dividend, divisor))
+    above = below = 0.0
+    for dividend, divisor in _PAIR_FRAME.iter_unpack(frames):
+        above, below = above + dividend, below + divisor
+    return above / below if below > 0 else math.nan
 
 
 def _aggregate_number(transport: Transport, call: str, x: Any) -> float:

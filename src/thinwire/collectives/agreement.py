@@ -19,10 +19,11 @@ from thinwire._kernels.dtypes import Array
 from thinwire.collectives.transport import Transport
 from thinwire.errors import PeerError
 
-DIGEST_BYTES = 16
+DIGEST_BYTES = 8
 FRAME_DATA_BYTES = 256
 FRAME_BYTES = DIGEST_BYTES + FRAME_DATA_BYTES
 
+_FIRST_WORDS = slice(None, None, FRAME_BYTES // DIGEST_BYTES)
 _FAILED = bytes(FRAME_BYTES)
 _LONGEST_VALUE_SHOWN = 80
 _MOST_SHOWN = 8
@@ -33,12 +34,13 @@ class Terms:
 
     def __init__(self, settings: Mapping[str, object]) -> None:
         self._report = json.dumps({"settings": dict(settings)}, sort_keys=True, default=_plain)
-        self._digest = xxhash.xxh3_128_digest(self._report.encode())
+        self._digest = xxhash.xxh3_64_digest(self._report.encode())
 
     def agree(self, transport: Transport, data: bytes = b"") -> bytearray:
         """Swap frames that carry `data` after the digest; return them all, in rank order."""
         frames = transport.gather((self._digest + data).ljust(FRAME_BYTES, b"\0"))
-        if frames.count(self._digest) < transport.size:
+        digests = memoryview(frames).cast("Q")[_FIRST_WORDS].tobytes()
+        if digests != self._digest * transport.size:
             raise _known_to_all(PeerError(_explain(_swap(transport, self._report))), transport)
         return frames
 

@@ -51,7 +51,7 @@ def apply_on(transport: Transport, holder: int, fn: Callable[[], Any], reveal: b
     frames, start = _terms(holder).agree(transport), holder * FRAME_BYTES + DIGEST_BYTES
     arrays_end, size = _LENGTHS.unpack_from(frames, start)
     if size <= _IN_FRAME:
-        message = np.frombuffer(frames, np.uint8, size, start + _LENGTHS.size)
+        message = np.frombuffer(frames, np.uint8, size, start + _LENGTHS.size).copy()  # aligns it
     else:
         broadcast(transport, message := np.empty(size, np.uint8), holder)
     try:

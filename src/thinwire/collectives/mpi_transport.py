@@ -180,7 +180,7 @@ class MpiTransport(Transport):
     def gather(self, message: bytes) -> bytearray:
         channel = self._usable_channel()
         joined = bytearray(len(message) * self.size)
-        request = channel.comm.Iallgather((message, MPI.BYTE), (joined, MPI.BYTE))
+        request = channel.comm.Iallgather(message, joined)
         self._wait([request], request.Test, self._gather_needs)
         channel.gathered += 1
         return joined
