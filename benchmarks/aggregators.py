@@ -1,4 +1,4 @@
-"""Small aggregator calls beside each transport's bare all-reduce, and the sparse mean."""
+"""Small aggregator calls beside each transport's bare all-reduce."""
 
 import json
 import statistics
@@ -12,8 +12,6 @@ import numpy as np
 
 import thinwire as tw
 from benchmarks.timing import print_table, verdict
-
-TABLE_ROWS, WIDTH = 10_000_000, 64
 
 
 def time_small_calls(group, x, bare, repeats, rounds=15):
@@ -71,7 +69,7 @@ def on_threads(ranks):
 
 
 def small_call_rows():
-    from benchmarks.links import on_links
+    from benchmarks.links import on_links  # loads torch, which the MPI ranks do without
 
     over_tcp = "-genv", "MPIR_CVAR_NOLOCAL", "1", "-genv", "FI_PROVIDER", "tcp"
     over_tcp += "-genv", "FI_TCP_IFACE", "lo", "-genv", "MPIR_CVAR_CH4_NETMOD", "ofi"
@@ -89,54 +87,9 @@ def small_call_rows():
         yield name, ranks, *times, slowest, verdict(slowest, at_most=2)
 
 
-def time_sparse_mean(lookups, exponents):
-    """On each rank, per skew: rows touched, then seconds and bytes for gloo and for thinwire."""
-    import torch
-    import torch.distributed as dist
-
-    from benchmarks.links import busiest_link_bytes, median_times
-
-    group = tw.Group.torch()
-    rng = np.random.default_rng(group.rank)
-    values = torch.from_numpy(rng.standard_normal((lookups, WIDTH), np.float32))
-    for exponent in exponents:
-        ids = torch.from_numpy(tw.mix_hash(rng.zipf(exponent, lookups), TABLE_ROWS))
-
-        def with_gloo(ids=ids):
-            shape = TABLE_ROWS, WIDTH
-            gradient = torch.sparse_coo_tensor(ids[None], values, shape, check_invariants=False)
-            dist.all_reduce(gradient.div(group.size))  # as DDP does
-
-        calls = {"gloo": with_gloo, "ours": lambda ids=ids: group.sparse_mean(ids[:, None], values)}
-        seconds = median_times(calls, rounds=5).values()
-        yield exponent, len(ids.unique()), list(seconds), [*map(busiest_link_bytes, calls.values())]
-
-
-def sparse_rows(lookups=1 << 16):
-    from benchmarks.links import on_links
-
-    target = "benchmarks.aggregators:time_sparse_mean"
-    for ranks in 2, 4:
-        for exponent, rows, seconds, sent in on_links(target, lookups, (1.1, 1.3), machines=ranks):
-            megabytes, milliseconds = (n / 1e6 for n in sent), (each * 1e3 for each in seconds)
-            gain = seconds[0] / seconds[1]
-            yield ranks, exponent, rows, *megabytes, *milliseconds, gain, verdict(gain, at_least=2)
-
-
-def print_small_calls():
+def main():
     header = ["Transport", "Ranks", "Bare", "sum", "max", "ratio", "Slowest / bare", "Target"]
     print_table("Microseconds per small call", header, small_call_rows())
-
-
-def print_sparse_mean():
-    header = ["Ranks", "Zipf exponent", "Rows per rank", "gloo MB", "thinwire MB", "gloo ms"]
-    header += ["thinwire ms", "gloo / thinwire", "Target"]
-    print_table("Sparse mean at 1 Gbit/s", header, sparse_rows())
-
-
-def main():
-    print_small_calls()
-    print_sparse_mean()
 
 
 if __name__ == "__main__":

@@ -193,6 +193,8 @@ def disagreements_are_named_on_every_rank(group):
         (lambda: group.sum(np.ones(99_999 if odd else 2)), rf"shape: \[2\] .* \[99999\] {last}"),
         (lambda: group.sum(np.ones((2, 3) if odd else (3, 2))), rf"shape: .* \[2, 3\] {last}"),
         (lambda: group.max(np.ones(2, "i4" if odd else "f4")), f"dtype: float32 .* int32 {last}"),
+        (lambda: group.mean(np.ones(9), tw.Rotated(4 - odd)), f"codec: .*4.* on .*3.* {last}"),
+        (lambda: (group.mean if odd else group.sum)(np.ones(9)), f"call: sum .* mean {last}"),
         (lambda: group.with_split("column" if odd else "row"), f"split: row .* column {last}"),
         (lambda: group.with_split("vertical", int(odd)), f"label_rank: 0 .* 1 {last}"),
         (lambda: group.sparse_mean(ids, np.ones((1, 3 + odd))), rf"value: \[3\] .* \[4\] {last}"),
@@ -217,6 +219,19 @@ def one_ranks_bad_argument_fails_all(group):
             kind, message = tw.PeerError, f"^rank 0 raised {kind.__name__}$"
         with pytest.raises(kind, match=message):
             call()
+
+
+@case
+def mean_with_and_without_a_codec(group):
+    for shape in (0,), (3,), (70, 301):
+        arrays = everyones(group, shape, np.float32)
+        mean = group.mean(arrays[group.rank])
+        np.testing.assert_allclose(mean, arrays.mean(0), 1e-6, strict=True)
+        same_bits_everywhere(group, mean)
+    mean = group.mean(arrays[group.rank], tw.Rotated(bits=4))
+    # One pass through 4 bits errs by a tenth, and the mean takes two.
+    assert np.linalg.norm(mean - arrays.mean(0)) < 0.15 * np.linalg.norm(arrays.mean(0))
+    same_bits_everywhere(group, mean)
 
 
 def check_sparse_mean(group, entries):

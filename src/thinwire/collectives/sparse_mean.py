@@ -111,7 +111,7 @@ def _finish(sums: Array, size: int, dtype: DType) -> Array:
 
 def _first_of_each(order: Order) -> tuple[Array, Array]:
     """For each distinct row, where it first stands in the input, and how often."""
-    repeats = np.bincount(order.groups())
+    repeats = np.bincount(order.run_numbers())
     return order.positions()[np.cumsum(repeats) - repeats], repeats
 
 

@@ -1,0 +1,28 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def output_of(capsys):
+    def run(name):
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_all_parties_learn_the_vertical_metric(output_of):
+    first, second, third = re.findall(r"accuracy (\S+)", output_of("vertical_metric.py"))
+    assert first == second == third
+    assert float(first) > 0.89  # the noise in the labels allows 0.91
+
+
+def test_federated_averaging_converges_on_a_tenth_of_the_bytes(output_of):
+    sent, plain, error = map(float, re.findall(r"\d[\d.]*", output_of("federated_averaging.py")))
+    assert sent < plain / 10
+    assert error < 0.02
