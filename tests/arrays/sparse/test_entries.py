@@ -78,6 +78,7 @@ DISTRIBUTIONS = {
     "hashed, nested ties": lambda rng, n: rng.choice(rng.integers(LOW, HIGH, 15), (n, 3)),
     "skewed": lambda rng, n: rng.zipf(1.2, (n, 3)) % 2**20,
     "clustered at every scale": lambda rng, n: (1 << rng.integers(0, 63, (n, 3))) * (0, 0, 1) + 1,
+    "mostly the largest key": lambda rng, n: rng.choice([LOW, *[HIGH] * 9], (n, 3)) * (0, 1, 0),
     "high outlier": lambda rng, n: with_outlier(rng, n, 2**45),
     "low outlier": lambda rng, n: with_outlier(rng, n, LOW),
     "all equal": lambda rng, n: np.full((n, 3), -7),

@@ -1,7 +1,7 @@
 """Kernels of a stable radix sort on unsigned keys, each with a payload that moves with it.
 
-One pass over main memory deals the pairs into buckets by their leading digit. Each bucket is then
-sorted within the cache.
+One pass over main memory deals the pairs into buckets by their leading digit, or by their quantile
+if the keys are skewed. Each bucket is then sorted within the cache.
 """
 
 import functools
@@ -11,14 +11,17 @@ import numpy as np
 
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.scalars import bit_length, prefetch
-from thinwire._kernels.cpu.trace import stack_array
+from thinwire._kernels.cpu.simd import Vector
+from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import Array, DType
 
 MAX_DIGIT_BITS = 11  # more counters than this fall out of the first-level cache
+QUANTILE_BITS = 9
 
 # Sorting on this many bits more than it takes to count the keys leaves under 1% of them tied.
 _SPARE_BITS = 6
 _LONGEST_INSERTION_SORT = 24
+_SEARCHES_AT_ONCE = 6  # side by side, they hide each other's waits
 _MAX_DEPTH = 64 // _SPARE_BITS + 2
 
 _int, _u = numba.int64, np.uint64
@@ -29,6 +32,40 @@ _levels = stack_array(np.int64, _MAX_DEPTH)
 @inline
 def _slice_of(keys: Array, part: int, parts: int) -> tuple[np.uint64, np.uint64]:
     return _u(len(keys) * part // parts), _u(len(keys) * (part + 1) // parts)
+
+
+def _searcher(count: int) -> Kernel:
+    @traced
+    def search(keys: Memory, tree: Memory, quantiles: Memory, at: Vector) -> None:
+        sought = [keys.load(at + each) for each in range(count)]
+        nodes = [at.full(1)] * count
+        for _ in range(QUANTILE_BITS):
+            for each, node in enumerate(nodes):
+                nodes[each] = node + node + (tree.load(node) <= sought[each])
+        for each, node in enumerate(nodes):
+            quantiles.store(at + each, (node - (1 << QUANTILE_BITS)).astype(np.uint16))
+
+    return search
+
+
+@functools.cache
+def quantile_finder(key: DType) -> Kernel:
+    """A kernel that counts the splitters that each key has reached.
+
+    They form a binary search tree, stored level by level from index 1.
+    """
+
+    search_many, search_one = _searcher(_SEARCHES_AT_ONCE), _searcher(1)
+
+    @kernel(reads(key), reads(key), writes(np.uint16), _int, _int)
+    def find_quantiles(keys: Array, tree: Array, quantiles: Array, first: int, last: int) -> None:
+        rest = last - (last - first) % _SEARCHES_AT_ONCE
+        for index in range(first, rest, _SEARCHES_AT_ONCE):
+            search_many(keys, tree, quantiles, index)
+        for index in range(rest, last):
+            search_one(keys, tree, quantiles, index)
+
+    return find_quantiles
 
 
 @functools.cache
@@ -46,15 +83,16 @@ def bucket_counter(key: DType) -> Kernel:
 
 
 @functools.cache
-def dealer(key: DType, payload: DType) -> Kernel:
-    """A kernel that moves each part's pairs to where that part's row of cursors points."""
+def dealer(key: DType, payload: DType, label: DType) -> Kernel:
+    """A kernel that moves each part's pairs to that part's cursor for the label's leading digit."""
     key_size, payload_size = key.itemsize, payload.itemsize
     pairs, outputs = (reads(key), reads(payload, 1, "A")), (writes(key), writes(payload))
 
-    @kernel(*pairs, numba.uint64, writes(np.int64, 2), *outputs, _int, _int)
+    @kernel(*pairs, reads(label), numba.uint64, writes(np.int64, 2), *outputs, _int, _int)
     def deal(
         keys: Array,
         payloads: Array,
+        labels: Array,
         shift: np.uint64,
         cursors: Array,
         out_keys: Array,
@@ -65,10 +103,10 @@ def dealer(key: DType, payload: DType) -> Kernel:
         for part in range(first, last):
             start, stop = _slice_of(keys, part, len(cursors))
             for index in range(start, stop):
-                key = keys[index]
-                at = cursors[part, key >> shift]
-                cursors[part, key >> shift] = at + 1
-                out_keys[_u(at)], out_payloads[_u(at)] = key, payloads[index]
+                digit = labels[index] >> shift
+                at = cursors[part, digit]
+                cursors[part, digit] = at + 1
+                out_keys[_u(at)], out_payloads[_u(at)] = keys[index], payloads[index]
                 # The processor cannot follow this many streams by itself.
                 prefetch(out_keys, at * key_size + 32)
                 prefetch(out_payloads, at * payload_size + 32)

@@ -8,8 +8,10 @@ from thinwire._kernels.dtypes import Array
 # Sorting a key, or reading a scattered row, takes about as long as streaming this many bytes.
 BYTES_PER_KEY = 64
 
-_BUCKET_BITS = 12  # a bucket of about this many pairs is sorted within the cache
-_LARGEST_SINGLE_BUCKET = 1 << 15
+_BUCKET_BITS = 13  # aim at up to 2**13 pairs per bucket, which the second-level cache holds
+_LARGEST_CACHED_BUCKET = 1 << 15
+_MOST_IN_ONE_BUCKET = 1 / 8  # past this share, buckets are quantiles instead of leading digits
+_SAMPLE_SIZE = 4 << radix.QUANTILE_BITS
 
 
 def sort_pairs(keys: Array, key_bits: int, payloads: Array) -> tuple[Array, Array]:
@@ -17,7 +19,7 @@ def sort_pairs(keys: Array, key_bits: int, payloads: Array) -> tuple[Array, Arra
     size = len(keys)
     sort_buckets = radix.bucket_sorter(keys.dtype, payloads.dtype)
     other_keys, moved = np.empty(size, keys.dtype), np.empty(size, payloads.dtype)
-    if size <= _LARGEST_SINGLE_BUCKET:
+    if size <= _LARGEST_CACHED_BUCKET:
         payloads = payloads.copy()
         sort_buckets(keys, payloads, other_keys, moved, np.array((0, size), np.int64))
         return keys, payloads
@@ -34,14 +36,36 @@ def sort_pairs(keys: Array, key_bits: int, payloads: Array) -> tuple[Array, Arra
 
 
 def _deal(keys: Array, key_bits: int, payloads: Array, *outputs: Array) -> Array:
-    """Deal the pairs into buckets by their leading digit, and return the edges of the buckets."""
-    digit_bits = min(len(keys).bit_length() - _BUCKET_BITS, radix.MAX_DIGIT_BITS, key_bits)
-    shift, work = key_bits - digit_bits, len(keys) * BYTES_PER_KEY
+    """Deal the pairs into buckets of ascending keys, and return the edges of the buckets."""
+    labels, shift, bits = _label(keys, key_bits)
+    work = len(keys) * BYTES_PER_KEY
     parts = min(pool.thread_count(), work // pool.MIN_BYTES_PER_THREAD)
-    counts = np.zeros((parts, 1 << digit_bits), np.int64)
-    pool.run(radix.bucket_counter(keys.dtype), parts, 2 * keys.nbytes, keys, shift, counts)
+    counts = np.zeros((parts, 1 << bits), np.int64)
+    pool.run(radix.bucket_counter(labels.dtype), parts, 8 * len(keys), labels, shift, counts)
     edges = np.concatenate(([0], counts.sum(axis=0).cumsum()))
     cursors = edges[:-1] + counts.cumsum(axis=0) - counts
-    deal = radix.dealer(keys.dtype, payloads.dtype)
-    pool.run(deal, parts, work, keys, payloads, shift, cursors, *outputs)
+    deal = radix.dealer(keys.dtype, payloads.dtype, labels.dtype)
+    pool.run(deal, parts, work, keys, payloads, labels, shift, cursors, *outputs)
     return edges
+
+
+def _label(keys: Array, key_bits: int) -> tuple[Array, int, int]:
+    """A label per key, the shift that turns it into a bucket, and the bits that then remain."""
+    bits = min(len(keys).bit_length() - _BUCKET_BITS, radix.MAX_DIGIT_BITS, key_bits)
+    shift = key_bits - bits
+    sample = np.sort(keys[np.arange(_SAMPLE_SIZE) * len(keys) // _SAMPLE_SIZE])
+    fullest = np.bincount((sample >> shift).astype(np.intp)).max() / _SAMPLE_SIZE
+    if shift and fullest > max(_MOST_IN_ONE_BUCKET, _LARGEST_CACHED_BUCKET / len(keys)):
+        return _quantiles(keys, sample), 0, radix.QUANTILE_BITS
+    return keys, shift, bits
+
+
+def _quantiles(keys: Array, sample: Array) -> Array:
+    """Number the keys so that each number has about as many, or else only equal keys."""
+    splitters = sample[:: len(sample) >> radix.QUANTILE_BITS].copy()
+    splitters[1:] += splitters[1:] == splitters[:-1]  # a frequent key gets a bucket to itself
+    splitters.sort()
+    levels = (splitters[1 << up :: 2 << up] for up in reversed(range(radix.QUANTILE_BITS)))
+    tree, out = np.concatenate((splitters[:1], *levels)), np.empty(len(keys), np.uint16)
+    pool.run(radix.quantile_finder(keys.dtype), len(keys), 4 * keys.nbytes, keys, tree, out)
+    return out
