@@ -12,12 +12,11 @@ import numpy as np
 from thinwire._kernels.cpu.bits import count_ones
 from thinwire._kernels.cpu.jit import Kernel, inline
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.sparse_values import CACHE_LINE
+from thinwire._kernels.cpu.tiles import prefetch_ahead
 from thinwire._kernels.cpu.trace import Memory, traced
 from thinwire._kernels.dtypes import FLOATS, Array, DType
 
 WORD = 64  # values per mask
-_AHEAD = 4096  # bytes
 
 
 class Keys(NamedTuple):
@@ -39,6 +38,11 @@ def equal(keys: Vector, threshold: Vector) -> Vector:
     return (keys == threshold).view(np.int64)
 
 
+@traced
+def _look_ahead(values: Memory, at: Vector) -> None:
+    prefetch_ahead(values, at, WORD)
+
+
 @functools.cache
 def keys_of(dtype: DType) -> Keys:
     signed = np.dtype(f"i{dtype.itemsize}")
@@ -54,17 +58,12 @@ def keys_of(dtype: DType) -> Keys:
         return to_keys(values.load(at, WORD, signed))
 
     @traced
-    def look_ahead(values: Memory, at: Vector) -> None:
-        for line in range(0, WORD * signed.itemsize, CACHE_LINE):
-            values.prefetch(at + (_AHEAD + line) // signed.itemsize)
-
-    @traced
     def load_part(values: Memory, at: Vector, count: Vector) -> Vector:
         return to_keys(values.load(at, WORD, signed, count))
 
     @inline
     def load(values: Array, at: int) -> Any:
-        look_ahead(values, at)
+        _look_ahead(values, at)
         if at + WORD <= len(values):
             return load_whole(values, at)
         return load_part(values, at, len(values) - at)

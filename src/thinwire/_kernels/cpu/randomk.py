@@ -15,8 +15,8 @@ from thinwire._kernels.cpu.division import multiply_high
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.sparse_values import CACHE_LINE, SHARE, gatherer, task_offsets, task_span
-from thinwire._kernels.cpu.tiles import random_counter
+from thinwire._kernels.cpu.sparse_values import SHARE, gatherer, task_offsets, task_span
+from thinwire._kernels.cpu.tiles import CACHE_LINE, random_counter
 from thinwire._kernels.cpu.trace import Memory, traced
 from thinwire._kernels.dtypes import FLOAT64, Array, DType, storage
 from thinwire._kernels.layout import SEGMENT, Layout
@@ -104,20 +104,24 @@ def _encoder(dtype: DType, stored: DType) -> Kernel:
         first: int,
         last: int,
     ) -> None:
-        # Each task's values are asked for a turn before they are gathered, to keep memory busy.
+        # Sparse values are asked for a turn early, in two halves, so that memory is never idle.
         offsets, coming, run, coming_run = task_offsets(), task_offsets(), (0, 0), (0, 0)
         for task in range(first - 1, last):
+            start = misses = 0
             if task + 1 < last:
                 segment, share = segments[task_segments[task + 1]], shares[task_segments[task + 1]]
                 begin, end = task_span(segment, task + 1)
                 coming_run = locate(payload, segment, share, seed, begin, end, None, coming)
                 if coming_run[1] * CACHE_LINE < (end - begin) * values.itemsize:
-                    for i in range(coming_run[1]):
-                        _prefetch(values, segment.start + begin + coming[i])
+                    start, misses = segment.start + begin, coming_run[1]
+            for i in range(misses // 2):
+                _prefetch(values, start + coming[i])
             if task >= first:
                 segment, share = segments[task_segments[task]], shares[task_segments[task]]
                 source = values[segment.start + task_span(segment, task)[0] :]
                 gather(source, offsets, run[0], run[1], payload[segment.offset :], share)
+            for i in range(misses // 2, misses):
+                _prefetch(values, start + coming[i])
             offsets, coming, run = coming, offsets, coming_run
 
     return encode_tasks

@@ -11,7 +11,7 @@ from thinwire._kernels.cpu import pool
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.sparse_values import SHARE, task_offsets, task_span, wrapped
-from thinwire._kernels.cpu.tiles import LANES, rounded, saturated
+from thinwire._kernels.cpu.tiles import LANES, prefetch_ahead, rounded, saturated
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import FLOATS, Array, DType, storage, working
 from thinwire._kernels.layout import SEGMENT, SOURCE, TASK, Layout
@@ -22,7 +22,7 @@ _UNROLLED = 4
 class SparseCode(NamedTuple):
     """How one codec, with its settings and for one dtype, is decoded."""
 
-    locate: Kernel  # as in elias_fano.py
+    locate: Kernel  # lists a task's positions; see elias_fano.locate
     stored: DType
     scales: bool  # values are multiplied by count / kept
 
@@ -89,6 +89,7 @@ def _decoder(dtype: DType, code: SparseCode, averages: bool, subtracts: bool) ->
     def put_mean(
         out: Memory, at: Vector, count: Vector, sums: Memory, divisor: Vector, scale: Vector
     ) -> Vector:
+        prefetch_ahead(out, at, LANES)
         mean = sums.load(at, LANES) / divisor
         values = rounded(_scaled(mean, scale, dtype) if scales else mean, dtype)
         if subtracts:

@@ -15,8 +15,6 @@ from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import Array, DType
 from thinwire._kernels.layout import TASK
 
-CACHE_LINE = 64
-
 # What one segment sends.
 SHARE = np.dtype(
     [

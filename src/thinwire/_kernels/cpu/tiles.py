@@ -19,6 +19,7 @@ from thinwire._kernels.dtypes import FLOATS, Array, DType, unsigned, working
 from thinwire._kernels.layout import TILE
 
 LANES = 16
+CACHE_LINE = 64
 _PREFETCH_BYTES = 4096
 Tile: TypeAlias = Sequence[Vector]
 
@@ -40,10 +41,10 @@ def load_tile(memory: Memory, dtype: DType) -> Tile:
     return [memory.load(start, LANES, dtype).astype(working(dtype)) for start in starts]
 
 
-def prefetch_ahead(memory: Memory) -> None:
+def prefetch_ahead(memory: Memory, at: Vector | int = 0, count: int = TILE) -> None:
     """Processors stop fetching ahead at each page's end, and while a tile is being computed."""
-    for byte in range(0, TILE * memory.dtype.itemsize, 64):
-        memory.prefetch((_PREFETCH_BYTES + byte) // memory.dtype.itemsize)
+    for byte in range(0, count * memory.dtype.itemsize, CACHE_LINE):
+        memory.prefetch(at + (_PREFETCH_BYTES + byte) // memory.dtype.itemsize)
 
 
 def store_tile(memory: Memory, tile: Tile) -> None:
