@@ -11,6 +11,7 @@ from thinwire._kernels.cpu import pool
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.sparse_values import SHARE, task_offsets, task_span, wrapped
+from thinwire._kernels.cpu.tile_decoder import total_weight
 from thinwire._kernels.cpu.tiles import LANES, prefetch_ahead, rounded, saturated
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import FLOATS, Array, DType, storage, working
@@ -113,11 +114,7 @@ def _decoder(dtype: DType, code: SparseCode, averages: bool, subtracts: bool) ->
         last: int,
     ) -> bool:
         offsets, ready, sums = task_offsets(), task_values(), task_sums()
-        weight, safe, finite = 0.0, 1.0, True
-        for source in sources:
-            weight += source.weight
-        while weight * safe > 1:
-            safe /= 2
+        (weight, safe), finite = total_weight(sources), True
         for task in range(first, last):
             segment, share = segments[task_segments[task]], shares[task_segments[task]]
             begin, end = task_span(segment, task)

@@ -7,7 +7,7 @@ import numpy as np
 from numba import int64
 
 from thinwire._kernels.cpu import pool, row_masks
-from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
+from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.tiles import (
     Tile,
@@ -29,6 +29,17 @@ from thinwire._kernels.layout import SEGMENT, SOURCE, TASK, TILE, Layout
 
 def _is_finite(tile: Tile) -> Vector:
     return largest_magnitude(tile) < math.inf
+
+
+@inline
+def total_weight(sources: Array) -> tuple[float, float]:
+    """The sum of the weights, and a power of two that brings it down to 1 or less."""
+    weight, safe = 0.0, 1.0
+    for source in sources:
+        weight += source.weight
+    while weight * safe > 1:
+        safe /= 2
+    return weight, safe
 
 
 @functools.cache
@@ -80,11 +91,7 @@ def _decoder(dtype: DType, code: TileCode, averages: bool, subtracts: bool) -> K
     ) -> bool:
         sums, scratch = work_tile(), work_tile()
         spare_input, spare_output = short_input(), short_output()
-        weight, safe, finite = 0.0, 1.0, True
-        for source in sources:
-            weight += source.weight
-        while weight * safe > 1:
-            safe /= 2
+        (weight, safe), finite = total_weight(sources), True
         for task in range(first, last):
             segment = segments[task_segments[task]]
             mask_at, phase = row_masks.locate(segment)
