@@ -1,0 +1,31 @@
+"""Hugging Face's Accelerate."""
+
+import itertools
+import weakref
+from collections.abc import Iterator
+
+from accelerate import Accelerator
+from torch import nn
+
+from thinwire.codecs.parse import CodecLike
+from thinwire.integrations.common import load_from, register_with, save_to
+from thinwire.pytorch.hook import Hook
+
+_registered: weakref.WeakKeyDictionary[Accelerator, Iterator[int]] = weakref.WeakKeyDictionary()
+
+
+def register(accelerator: Accelerator, model: nn.Module, codec: CodecLike | None = None) -> Hook:
+    """Compress the gradients of `model`, as `accelerator.prepare` returned it.
+
+    Call it once the optimizer is prepared too, and before `load_state`. From then on `save_state`
+    and `load_state` include the hook.
+    """
+    if not isinstance(accelerator, Accelerator):
+        raise TypeError(f"expected an Accelerator first, not {type(accelerator).__name__}")
+    if not getattr(model, "_is_accelerate_prepared", False):
+        raise ValueError("pass the model that accelerator.prepare() returned")
+    hook = register_with(model, codec, accelerator.scaler, accelerator._optimizers)
+    name = f"thinwire_{next(_registered.setdefault(accelerator, itertools.count()))}"
+    accelerator.register_save_state_pre_hook(lambda _, __, folder: save_to(hook, folder, name))
+    accelerator.register_load_state_pre_hook(lambda _, folder: load_from(hook, folder, name))
+    return hook

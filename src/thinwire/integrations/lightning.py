@@ -1,0 +1,12 @@
+"""Lightning, for scripts that import `lightning`."""
+
+from lightning.pytorch import Callback
+
+from thinwire.integrations.lightning_events import LightningEvents
+
+
+class ThinwireCallback(LightningEvents, Callback):
+    """Compress the gradients in `trainer.fit()`, and keep the hook in its checkpoints.
+
+    `hook` is None until training begins.
+    """

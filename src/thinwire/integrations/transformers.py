@@ -1,0 +1,50 @@
+"""The `Trainer` of Hugging Face's Transformers."""
+
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+
+from thinwire.codecs.parse import CodecLike
+from thinwire.integrations.common import LateHook, load_from, save_to
+
+
+class ThinwireCallback(LateHook, TrainerCallback):
+    """What `register` adds to a trainer. `hook` is None until training begins."""
+
+    def __init__(self, trainer: Trainer, codec: CodecLike | None) -> None:
+        super().__init__(codec)
+        self._trainer: Any = trainer
+        self._resumed_from: str | None = None
+        # Callbacks are not told which folder is written or read, so go with the optimizer.
+        self._save_optimizer = trainer._save_optimizer_and_scheduler
+        self._load_optimizer = trainer._load_optimizer_and_scheduler
+        self._trainer._save_optimizer_and_scheduler = self._save
+        self._trainer._load_optimizer_and_scheduler = self._load
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        trainer = self._trainer
+        scaler = trainer.accelerator.scaler
+        hook = self._register(trainer.model_wrapped, scaler, [trainer.optimizer])
+        if self._resumed_from is not None:
+            load_from(hook, self._resumed_from)
+            self._resumed_from = None
+
+    def _save(self, output_dir: str) -> None:
+        self._save_optimizer(output_dir)
+        if self.hook is not None:
+            save_to(self.hook, output_dir)
+
+    def _load(self, checkpoint: str | None) -> None:
+        self._load_optimizer(checkpoint)
+        self._resumed_from = checkpoint
+
+
+def register(trainer: Trainer, codec: CodecLike | None = None) -> ThinwireCallback:
+    """Compress the gradients in `trainer.train()`, and keep the hook in its checkpoints."""
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"expected a transformers.Trainer, not {type(trainer).__name__}")
+    if any(isinstance(each, ThinwireCallback) for each in trainer.callback_handler.callbacks):
+        raise ValueError("this trainer is registered already; register it once")
+    callback = ThinwireCallback(trainer, codec)
+    trainer.add_callback(callback)
+    return callback

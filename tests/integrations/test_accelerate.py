@@ -1,0 +1,84 @@
+import pytest
+import torch
+from support.frameworks import (
+    FEEDBACK,
+    SAVED_AT,
+    STEPS,
+    check_alone,
+    check_resuming,
+    launch,
+    residual_units,
+    weights,
+)
+from torch import nn
+
+
+def network():
+    return nn.Sequential(nn.Linear(64, 96), nn.Tanh(), nn.Linear(96, 64))
+
+
+def train(codec, folder, resume_from, scaler=None, optimizer_class=torch.optim.AdamW):
+    from accelerate import Accelerator
+
+    from thinwire.integrations.accelerate import register
+
+    torch.manual_seed(0)
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    accelerator.scaler = scaler  # Accelerate makes one only on a GPU
+    model = network()
+    model, optimizer = accelerator.prepare(model, optimizer_class(model.parameters(), 1e-3))
+    hook = codec is not False and register(accelerator, model, codec)
+    if resume_from:
+        accelerator.load_state(resume_from)
+    for step in range(SAVED_AT if resume_from else 0, STEPS):
+        if step == SAVED_AT and not resume_from:
+            accelerator.save_state(folder)
+        generator = torch.Generator().manual_seed(10 * step + accelerator.process_index)
+        for inputs in torch.randn(2, 8, 64, generator=generator):
+            with accelerator.accumulate(model):
+                accelerator.backward((model(inputs) - inputs).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+    return weights(model), hook
+
+
+def check_two_models(folder):
+    from accelerate import Accelerator
+
+    from thinwire.integrations.accelerate import register
+
+    accelerator = Accelerator(cpu=True)
+    with pytest.raises(ValueError, match=r"that accelerator\.prepare\(\) returned"):
+        register(accelerator, network())
+    first, second = accelerator.prepare(network(), network())
+    parts = [(first, 0.5), (second.module[0], 0.25), (second.module[2], 0.125)]
+    accelerator.prepare(*(torch.optim.SGD(part.parameters(), rate) for part, rate in parts))
+    hooks = [register(accelerator, model, FEEDBACK) for model in (first, second)]
+    for model in (first, second, second):
+        accelerator.backward(model(torch.ones(64)).sum())
+    accelerator.save_state(folder)
+    accelerator.backward(first(torch.ones(64)).sum())
+    accelerator.wait_for_everyone()
+    accelerator.load_state(folder)
+    assert [hook.stats()["steps"] for hook in hooks] == [1, 2]
+    assert list(map(residual_units, hooks)) == [{0.5}, {0.25, 0.125}]
+
+
+def test_two_processes_then_one(tmp_path):
+    def on_two(folder):
+        check_resuming(train, folder)
+        check_two_models(folder / "two models")
+        _, hook = train(FEEDBACK, folder / "scaled", None, torch.amp.GradScaler("cpu", 128))
+        assert hook.stats()["steps"] == STEPS
+        assert residual_units(hook) == {1e-3 / 128}
+
+    def on_one(folder):
+        check_alone(train, folder / "alone")
+        train(None, folder / "scratch", folder / "None")
+        with pytest.warns(UserWarning, match="saved with world size 2"):
+            train(FEEDBACK, folder / "scratch", folder / FEEDBACK)
+        # With no hook to apply the momentum, it reaches the optimizer inside Accelerate's wrapper.
+        train("onebit:momentum=0.9", folder / "scratch", None, None, torch.optim.SGD)
+
+    launch(on_two, 2, tmp_path)
+    launch(on_one, 1, tmp_path)

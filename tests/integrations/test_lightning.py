@@ -1,0 +1,87 @@
+import copy
+import functools
+import importlib
+
+import torch
+import torch.distributed as dist
+from support.frameworks import (
+    FEEDBACK,
+    SAVED_AT,
+    STEPS,
+    check_alone,
+    check_resuming,
+    launch,
+    residual_units,
+    weights,
+)
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader
+
+
+def make_module(pl):
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Linear(64, 96), nn.Tanh(), nn.Linear(96, 64))
+
+        def configure_model(self):
+            if self.device_mesh is not None:
+                fully_shard(self.layers, mesh=self.device_mesh["data_parallel"])
+
+        def training_step(self, inputs):
+            return (self.layers(inputs) - inputs).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 1e-3)
+
+    torch.manual_seed(0)
+    return Module()
+
+
+def train(codec, folder, resume_from, package="lightning", sharded=False, **options):
+    """An epoch is `SAVED_AT` steps, since Lightning resumes exactly only between epochs."""
+    pl = importlib.import_module({"lightning": "lightning.pytorch"}.get(package, package))
+    callback = importlib.import_module(f"thinwire.integrations.{package}").ThinwireCallback
+    ours = [] if codec is False else [callback(codec)]
+    size = dist.get_world_size() if dist.is_initialized() else 1
+    if size > 1:
+        options["strategy"] = pl.strategies.ModelParallelStrategy(size, 1) if sharded else "ddp"
+    trainer = pl.Trainer(
+        accelerator="cpu",
+        devices=size,
+        max_epochs=STEPS // SAVED_AT,
+        accumulate_grad_batches=2,
+        callbacks=[pl.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1), *ours],
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **options,
+    )
+    module = make_module(pl)
+    examples = DataLoader(torch.randn(SAVED_AT * 2 * size * 4, 64), 4)
+    trainer.fit(module, examples, ckpt_path=resume_from and resume_from / "epoch=0.ckpt")
+    assert all(copy.copy(each).hook is None for each in ours)
+    return weights(module), ours and ours[0].hook
+
+
+def test_two_processes(tmp_path):
+    def check(folder):
+        from lightning.pytorch.plugins import MixedPrecision
+
+        check_resuming(train, folder)
+        check_resuming(functools.partial(train, sharded=True), folder / "sharded")
+        precision = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 128))
+        _, hook = train(FEEDBACK, folder / "scaled", None, plugins=precision)
+        assert residual_units(hook) == {1e-3 / 128}
+        _, hook = train(None, folder / "other package", None, "pytorch_lightning")
+        assert hook.stats()["steps"] == STEPS
+
+    launch(check, 2, tmp_path)
+    for codec, ranks in ((None, [0]), (FEEDBACK, [0, 1])):
+        saved = torch.load(tmp_path / str(codec) / "epoch=0.ckpt", weights_only=True)
+        assert [state["rank"] for state in saved["thinwire"]] == ranks
+
+
+def test_one_process(tmp_path):
+    launch(lambda folder: check_alone(train, folder), 1, tmp_path)

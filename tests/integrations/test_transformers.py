@@ -1,0 +1,65 @@
+import pytest
+import torch
+from support.frameworks import (
+    FEEDBACK,
+    SAVED_AT,
+    STEPS,
+    check_alone,
+    check_resuming,
+    launch,
+    residual_units,
+    weights,
+)
+
+
+def make_trainer(folder):
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=128, n_positions=8, n_embd=48, n_layer=1, n_head=2)
+    arguments = TrainingArguments(
+        folder,
+        use_cpu=True,
+        max_steps=STEPS,
+        save_steps=SAVED_AT,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        learning_rate=1e-3,
+        lr_scheduler_type="constant",
+        disable_tqdm=True,
+    )
+    examples = [{"input_ids": ids, "labels": ids} for ids in torch.randint(100, [64, 8])]
+    return Trainer(GPT2LMHeadModel(config), arguments, train_dataset=examples)
+
+
+def train(codec, folder, resume_from):
+    from thinwire.integrations.transformers import register
+
+    trainer = make_trainer(folder)
+    callback = codec is not False and register(trainer, codec)
+    trainer.train(resume_from and str(resume_from / f"checkpoint-{SAVED_AT}"))
+    return weights(trainer.model), callback and callback.hook
+
+
+def test_two_processes(tmp_path):
+    def check(folder):
+        from thinwire.integrations.transformers import register
+
+        check_resuming(train, folder)
+        trainer = make_trainer(folder / "scaled")
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu", 128)  # as on a GPU with fp16
+        callback = register(trainer, FEEDBACK)
+        with pytest.raises(ValueError, match="register it once"):
+            register(trainer)
+        trainer.train()
+        trainer.train()
+        assert callback.hook.stats()["steps"] == 2 * STEPS
+        assert residual_units(callback.hook) == {1e-3 / 128}
+
+    launch(check, 2, tmp_path)
+    saved = {file.name for file in (tmp_path / FEEDBACK / f"checkpoint-{SAVED_AT}").iterdir()}
+    assert {"thinwire_rank_0.pt", "thinwire_rank_1.pt"} < saved
+
+
+def test_one_process(tmp_path):
+    launch(lambda folder: check_alone(train, folder), 1, tmp_path)

@@ -1,0 +1,77 @@
+"""What the tests of Accelerate, Trainer and Lightning share.
+
+The frameworks take seconds to import, so tests import them inside their ranks, and do all their
+checks in few launches.
+"""
+
+import os
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from support.ranks import run_ranks
+from torch.distributed.tensor import DTensor
+
+FEEDBACK = "rotated:bits=4,ef=vanilla"
+STEPS, SAVED_AT = 6, 3
+
+
+def launch(fn, size, folder):
+    """Run `fn(folder)` as torchrun would; or for a size of 1, with no distributed set-up."""
+
+    def serve(rank):
+        if size == 1:
+            dist.destroy_process_group()
+        else:
+            own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+            os.environ.update({name: str(value) for name, value in own.items()})
+            os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+        warnings.filterwarnings("error", "thinwire")
+        return fn(folder)
+
+    return run_ranks(serve, size, timeout=200)
+
+
+def weights(model):
+    parameters = (each.detach() for each in model.parameters())
+    whole = (each.full_tensor() if isinstance(each, DTensor) else each for each in parameters)
+    return torch.cat([each.flatten() for each in whole])
+
+
+def check_resuming(train, folder):
+    """`train(codec, folder, resume_from)` saves in `folder`, and returns weights and the hook.
+
+    The codec False stands for a run without thinwire.
+    """
+    plain, _ = train(False, folder / "plain", None)
+    for codec in (None, FEEDBACK):
+        unbroken, hook = train(codec, folder / str(codec), None)
+        assert hook.stats()["bytes_plain"] > 3 * hook.stats()["bytes_sent"] > 0
+        assert 0 < (unbroken - plain).norm() < 0.05 * plain.norm()
+        dist.barrier()
+        resumed, resumed_hook = train(codec, folder / "scratch", folder / str(codec))
+        assert torch.equal(resumed, unbroken)
+        assert resumed_hook.stats()["steps"] == hook.stats()["steps"]
+        assert 2 * resumed_hook.stats()["bytes_sent"] == hook.stats()["bytes_sent"]
+
+    _, fresh = train(FEEDBACK, folder / "scratch", folder / "plain")
+    assert 2 * fresh.stats()["steps"] == hook.stats()["steps"]
+    with pytest.warns(UserWarning, match="restart at zero"):
+        train("rotated:bits=2,ef=vanilla", folder / "scratch", folder / FEEDBACK)
+    back_to_plain, _ = train(False, folder / "scratch", folder / FEEDBACK)
+    assert back_to_plain.isfinite().all()
+
+
+def check_alone(train, folder):
+    """In a single process the line changes nothing."""
+    plain, _ = train(False, folder / "plain", None)
+    for resume_from in (None, folder / "ours", folder / "plain"):
+        ours, hook = train(FEEDBACK, folder / ("scratch" if resume_from else "ours"), resume_from)
+        assert torch.equal(ours, plain)
+        assert hook.stats()["bytes_sent"] == 0
+
+
+def residual_units(hook):
+    """What a residual's value is worth: the last learning rate over the last loss scale."""
+    return {entry["unit"] for entry in hook.state_dict()["carried"]["residual"]}
