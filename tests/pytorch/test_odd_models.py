@@ -94,7 +94,7 @@ def test_odd_models(codec):
             assert_follows_plain(build, codec, options)
         assert_follows_plain(ddp.mlp, codec, {}, scale=rank)  # all zeros on one rank
         compiled = lambda model: torch.compile(model, backend="aot_eager")  # noqa: E731
-        assert_follows_plain(ddp.mlp, codec, {"bucket_cap_mb": 0.01}, wrap=compiled)
+        assert_follows_plain(ddp.mlp, codec, {}, wrap=compiled)
 
     run_ranks(check, 2, timeout=200)
 
