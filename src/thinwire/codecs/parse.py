@@ -89,7 +89,9 @@ def _build(name: object, given: dict[str, Any], is_byteps: bool) -> Codec | Stat
     fields = {field.name: field for field in dataclasses.fields(cls)}
     other_keys = _OTHER_KEYS.get(cls.name, {})
     settings = _by_plain_key(
-        (other_keys.get(key, key), value) for key, value in given.items() if value is not None
+        (other_keys.get(key, key), value)
+        for key, value in given.items()
+        if plain_word(value) != "none"
     )
     for key in settings:
         if key not in (*fields, *_COMMON_KEYS, *(_BYTEPS_KEYS if is_byteps else ())):
