@@ -82,6 +82,7 @@ class Measurement(NamedTuple):
     peer: str
     theirs: float
     limit: float
+    read_rate: float
 
     @property
     def speedup(self):
@@ -155,13 +156,11 @@ def quiet_times(calls, seconds=0.03):
     return best_times(calls, seconds, rounds=4)
 
 
-@functools.cache
 def seconds_per_byte(nbytes):
-    """The best that any library does when it only reads, and when it only writes, this much."""
+    """The best that either library does just now when it only reads, or only writes, this much."""
     x = values("float32", False)[: nbytes // 4]
-    t, scratch = as_tensor(x), torch.empty(len(x))
-    ours = quiet_times({"read": lambda: tw.reduce(x.view(np.int32), "max")}, 0.2)
-    theirs = quiet_times({"read": t.sum, "write": lambda: scratch.fill_(1)}, 0.2)
+    ours = quiet_times({"read": lambda: tw.reduce(x.view(np.int32), "max")})
+    theirs = quiet_times({"read": as_tensor(x).sum, "write": torch.empty(len(x)).zero_})
     return min(ours["read"], theirs["read"]) / nbytes, theirs["write"] / nbytes
 
 
@@ -180,7 +179,7 @@ def measure(op, dtype, layout):
         # Skipping elements saves nothing while their cache lines are still read.
         touched = x.size * max(x.itemsize, min(map(abs, x.strides)))
         limit = touched * read + call().nbytes * write
-        yield Measurement(f"{op} {dtype} {layout}", size, ours, peer, times[peer], limit)
+        yield Measurement(f"{op} {dtype} {layout}", size, ours, peer, times[peer], limit, 1 / read)
 
 
 def grid(pattern):
@@ -210,7 +209,7 @@ def summary(results):
         slower = sum(m.speedup < 1 for m in chosen)
         yield (
             size,
-            f"{1e-9 / seconds_per_byte(SIZES[size])[0]:.0f} GB/s" if size in SIZES else "",
+            f"{statistics.median(m.read_rate for m in chosen) / 1e9:.0f} GB/s",
             f"{mean:.2f} ({verdict(mean, at_least=3)})",
             f"{sum(s >= 2 for s in free)} of {len(free)}; least {least_free:.2f}"
             f" ({verdict(least_free, at_least=2)})",
@@ -230,7 +229,7 @@ def tiny():
 
 
 def growth():
-    """Both sizes are beyond the caches, and the first call of each includes its plan."""
+    """Time and peak memory at two sizes, both larger than the last-level cache."""
     for shape, axis in [((-1,), None), ((-1, 1000), 0), ((-1, 3), 0), ((-1, 100), 1)]:
         figures = []
         for size in (18_000_000, 180_000_000):

@@ -66,7 +66,10 @@ class Reader:
     def _deinterleave(self, data: Memory, at: Vector, count: Vector | None) -> list[Vector]:
         length = self.lanes * self.step
         present = None if count is None else (count - 1) * self.step + self.group
-        block = data.load(at, length, self.rule.source, present)
+        if present is not None and self.step > 1 and self.rule.source.itemsize < 4:
+            block = _copied(data, at, length, self.rule.source, present)
+        else:
+            block = data.load(at, length, self.rule.source, present)
         return [block.shuffle(range(member, length, self.step)) for member in range(self.group)]
 
     def _gather(self, data: Memory, at: Vector, stride: Vector, count: Vector | None) -> Vector:
@@ -97,6 +100,17 @@ def narrowed(vector: Vector, lanes: int, combine: Any) -> Vector:
     while (half := vector.lanes // 2) >= lanes:
         vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
     return vector
+
+
+def _copied(data: Memory, at: Vector, lanes: int, dtype: DType, count: Vector) -> Vector:
+    """A partial load by way of the stack. Without AVX-512, a long masked load of short elements
+    takes seconds to compile."""
+    builder, zeros = data.builder, llvm_type(dtype, lanes)(None)
+    buffer = cgutils.alloca_once(builder, zeros.type)
+    builder.store(zeros, buffer)
+    source = builder.gep(data.array.data, [at.value])
+    cgutils.raw_memcpy(builder, buffer, source, count.minimum(lanes).value, dtype.itemsize)
+    return at.holding(builder.load(buffer), dtype)
 
 
 def _note(doubts: Memory, bits: Vector) -> None:
