@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint bench
 
 setup: .venv/installed
 
@@ -20,3 +20,8 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# `make bench ONLY="ddp loss"` runs some of them.
+bench: setup
+	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[bench]"
+	$(BIN)/python -m benchmarks $(ONLY)

@@ -104,7 +104,10 @@ def test_strides_and_byte_order_make_no_difference(codec):
     for view in views:
         packet = tw.encode(view, codec, seed=3)
         assert bytes(packet) == bytes(tw.encode(np.array(view, np.float32, order="C"), codec, 3))
-        for out in np.empty(view.shape[::-1], np.float32).T, np.empty((*view.shape, 2), "f4")[..., 0]:
+        for out in (
+            np.empty(view.shape[::-1], np.float32).T,
+            np.empty((*view.shape, 2), "f4")[..., 0],
+        ):
             assert_same_bits(tw.decode(packet, out=out), tw.decode(packet))
 
 

@@ -24,7 +24,10 @@ import thinwire as tw
         ("onebit:momentum=0.9", tw.Nesterov("onebit", 0.9)),
         ({}, tw.codec("none")),
         ({"fp16": True}, tw.Cast("float16")),
-        ({"compressor": None, "fp16": False, "ef": None, "k": 1, "scaling": False}, tw.codec("none")),
+        (
+            {"compressor": None, "fp16": False, "ef": None, "k": 1, "scaling": False},
+            tw.codec("none"),
+        ),
         ({"compressor": "onebit"}, tw.OneBit(scaled=False)),
         (
             {"compressor": "onebit", "scaling": True, "ef": "vanilla", "momentum": "nesterov"},

@@ -35,7 +35,9 @@ def test_output_plus_residual_equals_input(inner, dtype, rows, width, seed):
         assert (residual == expected).all()
 
 
-@pytest.mark.parametrize("inner", [tw.RandomK(0.1), tw.Dither(1, normalize="l2"), tw.Rotated(4)], ids=str)
+@pytest.mark.parametrize(
+    "inner", [tw.RandomK(0.1), tw.Dither(1, normalize="l2"), tw.Rotated(4)], ids=str
+)
 def test_feedback_is_stable_on_noisy_codecs(inner):
     codec, x = tw.ErrorFeedback(inner), normal(2000)
     mean = np.mean([send(x, codec, seed=step) for step in range(500)], axis=0)

@@ -19,7 +19,9 @@ def forged(name=b"none", shape=(1,), dtype=2, payload=b"\0" * 4, axes=None):
 
 
 def test_a_packet_built_from_the_specification_decodes():
-    assert tw.decode(forged(shape=(1, 2), payload=struct.pack("<2f", 1.5, -2))).tolist() == [[1.5, -2]]
+    assert tw.decode(forged(shape=(1, 2), payload=struct.pack("<2f", 1.5, -2))).tolist() == [
+        [1.5, -2]
+    ]
 
 
 def test_any_buffer_will_do():

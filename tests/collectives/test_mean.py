@@ -56,7 +56,9 @@ def test_traffic_is_flat(codec, ranks):
     assert payloads <= (2.2 if ranks > 2 else 1.1)
 
 
-@pytest.mark.parametrize("machines", [[0, 0, 1, 1], [0, 1, 0, 1, 1], [0, 1, 1, 2, 2, 2], [0, 1, 2] * 2])
+@pytest.mark.parametrize(
+    "machines", [[0, 0, 1, 1], [0, 1, 0, 1, 1], [0, 1, 1, 2, 2, 2], [0, 1, 2] * 2]
+)
 def test_machines_count_by_their_ranks(machines):
     xs = normal((len(machines), 90, 111)) + np.arange(len(machines), dtype="f4")[:, None, None]
     xs[:, 7] = 0

@@ -135,4 +135,7 @@ def test_a_script_without_a_process_group_keeps_working():
     hook = tw.register(model, tw.Nesterov(tw.OneBit(), 0.9), optimizer=optimizer)
     hook.load_state_dict(hook.state_dict())
     assert hook.stats()["bytes_sent"] == 0
-    assert (optimizer.param_groups[0]["momentum"], optimizer.param_groups[0]["nesterov"]) == (0.9, True)
+    assert (optimizer.param_groups[0]["momentum"], optimizer.param_groups[0]["nesterov"]) == (
+        0.9,
+        True,
+    )

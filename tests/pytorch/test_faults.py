@@ -29,11 +29,11 @@ def fail():
 @pytest.mark.parametrize(("fault", "outcome"), [(kill, RankDied), (fail, ArithmeticError)])
 def test_a_fault_in_mid_step_ends_every_rank(fault, outcome, codec):
     def check(rank):
-        group = dist.new_group()
-        model, _ = ddp.hooked(ddp.mlp(), codec, bucket_cap_mb=0.01, process_group=group)
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        ddp.train(model, optimizer, range(2))
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1), group)
+        for seconds in 80, 3:  # kernels compile under the long limit
+            group = dist.new_group(timeout=timedelta(seconds=seconds))
+            model, _ = ddp.hooked(ddp.mlp(), codec, bucket_cap_mb=0.01, process_group=group)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            ddp.train(model, optimizer, range(2))
         if rank == 1:
             model.module[0].weight.register_hook(lambda _: fault())
         ddp.train(model, optimizer, range(2, 4))

@@ -53,7 +53,10 @@ CASES = {
         lambda: Custom(lambda x, a: (x.cfloat() @ a).abs(), matrix(40, 50, dtype=torch.cfloat)),
         {},
     ),
-    "empty parameter": (lambda: Custom(lambda x, a, b: x @ a + b.sum(), matrix(40, 50), matrix(0)), {}),
+    "empty parameter": (
+        lambda: Custom(lambda x, a, b: x @ a + b.sum(), matrix(40, 50), matrix(0)),
+        {},
+    ),
     "transposed": (lambda: Custom(lambda x, a: x @ a, matrix(50, 40).T), {}),
     "checkpointing": (
         lambda: Custom(lambda x, part: checkpoint(part, x, use_reentrant=False), ddp.mlp()),
@@ -114,7 +117,9 @@ def test_two_models_in_one_backward_pass_do_not_mix():
         for codec in ddp.BOTH_KINDS:
             results = []
             for together in True, False:
-                models = [ddp.hooked(ddp.mlp(40, n, n), codec, bucket_cap_mb=0.01)[0] for n in (80, 90)]
+                models = [
+                    ddp.hooked(ddp.mlp(40, n, n), codec, bucket_cap_mb=0.01)[0] for n in (80, 90)
+                ]
                 for step in range(3):
                     losses = [ddp.loss_of(model(ddp.batch(step))) for model in models]
                     for loss in [sum(losses)] if together else losses:

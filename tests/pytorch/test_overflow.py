@@ -13,7 +13,10 @@ CODECS = [None, "randomk:k=0.01", "onebit:scaled=false", "topk:k=0.1,ef=vanilla,
 
 def scaled_job(codec, **scaling):
     model = DistributedDataParallel(ddp.mlp(), bucket_cap_mb=0.01)
-    optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", **scaling)
+    optimizer, scaler = (
+        torch.optim.SGD(model.parameters(), 0.1),
+        torch.amp.GradScaler("cpu", **scaling),
+    )
     hook = tw.register(model, codec, scaler=scaler, optimizer=optimizer)
 
     def take(step, autocast=False):

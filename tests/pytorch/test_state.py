@@ -48,7 +48,9 @@ def test_nothing_is_lost_or_applied_twice(codec):
 
     def check(rank, find_unused):
         module = Given((40, 50), (40, 50), (40, 50))
-        model = DistributedDataParallel(module, bucket_cap_mb=0.005, find_unused_parameters=find_unused)
+        model = DistributedDataParallel(
+            module, bucket_cap_mb=0.005, find_unused_parameters=find_unused
+        )
         optimizer = torch.optim.SGD(model.parameters(), 1.0)
         hook = tw.register(model, codec, optimizer=optimizer)
         exact = torch.ones(3, 40, 50)

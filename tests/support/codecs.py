@@ -62,4 +62,6 @@ def golden_input(dtype):
     """Exact arithmetic only, so that it is the same everywhere."""
     values = (np.arange(9 * 35) ** 2 * 7919 % 201 - 100.0).reshape(9, 35)
     values[3] = 0
-    return (values / 64 if dtype in FLOATS else abs(values) if dtype.kind == "u" else values).astype(dtype)
+    return (
+        values / 64 if dtype in FLOATS else abs(values) if dtype.kind == "u" else values
+    ).astype(dtype)

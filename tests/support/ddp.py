@@ -1,5 +1,7 @@
 """Small DDP jobs for the hook's tests. Everything here runs inside a rank."""
 
+import itertools
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -15,7 +17,7 @@ BOTH_KINDS = (None, STATEFUL)
 def mlp(*widths):
     torch.manual_seed(0)
     widths = widths or (40, 96, 96, 30)
-    layers = [(nn.Linear(a, b), nn.Tanh()) for a, b in zip(widths, widths[1:], strict=False)]
+    layers = [(nn.Linear(a, b), nn.Tanh()) for a, b in itertools.pairwise(widths)]
     return nn.Sequential(*(layer for pair in layers for layer in pair))
 
 
@@ -44,7 +46,9 @@ def train(model, optimizer, steps, inputs=batch):
 
 def flat(tensors):
     dense = (tensor.detach().to_dense() for tensor in tensors if tensor is not None)
-    return torch.cat([(torch.view_as_real(t) if t.is_complex() else t).flatten().double() for t in dense])
+    return torch.cat(
+        [(torch.view_as_real(t) if t.is_complex() else t).flatten().double() for t in dense]
+    )
 
 
 def weights(model):

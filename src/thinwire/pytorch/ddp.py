@@ -85,9 +85,7 @@ class DDPHook(Hook):
         if self._recipe.momentum and any(getattr(m, "sparse", 0) is True for m in model.modules()):
             raise ValueError("Nesterov's momentum is dense; build embeddings with sparse=False")
 
-    def _on_bucket(
-        self, state: None, bucket: GradBucket
-    ) -> torch.futures.Future[torch.Tensor]:
+    def _on_bucket(self, state: None, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         if bucket.index() == 0:
             self._begin_step()
         buffer = bucket.buffer()

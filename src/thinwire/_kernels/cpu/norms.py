@@ -9,7 +9,7 @@ import numpy as np
 from thinwire._kernels.cpu import row_masks
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.tiles import Tile, largest_magnitude, total
+from thinwire._kernels.cpu.tiles import Tile, reduced
 from thinwire._kernels.cpu.trace import Memory, traced
 from thinwire._kernels.dtypes import FLOAT64, Array, DType, storage, working
 from thinwire._kernels.layout import SEGMENT, TASK, Layout
@@ -27,13 +27,15 @@ def rules(norm: Norm | None) -> tuple[Kernel, Kernel]:
         if norm is None:
             return tile[0].shuffle([0]).full(0, FLOAT64)
         if norm in ("max", "unit"):
-            return largest_magnitude(tile).astype(FLOAT64)
-        wide = [abs(vector).astype(FLOAT64) for vector in tile]
-        return total(wide if norm == "mean" else [vector * vector for vector in wide])
+            return reduced("amax", tile).astype(FLOAT64)
+        if norm == "mean":
+            return reduced("asum", tile)
+        wide = [vector.astype(FLOAT64) for vector in tile]
+        return reduced("sum", [vector * vector for vector in wide])
 
     @traced
     def combine(left: Vector, right: Vector) -> Vector:
-        return largest_magnitude([left, right]) if norm in ("max", "unit") else left + right
+        return reduced("amax", [left, right]) if norm in ("max", "unit") else left + right
 
     return measure, combine
 

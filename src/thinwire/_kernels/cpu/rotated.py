@@ -11,9 +11,9 @@ from thinwire._kernels.cpu.tiles import (
     LANES,
     Tile,
     TileCode,
-    largest_magnitude,
     pack,
     random_lanes,
+    reduced,
     saturated,
     total,
     unpack,
@@ -110,7 +110,7 @@ def tile_code(bits: int, dtype: DType) -> TileCode:
     @traced
     def encode(tile: Tile, payload: Memory, counter: Vector, norm: Vector) -> None:
         # A power of two brings any tile near 1 exactly, so that no square overflows or vanishes.
-        top, limits = largest_magnitude(tile), np.finfo(work)
+        top, limits = reduced("amax", tile), np.finfo(work)
         exponent = (top.view(unsigned(work)) >> limits.nmant).astype(np.int64) - limits.maxexp + 1
         exponent = exponent.minimum(-limits.minexp)
         tile = [(vector * _power_of_two(-exponent, work)).astype(FLOAT32) for vector in tile]

@@ -13,12 +13,12 @@ from thinwire._kernels.cpu.tiles import (
     Tile,
     TileCode,
     copy,
-    largest_magnitude,
     load_tile,
     norm_loader,
     padded,
     prefetch_ahead,
     random_counter,
+    reduced,
     rounded,
     store_tile,
 )
@@ -28,7 +28,7 @@ from thinwire._kernels.layout import SEGMENT, SOURCE, TASK, TILE, Layout
 
 
 def _is_finite(tile: Tile) -> Vector:
-    return largest_magnitude(tile) < math.inf
+    return reduced("amax", tile) < math.inf
 
 
 @inline

@@ -13,9 +13,10 @@ from ml_dtypes import finfo
 
 from thinwire._kernels.cpu.jit import Kernel, inline
 from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
+from thinwire._kernels.cpu.reduce_rules import rule_for
 from thinwire._kernels.cpu.simd import Vector, fold
 from thinwire._kernels.cpu.trace import Memory, traced
-from thinwire._kernels.dtypes import FLOATS, Array, DType, unsigned, working
+from thinwire._kernels.dtypes import FLOATS, Array, DType, working
 from thinwire._kernels.layout import TILE
 
 LANES = 16
@@ -53,11 +54,10 @@ def store_tile(memory: Memory, tile: Tile) -> None:
         memory.store(i * LANES * step, vector)
 
 
-def largest_magnitude(tile: Tile) -> Vector:
-    """Compared as integers, which puts NaN above infinity."""
-    bits = unsigned(tile[0].dtype)
-    top = fold((abs(vector).view(bits) for vector in tile), Vector.maximum)
-    return top.fold(Vector.maximum).view(tile[0].dtype)
+def reduced(op: str, tile: Tile) -> Vector:
+    """One of `tw.reduce`'s operations, in an order that the wire format fixes."""
+    rule = rule_for(op, tile[0].dtype)
+    return rule.finish(fold(map(rule.lift, tile), rule.combine).fold(rule.combine))
 
 
 def saturated(tile: Tile, dtype: DType) -> Tile:
@@ -77,7 +77,7 @@ def rounded(vector: Vector, dtype: DType) -> Vector:
 
 
 def total(tile: Tile) -> Vector:
-    """The sum, in an order that the wire format fixes."""
+    """The sum in the tile's own precision, in the same order."""
     return fold(tile, Vector.__add__).fold(Vector.__add__)
 
 
