@@ -78,7 +78,9 @@ def _decoder(dtype: DType, code: SparseCode, averages: bool, subtracts: bool) ->
         sent: Memory, index: Vector, count: Vector, factor: Vector, ready: Memory
     ) -> Vector:
         """Convert values to what is stored or added at their positions."""
-        values = sent.load(index * stored.itemsize, LANES, stored, count).astype(dtype)
+        at = index * stored.itemsize
+        prefetch_ahead(sent, at, LANES * stored.itemsize)
+        values = sent.load(at, LANES, stored, count).astype(dtype)
         wide = values.astype(work)
         if scales and not averages:
             scaled = rounded(_scaled(wide, factor, dtype), dtype)
@@ -120,6 +122,8 @@ def _decoder(dtype: DType, code: SparseCode, averages: bool, subtracts: bool) ->
             begin, end = task_span(segment, task)
             output, kept = out[segment.start + begin : segment.start + end], share.kept
             scale, number, shrink = segment.count / kept, 0, 1.0
+            if not adds:
+                output[:] = 0
             while number < len(sources):
                 own, source = payloads[number][segment.offset :], sources[number]
                 sent, cursor = own[share.position_bytes :], cursors[task, number]
@@ -142,7 +146,6 @@ def _decoder(dtype: DType, code: SparseCode, averages: bool, subtracts: bool) ->
                 elif subtracts:
                     fits = _add_at(output, offsets, ready, count)
                 else:
-                    output[:] = 0
                     _store_at(output, offsets, ready, count)
                 finite, number = finite and fits, number + 1
             if averages:
