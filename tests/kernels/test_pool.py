@@ -2,6 +2,7 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from support.codecs import normal
 
@@ -50,7 +51,7 @@ def test_a_forked_child_gets_its_own_threads():
 
 def test_ranks_on_one_machine_share_its_cores(monkeypatch):
     tw.set_threads(None)
-    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(pool, "_cores", 16)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16), raising=False)
     monkeypatch.setattr(pool, "_local_ranks", 1)
     assert pool.thread_count() == 16
@@ -58,3 +59,16 @@ def test_ranks_on_one_machine_share_its_cores(monkeypatch):
     assert pool.thread_count() == 3
     with pytest.raises(ValueError, match="at least 1"):
         tw.set_threads(0)
+
+
+def test_short_calls_shared_with_lingering_threads_stay_right():
+    def sums(offset):
+        x = np.arange(offset, offset + 2**19, dtype=np.int64).reshape(-1, 64)
+        expected = x.sum(axis=1)
+        return all((tw.reduce(x, "sum", axis=1) == expected).all() for _ in range(300))
+
+    with ThreadPoolExecutor(3) as callers:
+        assert all(callers.map(sums, range(3)))
+    if (child := os.fork()) == 0:
+        os._exit(not sums(5))
+    assert os.waitpid(child, 0)[1] == 0

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.reduce_rules import COMBINED_BY
 from thinwire._kernels.dtypes import Array, DType, storage
 from thinwire.arrays.reduce_plan import Axis, Pass, inwardness, plan_passes
@@ -32,10 +32,10 @@ class Reduction:
             values = out if step is last and out is not None else np.empty(step.size, step.dtype)
             target = storage(values)
             for kernel, count, nbytes, (tasks, rows, sizes), safe in step.launches:
-                if nbytes < pool.MIN_BYTES_PER_THREAD:  # the pool would add a third to a tiny call
+                if nbytes < 2 * crew.MIN_BYTES_PER_THREAD:  # the crew would add a third to a tiny call
                     bits = kernel(source, target, tasks, rows, sizes, 0, count)
                 else:
-                    bits = max(pool.run(kernel, count, nbytes, source, target, tasks, rows, sizes))
+                    bits = crew.run(kernel, count, nbytes, source, target, tasks, rows, sizes)
                 doubtful = doubtful or bits > safe
         if self.arrangement is None:
             return values.reshape(self.shape), doubtful

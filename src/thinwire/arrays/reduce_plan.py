@@ -31,7 +31,7 @@ class Axis(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """One call of `pool.run`. A return value above `safe` means that integers may have wrapped."""
+    """One call of `crew.run`. A return value above `safe` means that integers may have wrapped."""
 
     kernel: Kernel
     tasks: int
@@ -185,11 +185,10 @@ def _prefetch_distance(rows: Array, by_rows: bool, across: Axis) -> int:
 
 
 def _effort(reader: Reader, terms: int, row: int) -> int:
-    """The size of a job as `pool.run` counts it, in bytes that are both read and written."""
+    """The size of a job as `crew.run` counts it, in bytes read."""
     padded = terms * -(-row // reader.lanes) * reader.lanes // row
     read = reader.rule.source.itemsize * (reader.step or _MAX_STEP)
-    # Only reading is so fast that a second thread pays from 8 MiB on, not from 2.
-    return padded * max(read, reader.rule.accumulator.itemsize // 2) // 4
+    return padded * max(read, reader.rule.accumulator.itemsize // 2)
 
 
 def _cut(axes: list[Axis], budget: int) -> _Chunks:

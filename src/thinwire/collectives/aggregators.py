@@ -18,8 +18,7 @@ from thinwire.arrays.integers import INT64, INT64_MAX, whole_number
 from thinwire.arrays.interop import as_numpy, check_dtype, is_tensor, like
 from thinwire.collectives.agreement import (
     DIGEST_BYTES,
-    FRAME_BYTES,
-    FRAME_DATA_BYTES,
+    frame_bytes,
     FailTogether,
     Terms,
 )
@@ -32,15 +31,15 @@ _NUMBERS = frozenset((int, float, bool, np.int64, np.float64))
 _FOLDED_AT_ONCE = 1 << 15  # elements; the wide accumulator stays in the cache
 
 
-def _formats(fields: str) -> tuple[struct.Struct, struct.Struct]:
-    """The format of some data, and of a frame that carries it."""
-    data = struct.Struct(f"<{fields}")
-    return data, struct.Struct(f"<{DIGEST_BYTES}x{fields}{FRAME_DATA_BYTES - data.size}x")
+@functools.cache
+def _framed(data: struct.Struct, length: int) -> struct.Struct:
+    """The format of a frame of `length` bytes that carries `data`."""
+    return struct.Struct(f"<{DIGEST_BYTES}x{data.format[1:]}{length - DIGEST_BYTES - data.size}x")
 
 
 # Plain numbers bypass NumPy, whose calls would take longer than a round in shared memory.
-_NUMBER, _NUMBER_FRAME = _formats("?dq")  # is it a float; as a float; as an integer
-_PAIR, _PAIR_FRAME = _formats("dd")
+_NUMBER = struct.Struct("<?dq")  # is it a float; as a float; as an integer
+_PAIR = struct.Struct("<dd")
 _RATIO_TERMS = Terms({"call": "ratio", "dtype": FLOAT64, "shape": ()})
 
 
@@ -109,7 +108,7 @@ def ratio(transport: Transport, dividend: Any, divisor: Any) -> Any:
 def _ratio_of_numbers(transport: Transport, dividend: float, divisor: float) -> float:
     frames = _RATIO_TERMS.agree(transport, _PAIR.pack(dividend, divisor))
     above = below = 0.0
-    for dividend, divisor in _PAIR_FRAME.iter_unpack(frames):
+    for dividend, divisor in _framed(_PAIR, frame_bytes(transport)).iter_unpack(frames):
         above, below = above + dividend, below + divisor
     return above / below if below > 0 else math.nan
 
@@ -122,17 +121,16 @@ def _aggregate_number(transport: Transport, call: str, x: Any) -> float:
         with FailTogether(transport):
             data = _NUMBER.pack(False, x, whole_number(x, "x", -INT64_MAX - 1, INT64_MAX))
     terms, fold = _NUMBER_PLANS[call]
-    is_float, floats, integers = zip(
-        *_NUMBER_FRAME.iter_unpack(terms.agree(transport, data)), strict=True
-    )
+    frames = _framed(_NUMBER, frame_bytes(transport)).iter_unpack(terms.agree(transport, data))
+    is_float, floats, integers = zip(*frames, strict=True)
     return functools.reduce(fold, floats if True in is_float else integers)
 
 
 @np.errstate(all="ignore")  # a warning that is set to raise would strand the peers
 def _aggregate_array(transport: Transport, plan: _Plan, array: Array) -> Array:
-    if array.nbytes <= FRAME_DATA_BYTES:
+    if DIGEST_BYTES + array.nbytes <= (length := frame_bytes(transport)):
         joined = plan.terms.agree(transport, array.tobytes())
-        offset, step = DIGEST_BYTES, FRAME_BYTES
+        offset, step = DIGEST_BYTES, length
     else:
         plan.terms.agree(transport)
         if array.nbytes * transport.size > DIRECT_BYTES:

@@ -1,8 +1,8 @@
 """How ranks check that they are making the same call, and fail together if they are not.
 
 Every call opens with one frame from each rank to each other: a digest of the call's settings, and
-room for a little data. The frame's size is fixed, so it is safe to exchange whatever the peers are
-doing. All ranks see all frames. If the digests differ they all swap the settings themselves, as
+room for a little data. A group's frames have one size, so they are safe to swap whatever the peers
+are doing. All ranks see all frames. If the digests differ they swap the settings themselves, as
 JSON, and raise the same error; no message is left in flight, so the group stays usable.
 """
 
@@ -20,13 +20,14 @@ from thinwire.collectives.transport import Transport
 from thinwire.errors import PeerError
 
 DIGEST_BYTES = 8
-FRAME_DATA_BYTES = 256
-FRAME_BYTES = DIGEST_BYTES + FRAME_DATA_BYTES
 
-_FIRST_WORDS = slice(None, None, FRAME_BYTES // DIGEST_BYTES)
-_FAILED = bytes(FRAME_BYTES)
 _LONGEST_VALUE_SHOWN = 80
 _MOST_SHOWN = 8
+
+
+def frame_bytes(transport: Transport) -> int:
+    """Frames go to every peer, so larger groups have less room in each: 24 bytes at least."""
+    return DIGEST_BYTES + (256 if transport.size <= 8 else 24)
 
 
 class Terms:
@@ -38,8 +39,9 @@ class Terms:
 
     def agree(self, transport: Transport, data: bytes = b"") -> bytearray:
         """Swap frames that carry `data` after the digest; return them all, in rank order."""
-        frames = transport.gather((self._digest + data).ljust(FRAME_BYTES, b"\0"))
-        digests = memoryview(frames).cast("Q")[_FIRST_WORDS].tobytes()
+        length = frame_bytes(transport)
+        frames = transport.gather((self._digest + data).ljust(length, b"\0"))
+        digests = memoryview(frames).cast("Q")[:: length // DIGEST_BYTES].tobytes()
         if digests != self._digest * transport.size:
             raise _known_to_all(PeerError(_explain(_swap(transport, self._report))), transport)
         return frames
@@ -54,9 +56,9 @@ def agree(transport: Transport, settings: Mapping[str, object]) -> None:
 
 
 def agree_and_share(transport: Transport, settings: Mapping[str, object], data: bytes) -> Array:
-    """`agree`, and return each rank's `data` (`FRAME_DATA_BYTES` at most) as a zero-padded row."""
+    """`agree`, and return each rank's `data` (24 bytes at most) as a zero-padded row."""
     frames = Terms(settings).agree(transport, data)
-    return np.frombuffer(frames, np.uint8).reshape(-1, FRAME_BYTES)[:, DIGEST_BYTES:]
+    return np.frombuffer(frames, np.uint8).reshape(transport.size, -1)[:, DIGEST_BYTES:]
 
 
 class FailTogether:
@@ -85,7 +87,7 @@ class FailTogether:
         failure = type(error).__name__ + (f": {error}" if self._reveal else "")
         _known_to_all(error, self._transport)
         with contextlib.suppress(PeerError):  # this rank's own error says more
-            self._transport.gather(_FAILED)
+            self._transport.gather(bytes(frame_bytes(self._transport)))
             _swap(self._transport, json.dumps({"failure": failure}))
 
 

@@ -17,8 +17,7 @@ from thinwire._kernels.dtypes import Array, DType
 from thinwire.arrays.interop import as_numpy, as_tensor, is_tensor
 from thinwire.collectives.agreement import (
     DIGEST_BYTES,
-    FRAME_BYTES,
-    FRAME_DATA_BYTES,
+    frame_bytes,
     FailTogether,
     Terms,
 )
@@ -27,7 +26,6 @@ from thinwire.collectives.transport import Transport, as_bytes
 from thinwire.errors import PeerError
 
 _LENGTHS = struct.Struct("<QQ")  # of the arrays, and of the whole message
-_IN_FRAME = FRAME_DATA_BYTES - _LENGTHS.size
 _ALIGNMENT = 16
 
 
@@ -38,19 +36,21 @@ def _terms(holder: int) -> Terms:
 
 def apply_on(transport: Transport, holder: int, fn: Callable[[], Any], reveal: bool) -> Any:
     """Call `fn` on `holder` alone, and return its result on every rank."""
+    length = frame_bytes(transport)
+    room = length - DIGEST_BYTES - _LENGTHS.size
     if transport.rank == holder:
         with FailTogether(transport, reveal=reveal):
             result = fn()
             message, arrays_end = _pack(result)
-        short = message.size <= _IN_FRAME
+        short = message.size <= room
         lengths = _LENGTHS.pack(arrays_end, message.size)
         _terms(holder).agree(transport, lengths + message.tobytes() if short else lengths)
         if not short:
             broadcast(transport, message, holder)
         return result
-    frames, start = _terms(holder).agree(transport), holder * FRAME_BYTES + DIGEST_BYTES
+    frames, start = _terms(holder).agree(transport), holder * length + DIGEST_BYTES
     arrays_end, size = _LENGTHS.unpack_from(frames, start)
-    if size <= _IN_FRAME:
+    if size <= room:
         message = np.frombuffer(frames, np.uint8, size, start + _LENGTHS.size).copy()  # aligns it
     else:
         broadcast(transport, message := np.empty(size, np.uint8), holder)

@@ -25,6 +25,7 @@ def _count_from_environment(name: str) -> int | None:
     return int(text) if text else None
 
 
+_cores = os.cpu_count() or 1
 _chosen_threads = _count_from_environment("THINWIRE_THREADS")
 _local_ranks = max(_count_from_environment(name) or 1 for name in _LOCAL_RANKS_VARIABLES)
 
@@ -47,10 +48,9 @@ def thread_count() -> int:
     """The most threads that one call may use, the caller's included."""
     if _chosen_threads is not None:
         return _chosen_threads
-    cores = os.cpu_count() or 1
     # A launcher may already have pinned each rank to its share.
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else cores
-    return max(1, min(allowed, cores // _local_ranks))
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else _cores
+    return max(1, min(allowed, _cores // _local_ranks))
 
 
 class _Share:
@@ -101,6 +101,11 @@ class _Workers:
 
 _workers = _Workers()
 os.register_at_fork(after_in_child=_workers.forget)
+
+
+def start(threads: int, kernel: Callable[..., Any], *arguments: Any) -> None:
+    """Call `kernel(*arguments)` on some of the pool's threads, and do not wait for them."""
+    _workers.offer([_Share(kernel, arguments) for _ in range(threads)])
 
 
 def run(kernel: Callable[..., Any], tasks: int, nbytes: int, *arguments: Any) -> list[Any]:
