@@ -53,3 +53,24 @@ def test_skewed_ids_overload_no_rank(ranks):
     # Each row travels to its owner, and on to the other ranks but a sole holder.
     rows = (holders + ranks - (holders == 1)).sum() * (ranks - 1) / ranks**2
     assert max(sent) < 1.08 * rows * (4 + values[0].nbytes)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 5])
+def test_a_codec_compresses_the_values(ranks):
+    rng = np.random.default_rng(0)
+    ids = [rng.zipf(1.2, (3000 * min(rank, 1), 1)) for rank in range(ranks)]  # rank 0 has none
+    rows = [rng.standard_normal((len(each), 64), np.float32) for each in ids]
+
+    def mean(codec):
+        return lambda group: group.sparse_mean(ids[group.rank], rows[group.rank], codec, seed=1)
+
+    exact_ids, exact = tw.run_local(mean(None), ranks)[0]
+    results = tw.run_local(mean("rotated:bits=4"), ranks)
+    for coords, values in results:
+        np.testing.assert_array_equal(coords, exact_ids)
+        np.testing.assert_array_equal(values, results[0][1])
+    assert 0.005 < np.square(values - exact).sum() / np.square(exact).sum() < 0.025
+    plain, compressed = (sum(bytes_sent(mean(c), ranks).totals) for c in (None, "rotated:bits=4"))
+    assert compressed < plain / 4
+    with pytest.raises(ValueError, match="it has state"):
+        tw.run_local(mean("onebit:ef=vanilla"), ranks)

@@ -7,6 +7,8 @@ from support.ranks import run_ranks
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+import thinwire as tw
+
 
 class Recommender(nn.Module):
     def __init__(self, sparse):
@@ -63,5 +65,19 @@ def test_sparse_gradients_under_join():
         with model.join():
             ddp.train(model, optimizer, range(3 + 2 * rank), lambda step: ids(step, rank))
         ddp.assert_same_on_all_ranks(ddp.weights(model))
+
+    run_ranks(check, 2)
+
+
+def test_a_sparse_codec_compresses_the_rows():
+    def check(rank):
+        exact, _ = ddp.hooked(Recommender(sparse=True), "none")
+        model = DistributedDataParallel(Recommender(sparse=True))
+        tw.register(model, "none", sparse_codec="rotated:bits=4")
+        for each in exact, model:
+            ddp.loss_of(each(ids(0, rank))).backward()
+        ddp.assert_same_on_all_ranks(ddp.gradients(model))
+        ours, theirs = (each.module.tags.weight.grad.to_dense() for each in (model, exact))
+        assert 0.03 < ddp.relative_error(ours, theirs) < 0.15
 
     run_ranks(check, 2)

@@ -68,6 +68,12 @@ class Packet:
         return b"".join((head, self.payload.data, _CHECKSUM.pack(checksum.intdigest())))
 
 
+def blank(codec: Codec, dtype: DType, shape: tuple[int, ...], seed: int) -> Packet:
+    """A packet whose payload is yet to be received."""
+    payload = np.empty(format_of(codec, dtype, shape).layout.nbytes, np.uint8)
+    return Packet(codec, dtype, shape, seed, payload)
+
+
 def read(stored: Any, max_values: int = MAX_VALUES) -> Packet:
     """Check stored bytes in full, and return the packet; its payload shares their memory."""
     try:

@@ -18,9 +18,9 @@ from thinwire.arrays.integers import INT64, INT64_MAX, whole_number
 from thinwire.arrays.interop import as_numpy, check_dtype, is_tensor, like
 from thinwire.collectives.agreement import (
     DIGEST_BYTES,
-    frame_bytes,
     FailTogether,
     Terms,
+    frame_bytes,
 )
 from thinwire.collectives.shares import DIRECT_BYTES, gather_shares, split
 from thinwire.collectives.transport import Transport, as_bytes

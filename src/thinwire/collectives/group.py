@@ -82,14 +82,16 @@ class Group:
             agree(self.transport, {"call": "mean"})  # so that a mismatch names this call
         return self._mean(self.machines, x, codec, seed, key)
 
-    def sparse_mean(self, coords: Any, values: Any) -> tuple[Any, Any]:
+    def sparse_mean(
+        self, coords: Any, values: Any, codec: CodecLike | None = None, *, seed: int | None = None
+    ) -> tuple[Any, Any]:
         """The mean of sparse arrays, as ordered `(coords, values)` with no repeats.
 
         `coords` has shape `(nnz, rank)` and `values` has shape `(nnz, ...)`, where `nnz` is each
         rank's own and may be 0. Repeated coordinates add up, and absent ones count as zero.
-        Floats keep their dtype, and integers give float64.
+        Floats keep their dtype, and integers give float64. A stateless `codec` compresses values.
         """
-        return checked_sparse_mean(self.transport, coords, values)
+        return checked_sparse_mean(self.transport, coords, values, codec, seed)
 
     def sum(self, x: Any) -> Any:
         """The element-wise sum of `x` over ranks; under a column or vertical split, the local `x`.

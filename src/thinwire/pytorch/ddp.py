@@ -22,7 +22,7 @@ from thinwire.collectives.exchange import Round
 from thinwire.collectives.group import Group
 from thinwire.collectives.mean import MeanPlan
 from thinwire.collectives.shards import Placed
-from thinwire.collectives.sparse_mean import sparse_mean
+from thinwire.collectives.sparse_mean import row_codec, sparse_mean
 from thinwire.collectives.transport import Metered, Wait
 from thinwire.pytorch.hook import PLAIN_BELOW, Hook, trainable
 
@@ -40,16 +40,19 @@ class DDPHook(Hook):
         codec: CodecLike | None,
         scaler: Any,
         optimizer: Optimizer | None,
+        sparse_codec: CodecLike | None,
     ) -> None:
         group = Group.torch(model.process_group)
         self._transport = group.transport
         with FailTogether(self._transport, reveal=True):
             super().__init__(trainable(model.module), codec, scaler, optimizer)
             self._check_supported(model)
+            self._sparse_codec = row_codec(sparse_codec)
         options = ("bucket_bytes_cap", "find_unused_parameters", "static_graph")
         settings = {
             "call": "register",
             "codec": self.codec,
+            "sparse_codec": self._sparse_codec,
             "seed": self._recipe.codec.seed,
             "parameters": self._shapes,
             "dtypes": [parameter.dtype for parameter in self._parameters],
@@ -166,13 +169,15 @@ class DDPHook(Hook):
     def _average_sparse(
         self, gradient: torch.Tensor, future: torch.futures.Future[torch.Tensor]
     ) -> Iterator[Wait]:
-        """Exact, and done at the end of the step: its sizes take a round trip to learn."""
+        """Done at the end of the step, since its sizes take a round trip to learn."""
         yield from ()
         # An empty gradient may have any number of sparse axes.
         ids = gradient._indices()[0].unsqueeze(1)
         rows = gradient._values().reshape(len(ids), *gradient.shape[1:])
         metered = Metered(self._transport)
-        coords, values = sparse_mean(metered, interop.as_numpy(ids), interop.as_numpy(rows))
+        coords, values = sparse_mean(
+            metered, interop.as_numpy(ids), interop.as_numpy(rows), self._sparse_codec, self._seed
+        )
         if self._gain != 1:
             values *= self._gain
         if self._recipe.is_stateful:

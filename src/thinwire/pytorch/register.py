@@ -20,6 +20,7 @@ def register(
     *,
     scaler: Any = None,
     optimizer: Optimizer | None = None,
+    sparse_codec: CodecLike | None = None,
 ) -> Hook:
     """Compress the gradients that `model` exchanges. Call it on every rank, before training.
 
@@ -28,12 +29,14 @@ def register(
     The default codec, `Rotated(4)`, has no state and needs nothing else. A codec with feedback or
     momentum needs the `GradScaler` as `scaler`, if there is one, and follows the learning rate of
     `optimizer`. Without a process group, or in a group of one, an unwrapped model is left as it is.
+
+    Sparse gradients are averaged exactly, unless `sparse_codec` names a stateless codec for them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
     model = getattr(model, "_orig_mod", model)  # under torch.compile
     if isinstance(model, DistributedDataParallel):
-        return DDPHook(model, codec, scaler, optimizer)
+        return DDPHook(model, codec, scaler, optimizer, sparse_codec)
     for module in model.modules():
         if isinstance(module, FullyShardedDataParallel):
             raise TypeError("FSDP1 is not supported; shard the model with fully_shard (FSDP2)")
