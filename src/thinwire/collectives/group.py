@@ -66,8 +66,11 @@ class Group:
 
         A machine is a host and a network namespace, or the name in `THINWIRE_MACHINE`.
         """
+        return self._machines_for("machines")
+
+    def _machines_for(self, call: str) -> tuple[int, ...]:
         # Not `cached_property`: in Python 3.11 its class-wide lock would deadlock threaded ranks.
-        self._machines = self._machines or find_machines(self.transport)
+        self._machines = self._machines or find_machines(self.transport, call)
         return self._machines
 
     def mean(
@@ -78,9 +81,7 @@ class Group:
         A rank sends about two payloads of `codec` at most, however many ranks there are. `seed`
         and `key` are as for `encode`.
         """
-        if not self._machines:
-            agree(self.transport, {"call": "mean"})  # so that a mismatch names this call
-        return self._mean(self.machines, x, codec, seed, key)
+        return self._mean(self._machines_for("mean"), x, codec, seed, key)
 
     def sparse_mean(
         self, coords: Any, values: Any, codec: CodecLike | None = None, *, seed: int | None = None

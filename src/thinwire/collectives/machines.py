@@ -12,12 +12,12 @@ from thinwire.collectives.agreement import agree_and_share
 from thinwire.collectives.transport import Transport
 
 
-def find_machines(transport: Transport) -> tuple[int, ...]:
-    """Each rank's machine, numbered in order of first appearance. All ranks must call this."""
+def find_machines(transport: Transport, call: str) -> tuple[int, ...]:
+    """Each rank's machine, numbered in order of first appearance. All ranks must make `call`."""
     host, network, process = _whereabouts()
     machine = transport.machine or os.environ.get("THINWIRE_MACHINE", "").strip() or network
     digests = b"".join(xxhash.xxh3_64_digest(os.fsencode(n)) for n in (host, machine, process))
-    shared = agree_and_share(transport, {"call": "machines"}, digests)
+    shared = agree_and_share(transport, {"call": call, "finding machines": True}, digests)
     hosts, machines, processes = shared.view("u8")[:, :3].T
     # Ranks that are threads of one process share one pool already.
     pool.share_machine(len(set(processes[hosts == hosts[transport.rank]])))
