@@ -23,6 +23,8 @@ def sort_pairs(keys: Array, key_bits: int, payloads: Array) -> tuple[Array, Arra
         payloads = payloads.copy()
         sort_buckets(keys, payloads, other_keys, moved, np.array((0, size), np.int64))
         return keys, payloads
+    if _ascend(keys[:: size // _SAMPLE_SIZE + 1]) and _ascend(keys):
+        return keys, payloads.copy()
     edges = _deal(keys, min(key_bits, 64), payloads, other_keys, moved)
 
     def sort_buckets_that_start_in(first: int, last: int) -> None:
@@ -33,6 +35,10 @@ def sort_pairs(keys: Array, key_bits: int, payloads: Array) -> tuple[Array, Arra
 
     pool.run(sort_buckets_that_start_in, size, size * BYTES_PER_KEY)
     return other_keys, moved
+
+
+def _ascend(keys: Array) -> bool:
+    return bool((keys[:-1] <= keys[1:]).all())
 
 
 def _deal(keys: Array, key_bits: int, payloads: Array, *outputs: Array) -> Array:
