@@ -19,7 +19,7 @@ import thinwire as tw
 def test_gradients_are_identical_on_all_ranks_and_close_to_the_mean(size):
     def check(rank):
         plain = DistributedDataParallel(ddp.mlp())
-        model, hook = ddp.hooked(ddp.mlp(), bucket_cap_mb=0.01)
+        model, hook = ddp.hooked(ddp.mlp(), "rotated:bits=4", bucket_cap_mb=0.01)
         for step in range(3):
             for each in plain, model:
                 each.zero_grad()
