@@ -198,14 +198,17 @@ def test_without_compression_gradients_are_those_of_fsdp(shape):
 
 
 @pytest.mark.parametrize("shape", MESHES)
-def test_default_codec(shape):
+@pytest.mark.parametrize(("codec", "limit"), [("rotated:bits=4", 0.2), (None, 0.4)])
+def test_default_codec(shape, codec, limit):
+    """The default has one bit less, which doubles the error."""
+
     def check(mesh):
         plain, model = sharded(mesh), sharded(mesh)
-        hook = tw.register(model)
+        hook = tw.register(model, codec)
         once(plain), once(model)
         exact, ours = gradients(plain), gradients(model)
         for name in ("table.weight", "first.weight", "second.weight"):
-            assert 0.01 < error(ours[name], exact[name]) < 0.2, name
+            assert 0.01 < error(ours[name], exact[name]) < limit, name
         for name in ("first.bias", "head.weight"):
             assert error(ours[name], exact[name]) < 1e-6, name
         assert torch.equal(ours["table.weight"].any(dim=1), exact["table.weight"].any(dim=1))
@@ -224,7 +227,7 @@ def test_a_small_parameter_does_not_drown_in_its_neighbour():
         model = fully_shard(nn.ParameterList([torch.ones(33, 35), torch.ones(33, 35)]), mesh=mesh)
         exact = torch.randn(33, 35, generator=torch.Generator().manual_seed(0))
         model.forward = lambda: (exact * (1e4 * model[0] + 1e-4 * model[1])).sum()
-        tw.register(model)
+        tw.register(model, "rotated:bits=4")
         model().backward()
         assert error(gradients(model)["1"], 1e-4 * exact) < 0.15
 
@@ -238,7 +241,7 @@ def test_only_traffic_between_machines_is_compressed(machines):
         sent = []
         for mesh in map(make_mesh, [(4,), (2, 2)]):
             plain, model = sharded(mesh), sharded(mesh)
-            hook = tw.register(model)
+            hook = tw.register(model, "rotated:bits=4")
             once(plain), once(model)
             exact, ours = gradients(plain), gradients(model)
             assert all(error(ours[name], exact[name]) < 0.2 for name in exact)
@@ -374,7 +377,7 @@ def test_replicate_and_compile():
     def check(mesh):
         plain, model = sharded(mesh), sharded(mesh, replicate)
         compiled = torch.compile(model, backend="eager")
-        hook = tw.register(compiled)
+        hook = tw.register(compiled, "rotated:bits=4")
         once(plain), once(compiled)
         exact, ours = gradients(plain), gradients(model)
         assert 0.01 < error(ours["first.weight"], exact["first.weight"]) < 0.2
