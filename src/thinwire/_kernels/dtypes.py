@@ -1,5 +1,6 @@
 """The element types that kernels handle."""
 
+import sys
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -7,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
+Buffer: TypeAlias = Any  # an array, or a tensor on a GPU; see device.py
 DType: TypeAlias = np.dtype[Any]
 
+BOOL, BYTE = np.dtype(bool), np.dtype(np.uint8)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("float16", "float32", "float64"))
 HALVES: tuple[DType, ...] = (FLOAT16, BFLOAT16)
@@ -36,3 +39,19 @@ def storage(array: Array) -> Array:
 def working(dtype: DType) -> DType:
     """The float type in which values of `dtype` are computed and their state is kept."""
     return FLOAT32 if dtype.itemsize <= 2 or dtype == FLOAT32 else FLOAT64
+
+
+def to_numpy(tensor: Any) -> Array:
+    """A torch tensor's values, sharing its memory if that is on the CPU."""
+    torch = sys.modules["torch"]
+    if tensor.dtype is torch.bfloat16:
+        return tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
+    return tensor.numpy(force=True)
+
+
+def to_tensor(array: Array) -> Any:
+    """A CPU tensor that shares the array's memory."""
+    torch = sys.modules["torch"]
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from thinwire._kernels.dtypes import Array, DType
+from thinwire._kernels.dtypes import Array, Buffer, DType
 
 TILE = 256  # values that a dense codec encodes together
 TASK = 64 * TILE  # values in one unit of work for a thread
@@ -47,6 +47,12 @@ def row_length(shape: tuple[int, ...]) -> int:
     return length
 
 
+def mask_sizes(segments: Array) -> Array:
+    """The bytes in each segment's mask of zero rows."""
+    row = np.maximum(segments["row"], 1)
+    return -(-(segments["position"] % row + segments["count"]) // (8 * row)) * (segments["row"] > 0)
+
+
 def one_source(seed: int) -> Array:
     return np.array([(seed, 1.0)], SOURCE)
 
@@ -81,6 +87,11 @@ class Layout:
         return Layout(segments, self.dtype, self.between_ranks)
 
     @functools.cached_property
+    def state_spans(self) -> list[slice]:
+        """Where each segment lies in a state buffer."""
+        return [slice(at, at + n) for at, n in self.segments[["state", "count"]].tolist()]
+
+    @functools.cached_property
     def pieces(self) -> tuple[tuple[int, int, int], ...]:
         """Each segment's tensor, position and count: what it is, wherever it lies."""
         return tuple(self.segments[["tensor", "position", "count"]].tolist())
@@ -92,6 +103,6 @@ class Blend(NamedTuple):
     There is a weight per segment. Both arrays are state buffers, and may be the same one.
     """
 
-    weights: Array
-    carried: Array
-    result: Array
+    weights: Buffer
+    carried: Buffer
+    result: Buffer

@@ -1,4 +1,4 @@
-"""NumPy views of what users pass in, and results of the kind that they passed."""
+"""Views of what users pass in, and results of the kind that they passed."""
 
 import sys
 from collections.abc import Collection
@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from thinwire._kernels.dtypes import BFLOAT16, Array, DType
+from thinwire._kernels import devices
+from thinwire._kernels.dtypes import Array, Buffer, DType, to_numpy, to_tensor
 
 
 def is_tensor(x: object) -> bool:
@@ -18,27 +19,39 @@ def as_numpy(x: Any) -> Array:
     """`x` in native byte order, sharing its memory if that is on the CPU."""
     if type(x) is not np.ndarray:
         if is_tensor(x):
-            torch = sys.modules["torch"]
-            if x.layout is not torch.strided:
-                raise TypeError(f"expected a dense tensor, not one with layout {x.layout}")
-            if x.dtype is torch.bfloat16:
-                return x.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
-            return x.numpy(force=True)
+            return to_numpy(_dense(x))
         if isinstance(x, np.ma.MaskedArray):
             raise TypeError("masked arrays are not supported; pass x.filled(value)")
         x = np.asarray(x)
     return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
 
 
-def as_tensor(array: Array) -> Any:
-    """A CPU tensor that shares the array's memory."""
-    torch = sys.modules["torch"]
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+def _dense(tensor: Any) -> Any:
+    if tensor.layout is not sys.modules["torch"].strided:
+        raise TypeError(f"expected a dense tensor, not one with layout {tensor.layout}")
+    return tensor
 
 
-def like(result: Array, original: Any) -> Any:
+def _stays(x: Any) -> bool:
+    """Whether `x` is a tensor on a GPU that has kernels."""
+    return type(x) is not np.ndarray and is_tensor(x) and devices.has_kernels(x.device)
+
+
+def as_buffer(x: Any) -> Buffer:
+    """As `as_numpy`, but a tensor on a GPU that has kernels stays there."""
+    return _dense(x).detach().resolve_neg() if _stays(x) else as_numpy(x)
+
+
+def dtype_of(buffer: Buffer) -> DType:
+    return buffer.dtype if type(buffer) is np.ndarray else as_dtype(buffer.dtype)
+
+
+def as_tensor(buffer: Buffer) -> Any:
+    """A tensor that shares the buffer's memory."""
+    return to_tensor(buffer) if isinstance(buffer, np.ndarray) else buffer
+
+
+def like(result: Buffer, original: Any) -> Any:
     """`result` as the kind of array that `original` is, on its device."""
     if type(original) is np.ndarray or not is_tensor(original):
         return result
@@ -58,28 +71,49 @@ def check_dtype(dtype: DType, allowed: Collection[DType], what: str) -> None:
         raise TypeError(f"{what} must be one of {', '.join(map(str, allowed))}, not {dtype}")
 
 
-def output_view(out: Any, shape: tuple[int, ...], dtype: DType) -> Array:
-    """A checked array to compute into; hand it to `finish_output` afterwards."""
+def _check_output(out: Any, shape: tuple[int, ...], dtype: DType) -> None:
     if not (isinstance(out, np.ndarray) or is_tensor(out)):
         raise TypeError(f"out must be a NumPy array or a torch tensor, not {type(out).__name__}")
     if tuple(out.shape) != shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, but the result has shape {shape}")
     if as_dtype(out.dtype) != dtype:
         raise TypeError(f"out has dtype {out.dtype}, but the result has dtype {dtype}")
+
+
+def _refuse_broadcast(shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+    if all(shape) and any(n > 1 and not step for n, step in zip(shape, strides, strict=True)):
+        raise ValueError("out is broadcast: several of its elements share memory")
+
+
+def output_view(out: Any, shape: tuple[int, ...], dtype: DType) -> Array:
+    """A checked array to compute into; hand it to `finish_output` afterwards."""
+    _check_output(out, shape, dtype)
     view = as_numpy(out) if isinstance(out, np.ndarray) or out.is_cpu else np.empty(shape, dtype)
     if not view.flags.writeable:
         raise ValueError("out is read-only")
-    if view.size and any(n > 1 and not step for n, step in zip(shape, view.strides, strict=True)):
-        raise ValueError("out is broadcast: several of its elements share memory")
+    _refuse_broadcast(shape, view.strides)
     return view
 
 
-def finish_output(view: Array, out: Any) -> Any:
-    """Return `out`, now holding what was written to its `output_view`."""
+def output_buffer(out: Any, shape: tuple[int, ...], dtype: DType) -> Buffer:
+    """As `output_view`, but for a GPU that has kernels, a tensor there."""
+    if not _stays(out):
+        return output_view(out, shape, dtype)
+    _check_output(out, shape, dtype)
+    _refuse_broadcast(shape, _dense(out).stride())
+    return out.detach()
+
+
+def is_contiguous(buffer: Buffer) -> bool:
+    return buffer.flags.c_contiguous if isinstance(buffer, np.ndarray) else buffer.is_contiguous()
+
+
+def finish_output(view: Buffer, out: Any) -> Any:
+    """Return `out`, now holding what was written to its `output_view` or `output_buffer`."""
     if is_tensor(out):
-        if not out.is_cpu:
+        if not (out.is_cpu or is_tensor(view)):
             out.detach().copy_(as_tensor(view))
         elif not out.is_inference():
-            # Autograd cannot see a write through NumPy.
+            # Autograd cannot see a kernel's write.
             sys.modules["torch"].autograd.graph.increment_version(out)
     return out

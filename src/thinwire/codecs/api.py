@@ -3,9 +3,8 @@
 import warnings
 from typing import Any
 
-import numpy as np
-
-from thinwire._kernels.dtypes import FLOATS, DType
+from thinwire._kernels.devices import device_of
+from thinwire._kernels.dtypes import BYTE, FLOATS, DType
 from thinwire._kernels.layout import one_source
 from thinwire.arrays import interop
 from thinwire.codecs import parse, wire
@@ -42,18 +41,18 @@ def seed_for(codec: Codec, seed: int | None) -> int:
 
 
 def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = "") -> Packet:
-    """Compress a NumPy array or torch tensor.
+    """Compress a NumPy array or torch tensor. The packet of a tensor on a GPU stays there.
 
     The same `seed` gives the same bytes; by default each call draws a new one. A codec with
     feedback or momentum keeps separate state for each `key`.
     """
-    array = interop.as_numpy(x)
-    dtype, shape = array.dtype, array.shape
+    array = interop.as_buffer(x)
+    dtype, shape = interop.dtype_of(array), tuple(array.shape)
     chosen = for_one_call(codec, dtype)
     used = chosen if isinstance(chosen, Codec) else chosen.recipe.codec
     seed = seed_for(used, seed)
     layout = wire.format_of(used, dtype, shape).layout
-    values, payload = array.ravel(), np.empty(layout.nbytes, np.uint8)
+    values, payload = array.ravel(), device_of(array).empty(layout.nbytes, BYTE)
     if isinstance(chosen, Codec):
         used.encode(values, layout, payload, seed)
     else:
@@ -73,11 +72,14 @@ def decode(packet: Any, out: Any = None, *, max_values: int = MAX_VALUES) -> Any
     if not isinstance(packet, Packet):
         packet = wire.read(packet, max_values)
     codec, dtype, shape = packet.codec, packet.dtype, packet.shape
-    result = np.empty(shape, dtype) if out is None else interop.output_view(out, shape, dtype)
-    direct = result.flags.c_contiguous
-    values = result.ravel() if direct else np.empty(result.size, dtype)
-    layout = wire.format_of(codec, dtype, shape).layout
-    codec.decode(packet.payload[None], one_source(packet.seed), layout, values)
+    if out is None:
+        result = device_of(packet.payload).empty(shape, dtype)
+    else:
+        result = interop.output_buffer(out, shape, dtype)
+    device, layout = device_of(result), wire.format_of(codec, dtype, shape).layout
+    direct = interop.is_contiguous(result)
+    values = result.ravel() if direct else device.empty(layout.count, dtype)
+    codec.decode(device.put(packet.payload)[None], one_source(packet.seed), layout, values)
     if not direct:
         result[...] = values.reshape(shape)
     if out is not None:

@@ -8,7 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar, Self
 
-from thinwire._kernels.dtypes import FLOATS, Array, DType
+from thinwire._kernels.device import Flags
+from thinwire._kernels.dtypes import FLOATS, Array, Buffer, DType
 from thinwire._kernels.layout import Blend, Layout
 from thinwire.codecs.settings import whole_number
 
@@ -87,12 +88,12 @@ class Codec(ABC):
     @abstractmethod
     def encode(
         self,
-        values: Array,
+        values: Buffer,
         layout: Layout,
-        payload: Array,
+        payload: Buffer,
         seed: int,
         blend: Blend | None = None,
-        merged: Array | None = None,
+        merged: Buffer | None = None,
     ) -> None:
         """Write every byte of every segment.
 
@@ -103,12 +104,12 @@ class Codec(ABC):
 
     @abstractmethod
     def decode(
-        self, payloads: Array, sources: Array, layout: Layout, out: Array, subtract: bool = False
-    ) -> bool:
+        self, payloads: Buffer, sources: Array, layout: Layout, out: Buffer, subtract: bool = False
+    ) -> Flags:
         """Write the weighted mean of the rows of `payloads` to `out`, whatever bytes they hold.
 
         With `subtract`, `out` has the working dtype and loses what would have been written.
-        Returns whether all that was stored is finite.
+        Says whether all that was stored is finite.
         """
 
     def check(self, payload: Array, layout: Layout) -> None:  # noqa: B027 - most bytes are valid

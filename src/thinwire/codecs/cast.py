@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from thinwire._kernels.cpu import cast
-from thinwire._kernels.cpu.tiles import TileCode
+from thinwire._kernels import formats
 from thinwire._kernels.dtypes import DType
+from thinwire._kernels.formats import TileFormat
 from thinwire.codecs.dense import DenseCodec
 from thinwire.codecs.settings import float_name
 
@@ -28,9 +28,9 @@ class Cast(DenseCodec):
         super().__post_init__()
         self.settle(dtype=float_name("dtype", self.dtype))
 
-    def tile_code(self, dtype: DType) -> TileCode:
+    def tile_format(self, dtype: DType) -> TileFormat:
         stored = np.dtype(self.dtype)
-        return cast.tile_code(stored if stored.itemsize < dtype.itemsize else dtype, dtype)
+        return formats.cast(stored if stored.itemsize < dtype.itemsize else dtype, dtype)
 
 
 @dataclass(frozen=True)
@@ -39,5 +39,5 @@ class Uncompressed(DenseCodec):
 
     name = "none"
 
-    def tile_code(self, dtype: DType) -> TileCode:
-        return cast.tile_code(dtype, dtype)
+    def tile_format(self, dtype: DType) -> TileFormat:
+        return formats.cast(dtype, dtype)

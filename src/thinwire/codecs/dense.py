@@ -3,12 +3,11 @@
 from abc import abstractmethod
 from typing import ClassVar
 
-from thinwire._kernels.cpu import norms, row_masks, tile_decoder
-from thinwire._kernels.cpu.norms import Norm
-from thinwire._kernels.cpu.tile_encoder import scan
-from thinwire._kernels.cpu.tiles import TileCode
-from thinwire._kernels.dtypes import Array, DType
-from thinwire._kernels.layout import TILE, Blend, Layout
+from thinwire._kernels.device import Flags
+from thinwire._kernels.devices import device_of
+from thinwire._kernels.dtypes import Array, Buffer, DType
+from thinwire._kernels.formats import Norm, TileFormat
+from thinwire._kernels.layout import TILE, Blend, Layout, mask_sizes
 from thinwire.codecs.base import Codec
 
 
@@ -17,43 +16,43 @@ class DenseCodec(Codec):
     norm_comes_first: ClassVar[bool] = False
 
     @abstractmethod
-    def tile_code(self, dtype: DType) -> TileCode:
-        """The kernel code for one tile."""
+    def tile_format(self, dtype: DType) -> TileFormat:
+        """How one tile is stored."""
 
     def stored_norm(self) -> Norm | None:
         """The norm that each segment begins with."""
         return None
 
     def sizes(self, segments: Array, dtype: DType) -> Array:
-        code, counts = self.tile_code(dtype), segments["count"]
-        stored = counts if code.truncates else -(-counts // TILE) * TILE
-        return code.norm_bytes + -(-stored * code.nbytes // TILE) + row_masks.sizes(segments)
+        tiles, counts = self.tile_format(dtype), segments["count"]
+        stored = counts if tiles.truncates else -(-counts // TILE) * TILE
+        return tiles.norm_bytes + -(-stored * tiles.nbytes // TILE) + mask_sizes(segments)
 
     def encode(
         self,
-        values: Array,
+        values: Buffer,
         layout: Layout,
-        payload: Array,
+        payload: Buffer,
         seed: int,
         blend: Blend | None = None,
-        merged: Array | None = None,
+        merged: Buffer | None = None,
     ) -> None:
-        code, norm = self.tile_code(layout.dtype), self.stored_norm()
+        device, tiles, norm = device_of(values), self.tile_format(layout.dtype), self.stored_norm()
         if self.norm_comes_first:
-            parts = scan(values, layout, blend=blend, norm=norm)
+            parts = device.scan(values, layout, blend=blend, norm=norm)
         else:
-            parts = scan(values, layout, code, payload, seed, blend=blend, norm=norm)
+            parts = device.scan(values, layout, tiles, payload, seed, blend=blend, norm=norm)
         if blend is not None:
             values, layout = blend.result, layout.packed
         if layout.keeps_zero_rows:
-            row_masks.write(values, layout, payload, merged)
+            device.write_row_masks(values, layout, payload, merged)
         if norm is not None:
-            norms.write(values, layout, norm, parts, payload)
+            device.write_norms(values, layout, norm, parts, payload)
         if self.norm_comes_first:
-            scan(values, layout, code, payload, seed)
+            device.scan(values, layout, tiles, payload, seed)
 
     def decode(
-        self, payloads: Array, sources: Array, layout: Layout, out: Array, subtract: bool = False
-    ) -> bool:
-        code = self.tile_code(layout.dtype)
-        return tile_decoder.decode(code, payloads, sources, layout, out, subtract)
+        self, payloads: Buffer, sources: Array, layout: Layout, out: Buffer, subtract: bool = False
+    ) -> Flags:
+        tiles = self.tile_format(layout.dtype)
+        return device_of(out).decode_tiles(tiles, payloads, sources, layout, out, subtract)

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
-from thinwire._kernels.cpu import dither
-from thinwire._kernels.cpu.norms import Norm
-from thinwire._kernels.cpu.tiles import TileCode
+from thinwire._kernels import formats
 from thinwire._kernels.dtypes import DType
+from thinwire._kernels.formats import Norm, TileFormat
 from thinwire.codecs.dense import DenseCodec
 from thinwire.codecs.settings import choice, flag, whole_number
 
@@ -45,8 +44,8 @@ class Dither(DenseCodec):
         # The nearest level never does, and under the max norm it always sends something.
         return replace(self, normalize="max", unbiased=False)
 
-    def tile_code(self, dtype: DType) -> TileCode:
-        return dither.tile_code(self.levels, self.partition == "natural", self.unbiased, dtype)
+    def tile_format(self, dtype: DType) -> TileFormat:
+        return formats.dither(self.levels, self.partition == "natural", self.unbiased, dtype)
 
     def stored_norm(self) -> Norm:
         return self.normalize

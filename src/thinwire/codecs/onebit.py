@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from thinwire._kernels.cpu import onebit
-from thinwire._kernels.cpu.norms import Norm
-from thinwire._kernels.cpu.tiles import TileCode
+from thinwire._kernels import formats
 from thinwire._kernels.dtypes import FLOATS, INTEGERS, DType
+from thinwire._kernels.formats import Norm, TileFormat
 from thinwire.codecs.dense import DenseCodec
 from thinwire.codecs.settings import flag
 
@@ -28,8 +27,8 @@ class OneBit(DenseCodec):
         super().__post_init__()
         self.settle(scaled=flag("scaled", self.scaled))
 
-    def tile_code(self, dtype: DType) -> TileCode:
-        return onebit.tile_code(dtype)
+    def tile_format(self, dtype: DType) -> TileFormat:
+        return formats.onebit(dtype)
 
     def stored_norm(self) -> Norm:
         return "mean" if self.scaled else "unit"

@@ -3,12 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-import numpy as np
-
-from thinwire._kernels.cpu import randomk
-from thinwire._kernels.cpu.sparse_decoder import SparseCode
-from thinwire._kernels.cpu.tile_encoder import scan
-from thinwire._kernels.dtypes import FLOATS, Array, DType
+from thinwire._kernels.devices import device_of
+from thinwire._kernels.dtypes import FLOATS, Buffer, DType
+from thinwire._kernels.formats import SparseFormat
 from thinwire._kernels.layout import Blend, Layout
 from thinwire.codecs.settings import flag
 from thinwire.codecs.sparse import SparseCodec, plan
@@ -40,26 +37,24 @@ class RandomK(SparseCodec):
     def for_reply(self) -> Self:
         return self.under_feedback()  # the mean is scaled already, and at these same positions
 
-    def sparse_code(self, dtype: DType) -> SparseCode:
-        return SparseCode(randomk.locate, self.stored_dtype(dtype), scales=self.unbiased)
+    def sparse_format(self, dtype: DType) -> SparseFormat:
+        return SparseFormat(draws=True, stored=self.stored_dtype(dtype), scales=self.unbiased)
 
     def encode(
         self,
-        values: Array,
+        values: Buffer,
         layout: Layout,
-        payload: Array,
+        payload: Buffer,
         seed: int,
         blend: Blend | None = None,
-        merged: Array | None = None,
+        merged: Buffer | None = None,
     ) -> None:
+        device = device_of(values)
         must_look = blend is not None or (layout.between_ranks and layout.dtype in FLOATS)
-        largest = scan(values, layout, blend=blend, norm="max") if must_look else None
+        largest = device.scan(values, layout, blend=blend, norm="max") if must_look else None
         if blend is not None:
             values, layout = blend.result, layout.packed
-        shares, code = plan(self, layout)
-        randomk.encode(values, layout, shares, code.stored, payload, seed)
-        if largest is not None and not (finite := np.isfinite(largest)).all():
-            # The draw may have missed the culprit, so NaN replaces the segment's first value.
-            starts = layout.segments["offset"][layout.task_segments[~finite]]
-            nan = np.full(1, np.nan, code.stored).view(np.uint8)
-            payload[starts[:, None] + np.arange(len(nan))] = nan
+        shares, sent_as = plan(self, layout)
+        device.encode_randomk(values, layout, shares, sent_as.stored, payload, seed)
+        if largest is not None:  # the draw may have missed the culprit
+            device.mark_not_finite(layout, largest, sent_as.stored, payload)

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from thinwire._kernels.cpu.row_masks import idle_segments
-from thinwire._kernels.cpu.tile_encoder import scan
-from thinwire._kernels.dtypes import Array
+from thinwire._kernels.devices import device_of
+from thinwire._kernels.dtypes import BOOL, Array, Buffer
 from thinwire._kernels.layout import Blend, Layout, one_source
 from thinwire.codecs.base import Codec
 from thinwire.codecs.onebit import OneBit
@@ -19,7 +18,7 @@ class Step(NamedTuple):
     state: State
     momentum: Array | float = 0.0
     learning_rate: Array | float = 1.0
-    loss_scale: float = 1.0
+    loss_scale: Buffer | float = 1.0
     weight_decay: Array | float = 0.0
 
 
@@ -44,31 +43,34 @@ class Recipe(NamedTuple):
 
     def encode(
         self,
-        values: Array,
+        values: Buffer,
         layout: Layout,
-        payload: Array,
+        payload: Buffer,
         seed: int,
         step: Step,
-        merged: Array | None = None,
+        merged: Buffer | None = None,
     ) -> None:
         """Encode, and prepare the next state. `merged` marks a reply, with its own residual."""
         if not self.is_stateful:
             self.codec.encode(values, layout, payload, seed, merged=merged)
             return
         # DDP drops the mean of a parameter that no rank used, and with it whatever was sent.
-        idle = np.zeros(len(layout.segments), bool)
+        device = device_of(values)
         if layout.between_ranks:
-            idle = idle_segments(values, layout)
+            idle = device.idle_segments(values, layout)
+        else:
+            idle = device.zeros(len(layout.segments), BOOL)
         if not self.feedback:
             blend = _look_ahead(values, layout, step, idle)
             self.codec.encode(values, layout, payload, seed, blend)
             return
-        store = step.state.store("residual" if merged is None else "reply residual", layout)
+        store = step.state.store("residual" if merged is None else "reply residual", layout, device)
         if self.momentum:
-            scan(values, layout, blend=_look_ahead(values, layout, step, idle, store.next_values))
+            blend = _look_ahead(values, layout, step, idle, store.next_values)
+            device.scan(values, layout, blend=blend)
             values, layout = store.next_values, layout.packed
         # A residual is a step that is owed to the weights; at a rate of zero none can be paid.
-        units = per_segment(step.learning_rate, layout) / step.loss_scale
+        units = device.put(per_segment(step.learning_rate, layout)) / device.put(step.loss_scale)
         blend = store.blend(units, held=idle | (units == 0))
         self.codec.encode(values, layout, payload, seed, blend, merged)
         sent = (payload[None], one_source(seed))
@@ -81,11 +83,13 @@ def per_segment(setting: Array | float, layout: Layout) -> Array:
 
 
 def _look_ahead(
-    values: Array, layout: Layout, step: Step, idle: Array, result: Array | None = None
+    values: Buffer, layout: Layout, step: Step, idle: Buffer, result: Buffer | None = None
 ) -> Blend:
     """Set m = mu * m + g, and return the blend g + mu * m."""
-    store, momentum = step.state.store("momentum", layout), per_segment(step.momentum, layout)
-    units = np.full(len(momentum), 1 / step.loss_scale)
+    device = device_of(values)
+    store = step.state.store("momentum", layout, device)
+    momentum = device.put(per_segment(step.momentum, layout))
+    units = device.put(np.ones(len(momentum))) / device.put(step.loss_scale)
     blend = store.blend(units, held=idle, decay=momentum)
-    step.state.note(bool(np.isfinite(scan(values, layout, blend=blend, norm="max")).all()))
+    step.state.note(device.isfinite(device.scan(values, layout, blend=blend, norm="max")))
     return Blend(momentum, blend.result, store.scratch if result is None else result)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from thinwire._kernels.cpu import rotated
-from thinwire._kernels.cpu.tiles import TileCode
+from thinwire._kernels import formats
 from thinwire._kernels.dtypes import DType
+from thinwire._kernels.formats import TileFormat
 from thinwire.codecs.dense import DenseCodec
 from thinwire.codecs.settings import whole_number
 
@@ -29,5 +29,5 @@ class Rotated(DenseCodec):
         super().__post_init__()
         self.settle(bits=whole_number("bits", self.bits, 1, 8))
 
-    def tile_code(self, dtype: DType) -> TileCode:
-        return rotated.tile_code(self.bits, dtype)
+    def tile_format(self, dtype: DType) -> TileFormat:
+        return formats.rotated(self.bits, dtype)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from thinwire._kernels.cpu import sparse_decoder
-from thinwire._kernels.cpu.sparse_decoder import SparseCode
-from thinwire._kernels.cpu.sparse_values import SHARE
-from thinwire._kernels.dtypes import FLOATS, INTEGERS, Array, DType
+from thinwire._kernels.device import Flags
+from thinwire._kernels.devices import device_of
+from thinwire._kernels.dtypes import FLOATS, INTEGERS, Array, Buffer, DType
+from thinwire._kernels.formats import SHARE, SparseFormat
 from thinwire._kernels.layout import Layout
 from thinwire.codecs.base import Codec
 from thinwire.codecs.settings import float_name, number
@@ -61,8 +61,8 @@ class SparseCodec(Codec):
             self.settle(dtype=float_name("dtype", self.dtype))
 
     @abstractmethod
-    def sparse_code(self, dtype: DType) -> SparseCode:
-        """The kernel code that decodes to `dtype`."""
+    def sparse_format(self, dtype: DType) -> SparseFormat:
+        """How values of `dtype` are sent."""
 
     def stored_dtype(self, dtype: DType) -> DType:
         """The type in which values of `dtype` travel."""
@@ -82,13 +82,15 @@ class SparseCodec(Codec):
         return shares["position_bytes"] + shares["kept"] * self.stored_dtype(dtype).itemsize
 
     def decode(
-        self, payloads: Array, sources: Array, layout: Layout, out: Array, subtract: bool = False
-    ) -> bool:
-        shares, code = plan(self, layout)
-        return sparse_decoder.decode(code, payloads, sources, layout, shares, out, subtract)
+        self, payloads: Buffer, sources: Array, layout: Layout, out: Buffer, subtract: bool = False
+    ) -> Flags:
+        shares, sent_as = plan(self, layout)
+        return device_of(out).decode_sparse(
+            sent_as, payloads, sources, layout, shares, out, subtract
+        )
 
 
 @functools.lru_cache(maxsize=1024)
-def plan(codec: SparseCodec, layout: Layout) -> tuple[Array, SparseCode]:
+def plan(codec: SparseCodec, layout: Layout) -> tuple[Array, SparseFormat]:
     """What kernels need to know of a codec. Layouts last from step to step, so it is kept."""
-    return codec.shares(layout.segments), codec.sparse_code(layout.dtype)
+    return codec.shares(layout.segments), codec.sparse_format(layout.dtype)

@@ -5,11 +5,14 @@ rearranged. A step writes beside the old state, which is replaced only if the st
 """
 
 import functools
+import math
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from thinwire._kernels.dtypes import Array, DType, working
+from thinwire._kernels.device import Device, Flags
+from thinwire._kernels.devices import HOST
+from thinwire._kernels.dtypes import FLOAT64, Buffer, DType, working
 from thinwire._kernels.layout import Blend, Layout
 from thinwire.arrays.interop import as_numpy
 
@@ -17,95 +20,107 @@ Piece: TypeAlias = tuple[int, int, int]  # tensor, position, count
 
 
 class Entry(NamedTuple):
-    values: Array
+    values: Buffer
     unit: float  # what one of these values is worth; see `Store.blend`
 
 
 class Store:
     """One kind of state for the segments of one layout, packed into one buffer."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.pieces = layout.pieces
-        self._spans = [slice(at, at + n) for at, n in layout.segments[["state", "count"]].tolist()]
-        self.values = np.zeros(layout.count, working(layout.dtype))
-        self.units = np.zeros(len(self.pieces))
-        self.next_values = np.empty_like(self.values)
-        self._next_units: Array | None = None
+    def __init__(self, layout: Layout, device: Device) -> None:
+        self.pieces, self.device = layout.pieces, device
+        self._layout, self._dtype = layout, working(layout.dtype)
+        self.values = device.zeros(layout.count, self._dtype)
+        self.units = device.zeros(len(self.pieces), FLOAT64)
+        self.next_values = device.empty(layout.count, self._dtype)
+        self._next_units: Buffer | None = None
 
     @functools.cached_property
-    def scratch(self) -> Array:
+    def scratch(self) -> Buffer:
         """Kept between steps, since fresh pages cost more than a pass over the values."""
-        return np.empty_like(self.values)
+        return self.device.empty(self._layout.count, self._dtype)
 
-    def blend(self, units: Array, held: Array, decay: Array | float = 1.0) -> Blend:
+    def blend(self, units: Buffer, held: Buffer, decay: Buffer | float = 1.0) -> Blend:
         """Begin a step in which a value is worth `units`; segments in `held` sit it out.
 
         The old state is converted to the new units, so it keeps its worth when the loss scale or
         the learning rate changes.
         """
-        self._next_units = np.where(held, 0.0, units)
-        weights = np.divide(self.units * decay, units, out=np.zeros(len(units)), where=~held)
+        self._next_units = self.device.where(held, 0.0, units)
+        weights = self.units * decay / self.device.where(held, math.inf, units)
         return Blend(weights, self.values, self.next_values)
 
-    def finish(self, keep: bool) -> None:
+    @property
+    def has_begun(self) -> bool:
+        return self._next_units is not None
+
+    def finish(self, keep: Buffer) -> None:
+        """End the step that has begun. The host need not know whether it is kept."""
         units, self._next_units = self._next_units, None
-        if keep and units is not None:
-            for index in np.flatnonzero(units == 0):
-                self.next_values[self._spans[index]] = self.values[self._spans[index]]
-                units[index] = self.units[index]
-            self.values, self.next_values, self.units = self.next_values, self.values, units
+        unchanged = (units == 0) | ~keep
+        self.device.copy_segments(self.values, self._layout, unchanged, self.next_values)
+        self.units = self.device.where(unchanged, self.units, units)
+        self.values, self.next_values = self.next_values, self.values
 
     def entries(self) -> dict[Piece, Entry]:
-        rows = zip(self.pieces, self._spans, self.units.tolist(), strict=True)
+        rows = zip(self.pieces, self._layout.state_spans, self.units.tolist(), strict=True)
         return {piece: Entry(self.values[span], unit) for piece, span, unit in rows}
 
     def adopt(self, loose: dict[Piece, Entry]) -> None:
+        units = np.zeros(len(self.pieces))
         for index, piece in enumerate(self.pieces):
             if piece in loose:
-                self.values[self._spans[index]], self.units[index] = loose.pop(piece)
+                values, units[index] = loose.pop(piece)
+                self.values[self._layout.state_spans[index]] = self.device.put(values)
+        self.units = self.device.put(units)
 
 
 class State:
     """Every kind of state (its role: "residual", "momentum", ...) for one set of tensors."""
 
     def __init__(self) -> None:
-        self._stores: dict[str, dict[tuple[DType, tuple[Piece, ...]], Store]] = {}
+        self._stores: dict[str, dict[tuple[Device, DType, tuple[Piece, ...]], Store]] = {}
         self._loose: dict[str, dict[Piece, Entry]] = {}
-        self._finite = True
+        self._finite: list[Flags] = []
 
-    def store(self, role: str, layout: Layout) -> Store:
+    def store(self, role: str, layout: Layout, device: Device) -> Store:
         """The state of these segments, gathered from wherever it was."""
-        stores, key = self._stores.setdefault(role, {}), (layout.dtype, layout.pieces)
+        stores, key = self._stores.setdefault(role, {}), (device, layout.dtype, layout.pieces)
         if key not in stores:
             loose, tensors = self._loose.setdefault(role, {}), {piece[0] for piece in layout.pieces}
             for old_key, old in list(stores.items()):
                 if any(piece[0] in tensors for piece in old.pieces):
                     loose.update(stores.pop(old_key).entries())
-            stores[key] = Store(layout)
+            stores[key] = Store(layout, device)
             stores[key].adopt(loose)
         return stores[key]
 
-    def note(self, finite: bool) -> None:
+    def note(self, finite: Flags) -> None:
         """Report on part of the current step."""
-        self._finite &= finite
+        self._finite.append(finite)
 
     @property
     def is_finite(self) -> bool:
-        """Whether the current step has been finite so far."""
-        return self._finite
+        """Whether the current step has been finite so far. This waits for a GPU."""
+        return bool(HOST.all_true(self._finite))
 
     def finish_step(self) -> None:
         """Keep the step's state if all of it was finite; otherwise forget the step."""
+        finite, self._finite = self._finite, []
+        verdicts: dict[Device, Buffer] = {}
         for stores in self._stores.values():
             for store in stores.values():
-                store.finish(self._finite)
-        self._finite = True
+                if store.has_begun:
+                    if store.device not in verdicts:
+                        verdicts[store.device] = store.device.all_true(finite)
+                    store.finish(verdicts[store.device])
 
     def entries(self, role: str) -> dict[Piece, Entry]:
+        """One kind of state, on the host."""
         found = dict(self._loose.get(role, {}))
         for store in self._stores.get(role, {}).values():
             found.update(store.entries())
-        return found
+        return {piece: Entry(as_numpy(values), unit) for piece, (values, unit) in found.items()}
 
     def save(self) -> dict[str, list[dict[str, Any]]]:
         """A copy, as plain containers and NumPy arrays."""

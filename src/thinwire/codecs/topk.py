@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from thinwire._kernels.cpu import elias_fano, topk
-from thinwire._kernels.cpu.sparse_decoder import SparseCode
-from thinwire._kernels.cpu.tile_encoder import scan
-from thinwire._kernels.dtypes import Array, DType
+from thinwire._kernels.cpu import elias_fano
+from thinwire._kernels.devices import device_of
+from thinwire._kernels.dtypes import Array, Buffer, DType
+from thinwire._kernels.formats import SparseFormat
 from thinwire._kernels.layout import Blend, Layout
 from thinwire.codecs.sparse import SparseCodec, plan
 from thinwire.errors import DecodeError
@@ -23,8 +23,8 @@ class TopK(SparseCodec):
 
     name = "topk"
 
-    def sparse_code(self, dtype: DType) -> SparseCode:
-        return SparseCode(elias_fano.locate, self.stored_dtype(dtype), scales=False)
+    def sparse_format(self, dtype: DType) -> SparseFormat:
+        return SparseFormat(draws=False, stored=self.stored_dtype(dtype), scales=False)
 
     def shares(self, segments: Array) -> Array:
         shares = super().shares(segments)
@@ -34,18 +34,19 @@ class TopK(SparseCodec):
 
     def encode(
         self,
-        values: Array,
+        values: Buffer,
         layout: Layout,
-        payload: Array,
+        payload: Buffer,
         seed: int,
         blend: Blend | None = None,
-        merged: Array | None = None,
+        merged: Buffer | None = None,
     ) -> None:
+        device = device_of(values)
         if blend is not None:
-            scan(values, layout, blend=blend)
+            device.scan(values, layout, blend=blend)
             values, layout = blend.result, layout.packed
-        shares, code = plan(self, layout)
-        topk.encode(values, layout, shares, code.stored, payload)
+        shares, sent_as = plan(self, layout)
+        device.encode_topk(values, layout, shares, sent_as.stored, payload)
 
     def check(self, payload: Array, layout: Layout) -> None:
         shares, _ = plan(self, layout)

@@ -9,28 +9,33 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from thinwire._kernels.dtypes import Array
+from thinwire._kernels.devices import device_of
+from thinwire._kernels.dtypes import Buffer, working
 from thinwire._kernels.layout import Layout, segment_table
+from thinwire.arrays.interop import dtype_of
 from thinwire.codecs.recipe import Step, per_segment
 
 
 def add_decay_momentum(
-    gradients: Array, weights: Mapping[tuple[int, int], Array], step: Step
+    gradients: Buffer, weights: Mapping[tuple[int, int], Buffer], step: Step
 ) -> None:
-    """`weights` maps a tensor's index and its start in `gradients` to its present values."""
+    """`weights` maps a tensor's index and its start in `gradients` to its present, flat values."""
     rows = [
-        (start, each.size, tensor, 0, each.size, 0) for (tensor, start), each in weights.items()
+        (start, len(each), tensor, 0, len(each), 0) for (tensor, start), each in weights.items()
     ]
-    layout = Layout(segment_table(rows), gradients.dtype)
+    device, layout = device_of(gradients), Layout(segment_table(rows), dtype_of(gradients))
     decay, momentum = per_segment(step.weight_decay, layout), per_segment(step.momentum, layout)
     if not decay.any():
         return
-    store = step.state.store("weight decay", layout)
-    blend = store.blend(np.ones(len(rows)), held=decay == 0, decay=momentum)
-    for i, (segment, values) in enumerate(zip(layout.segments, weights.values(), strict=True)):
+    store, work = step.state.store("weight decay", layout, device), working(layout.dtype)
+    momentum = device.put(momentum)
+    blend = store.blend(device.put(np.ones(len(rows))), device.put(decay == 0), momentum)
+    carry = device.cast(blend.weights, work)[:, None]
+    gain = device.cast(momentum * device.put(step.loss_scale), work)[:, None]
+    for i, ((_, start), values) in enumerate(weights.items()):
         if decay[i]:
-            span = slice(segment["state"], segment["state"] + values.size)
-            kept = np.multiply(blend.carried[span], float(blend.weights[i]), out=blend.result[span])
-            kept += float(decay[i]) * values.ravel().astype(kept.dtype, copy=False)
-            target = gradients[segment["start"] : segment["start"] + values.size]
-            target[...] = target + float(momentum[i] * step.loss_scale) * kept
+            span, target = layout.state_spans[i], gradients[start : start + len(values)]
+            kept = blend.carried[span] * carry[i]
+            kept += float(decay[i]) * device.cast(values, work)
+            blend.result[span] = kept
+            target[...] = target + gain[i] * kept

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from thinwire._kernels.dtypes import FLOATS, INTEGERS, Array, DType
+from thinwire._kernels.devices import HOST
+from thinwire._kernels.dtypes import FLOATS, INTEGERS, Buffer, DType
 from thinwire._kernels.layout import Layout, row_length, segment_table
 from thinwire.codecs import parse
 from thinwire.codecs.base import Codec
@@ -50,7 +51,7 @@ class Packet:
     dtype: DType
     shape: tuple[int, ...]
     seed: int
-    payload: Array = field(repr=False)
+    payload: Buffer = field(repr=False)
     device: Any = None  # of the tensor that was encoded; None for a NumPy array
 
     @property
@@ -63,9 +64,9 @@ class Packet:
         description, axes = format_of(self.codec, self.dtype, self.shape)[1], len(self.shape)
         counts = (_DTYPES.index(self.dtype), axes, len(description) - 8 * axes)
         head = _HEADER.pack(_MAGIC, _VERSION, *counts, self.nbytes, self.seed) + description
-        checksum = xxhash.xxh3_64(head)
-        checksum.update(self.payload.data)
-        return b"".join((head, self.payload.data, _CHECKSUM.pack(checksum.intdigest())))
+        checksum, payload = xxhash.xxh3_64(head), HOST.put(self.payload).data
+        checksum.update(payload)
+        return b"".join((head, payload, _CHECKSUM.pack(checksum.intdigest())))
 
 
 def blank(codec: Codec, dtype: DType, shape: tuple[int, ...], seed: int) -> Packet:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, DType
 from thinwire.arrays import interop
 from thinwire.codecs.api import for_one_call, seed_for
@@ -32,21 +33,22 @@ class ArrayMean:
     ) -> Any:
         transport = self._transport
         with FailTogether(transport):
-            array = interop.as_numpy(x)
-            interop.check_dtype(array.dtype, (*FLOATS, *INTEGERS, np.dtype(bool)), "x's dtype")
-            dtype = array.dtype if array.dtype in FLOATS else FLOAT64
+            array = interop.as_buffer(x)
+            device, given, shape = device_of(array), interop.dtype_of(array), tuple(array.shape)
+            interop.check_dtype(given, (*FLOATS, *INTEGERS, np.dtype(bool)), "x's dtype")
+            dtype = given if given in FLOATS else FLOAT64
             codec = Uncompressed() if spec is None else for_one_call(spec, dtype)
             recipe, step = recipe_of(codec), Step(State())
             if not isinstance(codec, Codec):
                 # Ranks that are threads may share one codec object.
-                what = f"{dtype} of shape {array.shape} on machines {machines}"
+                what = f"{dtype} of shape {shape} on machines {machines}"
                 step = codec.begin_step(f"{key} on rank {transport.rank}", what)
             proposed = seed_for(recipe.codec, seed)
-            values, out = array.astype(dtype, copy=False).ravel(), np.empty(array.shape, dtype)
-        terms = {"shape": array.shape, "dtype": array.dtype, "codec": codec, "seed": seed}
+            values, out = device.cast(array, dtype).ravel(), device.empty(shape, dtype)
+        terms = {"shape": shape, "dtype": given, "codec": codec, "seed": seed}
         seeds = agree_and_share(transport, {"call": "mean", **terms}, proposed.to_bytes(8))
         this = Round(values, out.ravel(), int.from_bytes(seeds[0, :8]), step)
-        for wait in self._plan(machines, recipe, dtype, array.shape).run(this):
+        for wait in self._plan(machines, recipe, dtype, shape).run(this):
             wait()
         step.state.finish_step()
         return interop.like(out, x)

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA
-from thinwire._kernels.dtypes import Array, DType
+from thinwire._kernels.devices import device_of
+from thinwire._kernels.dtypes import BYTE, Array, Buffer, DType
 from thinwire._kernels.layout import SOURCE, Layout, one_source, starts_of
 from thinwire.codecs.cast import Uncompressed
 from thinwire.codecs.recipe import Recipe, Step
@@ -27,8 +28,8 @@ _SEED = np.dtype("<u8")
 class Round(NamedTuple):
     """One use of an exchange. `values` and `out` are flat, and may be the same array."""
 
-    values: Array
-    out: Array
+    values: Buffer
+    out: Buffer
     seed: int
     step: Step
 
@@ -67,6 +68,8 @@ class Exchange:
         spans = [slice(at, at + n) for at, n in zip(starts.tolist(), lengths.tolist(), strict=True)]
         self._spans = spans if self._has_owners else spans * len(ranks)
         self._nbytes, self._own_nbytes = int(lengths.sum()), int(lengths[own])
+        self._seed_places = starts[:, None] + np.arange(_SEED.itemsize)
+        self._expected_seed: int | None = None
 
         self.scatter_bytes = sum(self._spans[i].stop - self._spans[i].start for i in self._others)
         self.gather_bytes = self._own_nbytes * len(self._others) * self._has_owners
@@ -93,17 +96,20 @@ class Exchange:
         """Senders' errors are independent, and average out. The reply's sender is -1."""
         return (seed * GOLDEN_GAMMA + (0 if self._recipe.codec.shares_seed else sender)) % 2**64
 
-    def scatter(self, this: Round) -> Generator[Wait, None, Array]:
+    def scatter(self, this: Round) -> Generator[Wait, None, Buffer]:
         """Write the mean of this rank's segments to `out`; return the payloads that it is of."""
-        inbox = np.empty((len(self._ranks), self._own_nbytes), np.uint8)
-        outbox = np.empty(self._nbytes, np.uint8) if self._has_owners else inbox[self._me]
+        device = device_of(this.values)
+        inbox = device.empty((len(self._ranks), self._own_nbytes), BYTE)
+        outbox = device.empty(self._nbytes, BYTE) if self._has_owners else inbox[self._me]
         seeds = [self._seed_of(sender, this.seed) for sender in range(len(self._ranks))]
         for recipe, layout in self._all:
             recipe.encode(this.values, layout, outbox, seeds[self._me], this.step)
         messages = [outbox[span] for span in self._spans]
-        for message in messages:
-            message[: _SEED.itemsize].view(_SEED)[0] = this.seed
-        wait = self._transport.start(
+        outbox[device.table(self._seed_places)] = device.put(
+            np.array([this.seed], _SEED).view(BYTE)
+        )
+        wait = self._transport.start_on(
+            device,
             {self._ranks[i]: messages[i] for i in self._others},
             {self._ranks[i]: inbox[i] for i in self._others},
         )
@@ -111,23 +117,28 @@ class Exchange:
             inbox[self._me] = messages[self._me]
         yield wait
 
-        self._check_seeds(inbox, this.seed)
+        # Looking would stall a GPU. Ranks that agreed and then all counted on by one still agree.
+        if device.is_host or this.seed != self._expected_seed:
+            self._check_seeds(device.download(inbox[:, : _SEED.itemsize]), this.seed)
+        self._expected_seed = this.seed + 1
         sources = np.array(list(zip(seeds, self._weights, strict=True)), SOURCE)
         for recipe, layout in self._own:
             this.step.state.note(recipe.codec.decode(inbox, sources, layout, this.out))
         return inbox
 
-    def gather(self, this: Round, merged: Array) -> Iterator[Wait]:
+    def gather(self, this: Round, merged: Buffer) -> Iterator[Wait]:
         """Replace `out`, in which each owner holds its own segments, by what they all send."""
         if not self._has_owners:
             return
-        replies, seed = np.empty(self._nbytes, np.uint8), self._seed_of(-1, this.seed)
+        device = device_of(this.out)
+        replies, seed = device.empty(self._nbytes, BYTE), self._seed_of(-1, this.seed)
         own = replies[self._spans[self._me]]
         own[: _SEED.itemsize] = 0
         for recipe, layout in self._own:
             recipe.for_reply().encode(this.out, layout, own, seed, this.step, merged)
         del merged
-        yield self._transport.start(
+        yield self._transport.start_on(
+            device,
             {self._ranks[i]: own for i in self._others},
             {self._ranks[i]: replies[self._spans[i]] for i in self._others},
         )
@@ -135,9 +146,9 @@ class Exchange:
             codec = recipe.codec.for_reply()
             this.step.state.note(codec.decode(replies[None], one_source(seed), layout, this.out))
 
-    def _check_seeds(self, inbox: Array, seed: int) -> None:
+    def _check_seeds(self, stamps: Array, seed: int) -> None:
         for i in self._others:
-            if (theirs := int(inbox[i, : _SEED.itemsize].view(_SEED)[0])) != seed:
+            if (theirs := int(stamps[i].view(_SEED)[0])) != seed:
                 raise PeerError(
                     f"ranks disagree on the step: {theirs} on rank {self._ranks[i]}, {seed} on "
                     f"rank {self._ranks[self._me]}; load the hook's state on all ranks or on none"

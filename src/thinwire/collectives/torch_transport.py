@@ -11,7 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from thinwire._kernels.dtypes import Array
+from thinwire._kernels.device import Device
+from thinwire._kernels.dtypes import Array, Buffer
 from thinwire.collectives.agreement import name_ranks
 from thinwire.collectives.transport import DEFAULT_TIMEOUT, Transport, Wait, check_timeout
 from thinwire.errors import PeerError
@@ -104,30 +105,46 @@ class StagedTransport(_TorchTransport):
         return torch.device("cuda", torch.cuda.current_device())
 
     def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
-        self._check_usable()
         outgoing = {p: _tensor(buffer).to(self.device) for p, buffer in sends.items()}
         incoming = {
             peer: torch.empty(buffer.size, dtype=torch.uint8, device=self.device)
             for peer, buffer in receives.items()
         }
+        return self._start_batch(outgoing, incoming, self._timeout, dict(receives))
+
+    def start_on(
+        self, device: Device, sends: Mapping[int, Buffer], receives: Mapping[int, Buffer]
+    ) -> Wait:
+        if device.is_host:
+            return self.start(sends, receives)
+        # With no limit only the stream waits, not the host. NCCL's watchdog keeps the time.
+        return self._start_batch(sends, receives, timedelta(0), {})
+
+    def _start_batch(
+        self,
+        outgoing: Mapping[int, torch.Tensor],
+        incoming: Mapping[int, torch.Tensor],
+        limit: timedelta,
+        destinations: dict[int, Array],
+    ) -> Wait:
+        self._check_usable()
         batch = [
             dist.P2POp(post, tensor, group=self._group, tag=self._tag, group_peer=peer)
             for post, tensors in ((dist.irecv, incoming), (dist.isend, outgoing))
             for peer, tensor in tensors.items()
             if tensor.numel()
         ]
-        peers = sorted({*sends, *receives})
+        peers = sorted({*outgoing, *incoming})
         try:
             works = dist.batch_isend_irecv(batch) if batch else []
         except RuntimeError as error:
             raise self._break(peers, error, batch) from None
-        destinations = dict(receives)
 
         def wait() -> None:
             try:
                 while works:
                     self._check_usable()
-                    works[-1].wait(self._timeout)
+                    works[-1].wait(limit)
                     works.pop()
                 while destinations:
                     peer, buffer = destinations.popitem()

@@ -7,7 +7,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from thinwire._kernels.dtypes import Array
+from thinwire._kernels.device import Device
+from thinwire._kernels.dtypes import BYTE, Array, Buffer
 
 Wait: TypeAlias = Callable[[], None]
 
@@ -30,6 +31,25 @@ class Transport(ABC):
         progress while the caller computes; between two ranks, messages match in the order in
         which they were started. Waiting raises `PeerError` if a peer is gone or time runs out.
         """
+
+    def start_on(
+        self, device: Device, sends: Mapping[int, Buffer], receives: Mapping[int, Buffer]
+    ) -> Wait:
+        """`start`, for buffers on `device`. Unless the network can reach them, they are copied."""
+        if device.is_host:
+            return self.start(sends, receives)
+        distinct = {id(buffer): buffer for buffer in sends.values()}
+        copies = {key: device.download(buffer) for key, buffer in distinct.items()}
+        staged = {peer: np.empty(len(buffer), BYTE) for peer, buffer in receives.items()}
+        arrived = self.start({peer: copies[id(buffer)] for peer, buffer in sends.items()}, staged)
+
+        def wait() -> None:
+            arrived()
+            while staged:
+                peer, message = staged.popitem()
+                receives[peer][...] = device.put(message)
+
+        return wait
 
     @property
     def peers(self) -> list[int]:

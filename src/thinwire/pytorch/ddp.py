@@ -92,7 +92,7 @@ class DDPHook(Hook):
         if bucket.index() == 0:
             self._begin_step()
         buffer = bucket.buffer()
-        devices = None if buffer.is_cpu else [buffer.device]
+        devices: Any = None if buffer.is_cpu else [buffer.device]
         future: torch.futures.Future[torch.Tensor] = torch.futures.Future(devices=devices)
         if buffer.is_sparse:
             self._pipeline.add(self._average_sparse(buffer, future), 0)
@@ -117,7 +117,8 @@ class DDPHook(Hook):
             )
         is_active = torch._C._current_graph_task_id() != -1  # it calls from outside backward
         step, count = self._step, len(self._parameters)
-        own = np.hstack([is_active, step.loss_scale, np.broadcast_to(step.learning_rate, count)])
+        rates = np.broadcast_to(step.learning_rate, count)
+        own = np.hstack([is_active, float(step.loss_scale), rates])
         own = own if self._recipe.is_stateful else own[:2]
         rows = np.frombuffer(self._transport.gather(own.tobytes())).reshape(-1, len(own))
         active = rows[rows[:, 0] == 1]
@@ -148,19 +149,21 @@ class DDPHook(Hook):
         self, bucket: _Bucket, buffer: torch.Tensor, future: torch.futures.Future[torch.Tensor]
     ) -> Iterator[Wait]:
         flat = _real(buffer).view(-1)
-        values = interop.as_numpy(flat)
+        values = interop.as_buffer(flat)
         yield from bucket.plan.run(Round(values, values, self._seed, self._step))
-        if self._gain != 1:
-            values *= self._gain
         if self._recipe.keeps_decay_momentum:
             weights = {
-                (tensor, start): interop.as_numpy(_in_memory_order(self._parameters[tensor]))
+                (tensor, start): interop.as_buffer(
+                    _in_memory_order(self._parameters[tensor])
+                ).ravel()
                 for tensor, start, _ in bucket.placed
                 if self._parameters[tensor].numel() >= PLAIN_BELOW
             }
             add_decay_momentum(values, weights, self._step)
         if not flat.is_cpu:
-            flat.copy_(interop.as_tensor(values))
+            flat.copy_(interop.as_tensor(values))  # which does nothing unless they were staged
+        if self._gain != 1:
+            flat *= self._gain
         size = self._transport.size
         self._bytes_sent += bucket.plan.bytes_sent
         self._bytes_plain += 2 * values.nbytes * (size - 1) // size

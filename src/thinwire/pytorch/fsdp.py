@@ -174,7 +174,7 @@ class FSDPHook(Hook):
 
     def _average(self, unit: Unit, plan: _Plan, flat: Tensor) -> Iterator[Wait]:
         shards, replicas = self._shards.size, self._replicas.size
-        reaches_replicas, values = unit.reaches_replicas, interop.as_numpy(flat)
+        reaches_replicas, values = unit.reaches_replicas, interop.as_buffer(flat)
         # Each replica draws its own errors, so that they average out.
         seed = (self._seed + (self._replicas.rank << 56)) % 2**64
         yield from plan.scatter.run(Round(values, values, seed, self._step))
@@ -189,7 +189,7 @@ class FSDPHook(Hook):
             if not reaches_replicas:
                 self._unshared[unit] = own
                 return
-            values = interop.as_numpy(own)
+            values = interop.as_buffer(own)
             yield from plan.mean.run(Round(values, values, self._seed, self._step))
             self._bytes_sent += plan.mean.bytes_sent
             self._bytes_plain += 2 * values.nbytes * (replicas - 1) // replicas

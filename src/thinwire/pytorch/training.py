@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch.optim import SGD, Optimizer
 
+from thinwire._kernels import devices
+from thinwire._kernels.dtypes import Buffer
 from thinwire.codecs.recipe import Step
 from thinwire.codecs.state import State
 from thinwire.codecs.stateful import Stateful
@@ -67,8 +69,14 @@ class Training:
                 momentum[members] = self._take_momentum(group)
                 if not group.get("decoupled_weight_decay"):
                     decay[members] = group.get("weight_decay", 0)
-        scale = self._scaler.get_scale() if self._scaler else 1.0
-        return Step(state, momentum, rate, scale, decay)
+        return Step(state, momentum, rate, self._loss_scale(), decay)
+
+    def _loss_scale(self) -> Buffer | float:
+        """`get_scale` would wait for the GPU. A copy, as the scaler updates its own in place."""
+        scale = getattr(self._scaler, "_scale", None)
+        if scale is not None and devices.has_kernels(scale.device):
+            return scale.double()
+        return self._scaler.get_scale() if self._scaler else 1.0
 
     def _check_momentum(self, group: dict[str, Any]) -> None:
         if self._codec.momentum is not None:

@@ -1,7 +1,5 @@
 """A tile stored as signed steps on a ladder of levels between zero and the segment's norm."""
 
-import functools
-
 import numpy as np
 
 from thinwire._kernels.cpu.simd import Vector
@@ -28,9 +26,8 @@ def _natural_step(ratio: Vector, noise: Vector, levels: int) -> Vector:
     return below + (fraction > noise).astype(np.int32)
 
 
-@functools.cache
-def tile_code(levels: int, natural: bool, unbiased: bool, dtype: DType) -> TileCode:
-    work, bits = working(dtype), (2 * levels).bit_length()
+def tile_code(levels: int, bits: int, natural: bool, unbiased: bool, dtype: DType) -> TileCode:
+    work = working(dtype)
 
     @traced
     def encode(tile: Tile, payload: Memory, counter: Vector, norm: Vector) -> None:
@@ -57,4 +54,4 @@ def tile_code(levels: int, natural: bool, unbiased: bool, dtype: DType) -> TileC
             tile.append(level * norm)
         return tile if dtype == work else saturated(tile, dtype)  # an L2 norm may not fit
 
-    return TileCode(encode, decode, 32 * bits, work.itemsize)
+    return TileCode(encode, decode)

@@ -21,9 +21,10 @@ from thinwire._kernels.cpu.bits import (
 )
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.sparse_values import SHARE, task_offsets
+from thinwire._kernels.cpu.sparse_values import task_offsets
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import Array
+from thinwire._kernels.formats import SHARE
 from thinwire._kernels.layout import SEGMENT, TASK, Layout
 
 _LANES = 8

@@ -6,7 +6,8 @@ from collections.abc import Callable
 import numba
 import numpy as np
 
-from thinwire._kernels.cpu.division import multiply_high, remainder
+from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu.division import multiply_high, reciprocal, remainder
 from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
 from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
 from thinwire._kernels.cpu.simd import Vector
@@ -50,7 +51,7 @@ def hasher(buckets_of: Callable[..., Vector], dtype: DType) -> Kernel:
     step = traced(hash_lanes)
 
     @kernel(reads(dtype), writes(dtype), *[numba.uint64] * 4, numba.int64, numba.int64)
-    def hash_ids(
+    def hash_range(
         ids: Array,
         out: Array,
         seed: int,
@@ -66,4 +67,15 @@ def hasher(buckets_of: Callable[..., Vector], dtype: DType) -> Kernel:
             step(ids, out, settings, at)
         step(ids, out, settings, last - rest, rest)
 
-    return hash_ids
+    return hash_range
+
+
+def hash_ids(ids: Array, dtype: DType, mixes: bool, modulo: int, seed: int) -> Array:
+    if ids.dtype == dtype and ids.flags.forc:
+        out = np.empty_like(ids)
+    else:
+        ids = out = ids.astype(dtype)  # gathered into the result, and hashed there
+    settings = (seed, modulo, *reciprocal(modulo, 8 * dtype.itemsize))
+    hash_range = hasher(mixed_buckets if mixes else caffe2_buckets, dtype)
+    pool.run(hash_range, out.size, 2 * out.nbytes, ids.ravel("K"), out.ravel("K"), *settings)
+    return out

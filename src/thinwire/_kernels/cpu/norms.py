@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -12,10 +11,8 @@ from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.tiles import Tile, reduced
 from thinwire._kernels.cpu.trace import Memory, traced
 from thinwire._kernels.dtypes import FLOAT64, Array, DType, storage, working
+from thinwire._kernels.formats import Norm
 from thinwire._kernels.layout import SEGMENT, TASK, Layout
-
-# "mean" is the mean magnitude over the rows that are shown. "unit" is 1 for finite values.
-Norm: TypeAlias = Literal["max", "mean", "l2", "unit"]
 
 
 @functools.cache

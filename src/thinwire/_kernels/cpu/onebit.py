@@ -1,14 +1,10 @@
 """A tile stored as its signs."""
 
-import functools
-
 import numpy as np
 
 from thinwire._kernels.cpu.simd import BOOL, Vector
 from thinwire._kernels.cpu.tiles import LANES, Tile, TileCode
 from thinwire._kernels.cpu.trace import Memory, traced
-from thinwire._kernels.dtypes import DType, working
-from thinwire._kernels.layout import TILE
 
 
 @traced
@@ -23,6 +19,5 @@ def _decode(payload: Memory, counter: Vector, norm: Vector) -> Tile:
     return [negative.select(-norm, norm) for negative in signs]
 
 
-@functools.cache
-def tile_code(dtype: DType) -> TileCode:
-    return TileCode(_encode, _decode, TILE // 8, working(dtype).itemsize, truncates=True)
+def tile_code() -> TileCode:
+    return TileCode(_encode, _decode)

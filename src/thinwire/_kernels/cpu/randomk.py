@@ -15,10 +15,11 @@ from thinwire._kernels.cpu.division import multiply_high
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.sparse_values import SHARE, gatherer, task_offsets, task_span
+from thinwire._kernels.cpu.sparse_values import gatherer, task_offsets, task_span
 from thinwire._kernels.cpu.tiles import CACHE_LINE, random_counter
 from thinwire._kernels.cpu.trace import Memory, traced
 from thinwire._kernels.dtypes import FLOAT64, Array, DType, storage
+from thinwire._kernels.formats import SHARE
 from thinwire._kernels.layout import SEGMENT, Layout
 
 _LANES = 8
@@ -138,3 +139,11 @@ def encode(
         min(layout.count * values.itemsize, layout.nbytes // stored.itemsize * CACHE_LINE),
         *(storage(values), layout.segments, layout.task_segments, shares, payload, seed),
     )
+
+
+def mark_not_finite(layout: Layout, parts: Array, stored: DType, payload: Array) -> None:
+    """Replace a segment's first value by NaN if one of its tasks' `parts` is not finite."""
+    if not (finite := np.isfinite(parts)).all():
+        starts = layout.segments["offset"][layout.task_segments[~finite]]
+        nan = np.full(1, np.nan, stored).view(np.uint8)
+        payload[starts[:, None] + np.arange(len(nan))] = nan

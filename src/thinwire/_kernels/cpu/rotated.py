@@ -100,7 +100,6 @@ def _power_of_two(exponent: Vector, dtype: DType) -> Vector:
     return (biased.astype(unsigned(dtype)) << limits.nmant).view(dtype)
 
 
-@functools.cache
 def tile_code(bits: int, dtype: DType) -> TileCode:
     work, stored = working(dtype), scale_type(dtype)
     not_finite = int(np.iinfo(stored).max)
@@ -148,4 +147,4 @@ def tile_code(bits: int, dtype: DType) -> TileCode:
         second = _power_of_two(exponent - (exponent >> 1), work)
         return saturated([vector.astype(work) * first * second for vector in tile], dtype)
 
-    return TileCode(encode, decode, 32 * bits + stored.itemsize)
+    return TileCode(encode, decode)

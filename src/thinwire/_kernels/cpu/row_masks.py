@@ -21,12 +21,6 @@ from thinwire._kernels.layout import SEGMENT, TASK, Layout
 _NO_PAYLOADS = np.empty((0, 0), np.uint8)
 
 
-def sizes(segments: Array) -> Array:
-    """The bytes in each segment's mask."""
-    row = np.maximum(segments["row"], 1)
-    return -(-(segments["position"] % row + segments["count"]) // (8 * row)) * (segments["row"] > 0)
-
-
 @inline
 def locate(segment: Any) -> tuple[int, int]:
     """The mask's offset in the payload, and how far into its row the segment begins."""

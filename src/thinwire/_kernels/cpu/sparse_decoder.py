@@ -2,30 +2,22 @@
 
 import functools
 import math
-from typing import NamedTuple
 
 import numpy as np
 from numba import int64
 
-from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu import elias_fano, pool, randomk
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.sparse_values import SHARE, task_offsets, task_span, wrapped
+from thinwire._kernels.cpu.sparse_values import task_offsets, task_span, wrapped
 from thinwire._kernels.cpu.tile_decoder import total_weight
 from thinwire._kernels.cpu.tiles import LANES, prefetch_ahead, rounded, saturated
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import FLOATS, Array, DType, storage, working
+from thinwire._kernels.formats import SHARE, SparseFormat
 from thinwire._kernels.layout import SEGMENT, SOURCE, TASK, Layout
 
 _UNROLLED = 4
-
-
-class SparseCode(NamedTuple):
-    """How one codec, with its settings and for one dtype, is decoded."""
-
-    locate: Kernel  # lists a task's positions; see elias_fano.locate
-    stored: DType
-    scales: bool  # values are multiplied by count / kept
 
 
 def _scaled(values: Vector, scale: Vector, dtype: DType) -> Vector:
@@ -65,10 +57,11 @@ def _add_at(sums: Array, offsets: Array, addends: Array, count: int) -> bool:
 
 
 @functools.cache
-def _decoder(dtype: DType, code: SparseCode, averages: bool, subtracts: bool) -> Kernel:
+def _decoder(dtype: DType, sent_as: SparseFormat, averages: bool, subtracts: bool) -> Kernel:
     work = working(dtype)
     target = work if subtracts else dtype
-    locate, stored, scales = code
+    draws, stored, scales = sent_as
+    locate = randomk.locate if draws else elias_fano.locate
     adds = averages or subtracts
     task_values = stack_array(work if adds else dtype, TASK + LANES)
     task_sums = stack_array(work, TASK if averages else 1)
@@ -157,7 +150,7 @@ def _decoder(dtype: DType, code: SparseCode, averages: bool, subtracts: bool) ->
 
 
 def decode(
-    code: SparseCode,
+    sent_as: SparseFormat,
     payloads: Array,
     sources: Array,
     layout: Layout,
@@ -169,7 +162,7 @@ def decode(
     tasks = len(layout.task_segments)
     cursors = np.empty((tasks, len(sources), 2), np.int64)
     finite = pool.run(
-        _decoder(layout.dtype, code, len(sources) > 1, subtract),
+        _decoder(layout.dtype, sent_as, len(sources) > 1, subtract),
         tasks,
         layout.count * out.itemsize,
         *(payloads, sources, layout.segments, layout.task_segments, shares, cursors, storage(out)),

@@ -15,15 +15,6 @@ from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import Array, DType
 from thinwire._kernels.layout import TASK
 
-# What one segment sends.
-SHARE = np.dtype(
-    [
-        ("kept", np.int64),  # values
-        ("low_bits", np.int64),  # per position; see elias_fano.py
-        ("position_bytes", np.int64),
-    ]
-)
-
 # With room for a last, partly used vector.
 task_offsets = stack_array(np.uint16, TASK + 64)
 

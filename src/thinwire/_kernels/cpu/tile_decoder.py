@@ -9,9 +9,9 @@ from numba import int64
 from thinwire._kernels.cpu import pool, row_masks
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
+from thinwire._kernels.cpu.tile_codes import tile_code
 from thinwire._kernels.cpu.tiles import (
     Tile,
-    TileCode,
     copy,
     load_tile,
     norm_loader,
@@ -24,6 +24,7 @@ from thinwire._kernels.cpu.tiles import (
 )
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import Array, DType, storage, working
+from thinwire._kernels.formats import TileFormat
 from thinwire._kernels.layout import SEGMENT, SOURCE, TASK, TILE, Layout
 
 
@@ -43,11 +44,11 @@ def total_weight(sources: Array) -> tuple[float, float]:
 
 
 @functools.cache
-def _decoder(dtype: DType, code: TileCode, averages: bool, subtracts: bool) -> Kernel:
+def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -> Kernel:
     work = working(dtype)
     target = work if subtracts else dtype
-    _, decode, tile_bytes, norm_bytes, truncates = code
-    load_norm, is_finite = norm_loader(code, dtype), traced(_is_finite)
+    decode, (tile_bytes, norm_bytes, truncates) = tile_code(tiles).decode, tiles[2:]
+    load_norm, is_finite = norm_loader(norm_bytes, dtype), traced(_is_finite)
     work_tile, short_output = stack_array(work, TILE), stack_array(target, TILE)
     short_input = stack_array(np.uint8, tile_bytes)
 
@@ -133,11 +134,11 @@ def _decoder(dtype: DType, code: TileCode, averages: bool, subtracts: bool) -> K
 
 
 def decode(
-    code: TileCode, payloads: Array, sources: Array, layout: Layout, out: Array, subtract: bool
+    tiles: TileFormat, payloads: Array, sources: Array, layout: Layout, out: Array, subtract: bool
 ) -> bool:
     """Write or subtract the weighted mean of `payloads`; return whether the result is finite."""
     finite = pool.run(
-        _decoder(layout.dtype, code, len(sources) > 1, subtract),
+        _decoder(layout.dtype, tiles, len(sources) > 1, subtract),
         len(layout.task_segments),
         layout.count * 4 * len(sources),
         *(payloads, sources, layout.segments, layout.task_segments, storage(out)),

@@ -8,11 +8,11 @@ from numba import int64, uint64
 
 from thinwire._kernels.cpu import pool
 from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
-from thinwire._kernels.cpu.norms import Norm, rules
+from thinwire._kernels.cpu.norms import rules
 from thinwire._kernels.cpu.simd import Vector
+from thinwire._kernels.cpu.tile_codes import tile_code
 from thinwire._kernels.cpu.tiles import (
     Tile,
-    TileCode,
     copy,
     load_tile,
     norm_loader,
@@ -23,6 +23,7 @@ from thinwire._kernels.cpu.tiles import (
 )
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import FLOAT32, FLOAT64, Array, DType, storage, working
+from thinwire._kernels.formats import Norm, TileFormat
 from thinwire._kernels.layout import SEGMENT, TASK, TILE, Blend, Layout
 
 
@@ -31,7 +32,6 @@ def _skip(*arguments: Any) -> None:
     return None
 
 
-_NO_CODE = TileCode(_skip, _skip, 0)
 _NO_PAYLOAD = np.empty(0, np.uint8)
 _NO_BLEND = {
     dtype: Blend(np.empty(0), np.empty(0, dtype), np.empty(0, dtype))
@@ -40,11 +40,12 @@ _NO_BLEND = {
 
 
 @functools.cache
-def _scanner(dtype: DType, code: TileCode, norm: Norm | None, blends: bool) -> Kernel:
+def _scanner(dtype: DType, tiles: TileFormat | None, norm: Norm | None, blends: bool) -> Kernel:
     work = working(dtype)
-    encode, _, tile_bytes, norm_bytes, truncates = code
+    encode = tile_code(tiles).encode if tiles else _skip
+    tile_bytes, norm_bytes, truncates = tiles[2:] if tiles else (0, 0, False)
     measure, combine = rules(norm)
-    load_norm = norm_loader(code, dtype)
+    load_norm = norm_loader(norm_bytes, dtype)
     short_values, short_state = stack_array(dtype, TILE), stack_array(work, TILE)
     short_output = stack_array(np.uint8, tile_bytes)
 
@@ -107,17 +108,17 @@ def _scanner(dtype: DType, code: TileCode, norm: Norm | None, blends: bool) -> K
 def scan(
     values: Array,
     layout: Layout,
-    code: TileCode = _NO_CODE,
+    tiles: TileFormat | None = None,
     payload: Array = _NO_PAYLOAD,
     seed: int = 0,
     *,
     blend: Blend | None = None,
     norm: Norm | None = None,
 ) -> Array:
-    """In one pass: apply `blend`, store tiles by `code`, and return each task's part of `norm`."""
+    """In one pass: apply `blend`, store `tiles`, and return each task's part of `norm`."""
     measured = np.empty(len(layout.task_segments))
     pool.run(
-        _scanner(values.dtype, code, norm, blend is not None),
+        _scanner(values.dtype, tiles, norm, blend is not None),
         len(measured),
         layout.count * 4,
         *(storage(values), layout.segments, layout.task_segments, payload, seed),

@@ -26,13 +26,10 @@ Tile: TypeAlias = Sequence[Vector]
 
 
 class TileCode(NamedTuple):
-    """How one codec, with its settings and for one dtype, stores a tile in `nbytes` bytes."""
+    """The kernel code for one `TileFormat`."""
 
     encode: Kernel  # traced (tile, payload, counter, norm)
     decode: Kernel  # traced (payload, counter, norm) -> tile, in the working dtype
-    nbytes: int
-    norm_bytes: int = 0
-    truncates: bool = False  # values are stored in order, so a short last tile takes fewer bytes
 
 
 def load_tile(memory: Memory, dtype: DType) -> Tile:
@@ -124,8 +121,8 @@ def random_lanes(counter: Vector) -> Vector:
     return mix64(counter.repeat(LANES // 2) + steps).view(np.uint32)
 
 
-def norm_loader(code: TileCode, dtype: DType) -> Kernel:
-    has_norm = code.norm_bytes > 0
+def norm_loader(norm_bytes: int, dtype: DType) -> Kernel:
+    has_norm = norm_bytes > 0
 
     @traced
     def load_norm(payload: Memory, at: Vector) -> Vector:

@@ -10,9 +10,10 @@ from thinwire._kernels.cpu.bits import append_ones
 from thinwire._kernels.cpu.elias_fano import task_bytes, write
 from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
 from thinwire._kernels.cpu.magnitudes import WORD, above, equal, keys_of
-from thinwire._kernels.cpu.sparse_values import SHARE, gatherer, task_offsets, task_span
+from thinwire._kernels.cpu.sparse_values import gatherer, task_offsets, task_span
 from thinwire._kernels.cpu.topk_cut import CUT, find_cuts
 from thinwire._kernels.dtypes import Array, DType, storage
+from thinwire._kernels.formats import SHARE
 from thinwire._kernels.layout import SEGMENT, Layout
 
 

@@ -1,0 +1,20 @@
+"""The kernel code for each format of tile."""
+
+import functools
+from collections.abc import Callable
+
+from thinwire._kernels.cpu import cast, dither, onebit, rotated
+from thinwire._kernels.cpu.tiles import TileCode
+from thinwire._kernels.formats import TileFormat
+
+_MAKERS: dict[str, Callable[..., TileCode]] = {
+    "rotated": rotated.tile_code,
+    "onebit": onebit.tile_code,
+    "dither": dither.tile_code,
+    "cast": cast.tile_code,
+}
+
+
+@functools.cache
+def tile_code(tiles: TileFormat) -> TileCode:
+    return _MAKERS[tiles.kind](*tiles.settings)

@@ -1,0 +1,122 @@
+"""All that codecs and collectives ask of the processor that holds their buffers.
+
+A buffer is a NumPy array on the host, and a contiguous torch tensor on a GPU. Shared code slices
+buffers and uses operators on them, which both kinds understand, and does the rest through here.
+Tables, such as a layout's segments, are always NumPy arrays. A GPU only queues its work: nothing
+here waits for it, except `download` and the first use of a table.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+from thinwire._kernels.dtypes import Array, Buffer, DType
+from thinwire._kernels.formats import Norm, SparseFormat, TileFormat
+from thinwire._kernels.layout import Blend, Layout
+
+# A bool, or a flat buffer of them that must all be true.
+Flags: TypeAlias = Any
+
+
+class Device(Protocol):
+    is_host: bool
+
+    def dtype_of(self, buffer: Buffer) -> DType: ...
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DType) -> Buffer: ...
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: DType) -> Buffer: ...
+
+    def cast(self, buffer: Buffer, dtype: DType) -> Buffer:
+        """`buffer` as `dtype`; itself if it has that dtype."""
+
+    def put(self, values: Buffer | float) -> Buffer:
+        """Values from any device, as an operand on this one."""
+
+    def table(self, array: Array) -> Buffer:
+        """As `put`, but copied only once, for an array that never changes."""
+
+    def download(self, buffer: Buffer) -> Array:
+        """The values on the host."""
+
+    def where(self, condition: Buffer, yes: Buffer | float, no: Buffer) -> Buffer: ...
+
+    def isfinite(self, buffer: Buffer) -> Buffer: ...
+
+    def all_true(self, flags: Sequence[Flags]) -> Buffer:
+        """One boolean on this device, from flags on any."""
+
+    def copy_segments(self, source: Buffer, layout: Layout, chosen: Buffer, out: Buffer) -> None:
+        """Copy the chosen segments from one state buffer to another."""
+
+    def idle_segments(self, values: Buffer, layout: Layout) -> Buffer:
+        """Which segments hold nothing but zeros."""
+
+    def scan(
+        self,
+        values: Buffer,
+        layout: Layout,
+        tiles: TileFormat | None = None,
+        payload: Buffer = ...,
+        seed: int = 0,
+        *,
+        blend: Blend | None = None,
+        norm: Norm | None = None,
+    ) -> Buffer:
+        """In one pass: apply `blend`, store `tiles`, and return the parts of `norm` in float64."""
+
+    def write_row_masks(
+        self, values: Buffer, layout: Layout, payload: Buffer, merged: Buffer | None
+    ) -> None:
+        """Fill in the masks. If `values` is the mean of `merged`, cancelled rows stay shown."""
+
+    def write_norms(
+        self, values: Buffer, layout: Layout, norm: Norm, parts: Buffer, payload: Buffer
+    ) -> None:
+        """Begin each segment's bytes with its norm, or with NaN if a value is not finite."""
+
+    def decode_tiles(
+        self,
+        tiles: TileFormat,
+        payloads: Buffer,
+        sources: Array,
+        layout: Layout,
+        out: Buffer,
+        subtract: bool,
+    ) -> Flags:
+        """Write or subtract the weighted mean of `payloads`; say whether the result is finite."""
+
+    def encode_topk(
+        self, values: Buffer, layout: Layout, shares: Array, stored: DType, payload: Buffer
+    ) -> None:
+        """Store the values of largest magnitude in each segment, and their positions."""
+
+    def encode_randomk(
+        self,
+        values: Buffer,
+        layout: Layout,
+        shares: Array,
+        stored: DType,
+        payload: Buffer,
+        seed: int,
+    ) -> None:
+        """Store the values at the positions that `seed` draws."""
+
+    def mark_not_finite(
+        self, layout: Layout, parts: Buffer, stored: DType, payload: Buffer
+    ) -> None:
+        """Begin a segment's bytes with NaN if one of its parts of the max norm is not finite."""
+
+    def decode_sparse(
+        self,
+        sent_as: SparseFormat,
+        payloads: Buffer,
+        sources: Array,
+        layout: Layout,
+        shares: Array,
+        out: Buffer,
+        subtract: bool,
+    ) -> Flags:
+        """As `decode_tiles`."""
+
+    def hash_ids(self, ids: Buffer, dtype: DType, mixes: bool, modulo: int, seed: int) -> Buffer:
+        """Buckets in `dtype`, by SplitMix64 if `mixes`, or else by Caffe2's hash."""

@@ -1,0 +1,62 @@
+"""What a codec asks of the kernels, in terms that every device shares."""
+
+import functools
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from thinwire._kernels.dtypes import DType, working
+from thinwire._kernels.layout import TILE
+from thinwire._kernels.rotation import scale_type
+
+# "mean" is the mean magnitude over the rows that are shown. "unit" is 1 for finite values.
+Norm: TypeAlias = Literal["max", "mean", "l2", "unit"]
+
+# What one segment of a sparse codec sends.
+SHARE = np.dtype(
+    [
+        ("kept", np.int64),  # values
+        ("low_bits", np.int64),  # per position; see cpu/elias_fano.py
+        ("position_bytes", np.int64),
+    ]
+)
+
+
+class TileFormat(NamedTuple):
+    """How a dense codec, with its settings and for one dtype, stores a tile in `nbytes` bytes."""
+
+    kind: Literal["rotated", "onebit", "dither", "cast"]
+    settings: tuple[Any, ...]  # for that kind's kernel code
+    nbytes: int
+    norm_bytes: int = 0
+    truncates: bool = False  # values are stored in order, so a short last tile takes fewer bytes
+
+
+class SparseFormat(NamedTuple):
+    """How a sparse codec, with its settings and for one dtype, stores what it keeps."""
+
+    draws: bool  # positions follow from the seed, and are not stored
+    stored: DType
+    scales: bool  # values are multiplied by count / kept
+
+
+@functools.cache
+def rotated(bits: int, dtype: DType) -> TileFormat:
+    return TileFormat("rotated", (bits, dtype), 32 * bits + scale_type(dtype).itemsize)
+
+
+@functools.cache
+def onebit(dtype: DType) -> TileFormat:
+    return TileFormat("onebit", (), TILE // 8, working(dtype).itemsize, truncates=True)
+
+
+@functools.cache
+def dither(levels: int, natural: bool, unbiased: bool, dtype: DType) -> TileFormat:
+    bits = (2 * levels).bit_length()
+    settings = (levels, bits, natural, unbiased, dtype)
+    return TileFormat("dither", settings, 32 * bits, working(dtype).itemsize)
+
+
+@functools.cache
+def cast(stored: DType, dtype: DType) -> TileFormat:
+    return TileFormat("cast", (stored, dtype), TILE * stored.itemsize, truncates=True)
