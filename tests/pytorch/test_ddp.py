@@ -139,3 +139,15 @@ def test_a_script_without_a_process_group_keeps_working():
         0.9,
         True,
     )
+
+
+def test_buckets_that_travel_in_waves_give_the_same_bits_as_small_ones():
+    def check(rank):
+        results = []
+        for cap in 4, 100:
+            model, _ = ddp.hooked(ddp.mlp(40, 1500, 1500, 1000, 30), bucket_cap_mb=cap)
+            ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(3))
+            results.append(ddp.weights(model))
+        assert torch.equal(*results)
+
+    run_ranks(check, 3)

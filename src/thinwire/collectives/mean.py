@@ -3,23 +3,39 @@
 Where machines have several ranks, those first average among themselves, uncompressed, each taking
 one lane of the values. The ranks with the same lane then average between machines, and share the
 result at home. So a value crosses the slow link equally often however many ranks a machine has.
+
+A large buffer goes in several waves, so that one travels while the next is encoded or decoded.
 """
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from thinwire._kernels.dtypes import DType
+from thinwire._kernels.dtypes import Array, DType
 from thinwire._kernels.layout import segment_table
 from thinwire.codecs.cast import Uncompressed
 from thinwire.codecs.recipe import Recipe
 from thinwire.collectives.exchange import Exchange, Round
-from thinwire.collectives.shards import Placed, cut
+from thinwire.collectives.pipeline import Midway
+from thinwire.collectives.shards import Placed, cut, in_waves
 from thinwire.collectives.transport import Transport, Wait
+
+
+# Coding this many values takes about a millisecond, ten times what a message costs.
+_SMALLEST_WAVE = 1 << 20
+_MOST_WAVES = 8
 
 
 def _no_wait() -> None:
     pass
+
+
+class _Wave(NamedTuple):
+    """A rank's part in the exchanges inside its machine and between machines, if it has any."""
+
+    inside: Exchange | None
+    between: Exchange | None
 
 
 class MeanPlan:
@@ -45,49 +61,65 @@ class MeanPlan:
         home, lanes = homes[machines[transport.rank]], min(map(len, homes))
         lane = home.index(transport.rank)
 
+        def wave(shards: list[Array]) -> _Wave:
+            inside = between = None
+            if len(home) > 1:
+                by_lane = [np.concatenate(shards[i::lanes]) for i in range(lanes)]
+                by_lane += [segment_table([])] * (len(home) - lanes)
+                inside = Exchange(transport, home, by_lane, Recipe(Uncompressed()), dtype)
+            if lane < lanes:
+                between = Exchange(
+                    transport,
+                    [ranks[lane] for ranks in homes],
+                    shards[lane::lanes],
+                    recipe,
+                    dtype,
+                    plain_below=plain_below,
+                    weights=list(map(len, homes)),
+                )
+            return _Wave(inside, between)
+
         # Two ranks can swap payloads for the same traffic, and spare a second quantisation.
         owners = 1 if len(homes) == 2 and not recipe.codec.two_way else len(homes)
         shards = cut(placed, model, lanes * owners)
-        self._slow_rounds = min(owners, 2)
-        self._inside = self._between = None
-        if len(home) > 1:
-            by_lane = [np.concatenate(shards[i::lanes]) for i in range(lanes)]
-            by_lane += [segment_table([])] * (len(home) - lanes)
-            self._inside = Exchange(transport, home, by_lane, Recipe(Uncompressed()), dtype)
-        if lane < lanes:
-            self._between = Exchange(
-                transport,
-                [ranks[lane] for ranks in homes],
-                shards[lane::lanes],
-                recipe,
-                dtype,
-                plain_below=plain_below,
-                weights=list(map(len, homes)),
-            )
-        self._has_homes = len(homes) < transport.size
+        count = sum(model[each.tensor] for each in placed)
+        waves = min(count // _SMALLEST_WAVE, _MOST_WAVES, max(map(len, shards)))
+        # A GPU codes too fast to gain from waves.
+        waves = 1 if transport.reaches_devices else max(waves, 1)
+        self._waves = list(map(wave, in_waves(shards, waves)))
+        self._slow_rounds, self._has_homes = min(owners, 2), len(homes) < transport.size
         self.rounds = self._slow_rounds + 2 * self._has_homes
-
-    @property
-    def bytes_sent(self) -> int:
-        """What this rank sends per run, apart from the traffic inside its machine."""
-        return self._between.scatter_bytes + self._between.gather_bytes if self._between else 0
+        # What this rank sends per run, apart from the traffic inside its machine.
+        self.bytes_sent = sum(
+            between.scatter_bytes + between.gather_bytes for _, between in self._waves if between
+        )
 
     def run(self, this: Round) -> Iterator[Wait]:
         """Write the mean to `this.out`. The caller waits on what is yielded, and then resumes.
 
-        Every rank yields `rounds` times, with a part in the round or not, so that ranks which
+        Every rank goes through `rounds` rounds, with a part in them or not, so that ranks which
         interleave several runs alike also start their messages in the same order.
         """
-        if self._inside:
-            at_home = yield from self._inside.scatter(this)
+        runs = [self._run_wave(*wave, this) for wave in self._waves]
+        waits = [next(run) for run in runs]
+        for _ in range(self.rounds):
+            for i, run in enumerate(runs):
+                yield Midway(waits[i]) if i else waits[i]
+                waits[i] = next(run, _no_wait)
+
+    def _run_wave(
+        self, inside: Exchange | None, between: Exchange | None, this: Round
+    ) -> Iterator[Wait]:
+        if inside:
+            at_home = yield from inside.scatter(this)
             this = this._replace(values=this.out)
         elif self._has_homes:
             yield _no_wait
-        if self._between:
-            yield from self._between.gather(this, (yield from self._between.scatter(this)))
+        if between:
+            yield from between.gather(this, (yield from between.scatter(this)))
         else:
             yield from [_no_wait] * self._slow_rounds
-        if self._inside:
-            yield from self._inside.gather(this, at_home)
+        if inside:
+            yield from inside.gather(this, at_home)
         elif self._has_homes:
             yield _no_wait

@@ -12,6 +12,16 @@ from thinwire.collectives.transport import Wait
 
 
 @dataclass
+class Midway:
+    """A further wait in the round that has begun: whoever resumed the run goes on with it."""
+
+    wait: Wait
+
+    def __call__(self) -> None:
+        self.wait()
+
+
+@dataclass
 class _Running:
     rounds: Iterator[Wait]
     to_start: int
@@ -43,11 +53,14 @@ class Pipeline:
             self._advance(running)
 
     def _advance(self, running: _Running) -> None:
-        began = time.perf_counter()
-        if running.wait is not None:
-            running.wait()
-        resumed = time.perf_counter()
-        running.wait = next(running.rounds, None)
         running.to_start -= 1
-        self.waiting_seconds += resumed - began
-        self.coding_seconds += time.perf_counter() - resumed
+        while True:
+            began = time.perf_counter()
+            if running.wait is not None:
+                running.wait()
+            resumed = time.perf_counter()
+            running.wait = next(running.rounds, None)
+            self.waiting_seconds += resumed - began
+            self.coding_seconds += time.perf_counter() - resumed
+            if not isinstance(running.wait, Midway):
+                return

@@ -13,6 +13,8 @@ from thinwire._kernels.layout import TILE, row_length, segment_table, starts_of
 _LARGEST_GRAIN = 16 * TILE
 # Owners' loads differ by one grain at most, so this bounds the imbalance.
 _GRAINS_PER_OWNER = 64
+# A large tensor has several segments per owner, so that it can travel in waves.
+_LONGEST_SEGMENT = 1 << 18
 
 
 class Placed(NamedTuple):
@@ -35,9 +37,20 @@ def cut(placed: Sequence[Placed], model: Sequence[int], owners: int) -> list[Arr
     for tensor, start, shape in placed:
         total, position = math.prod(shape), 0
         grains = -(-total // grain)
-        for turn in range(min(owners, grains)):
-            count = min(-(-(grains - turn) // owners) * grain, total - position)
+        turns = owners * -(-total // (owners * _LONGEST_SEGMENT))
+        for turn in range(min(turns, grains)):
+            count = min(-(-(grains - turn) // turns) * grain, total - position)
             segment = (start + position, count, tensor, position, total, row_length(shape))
             rows[(first_grains[tensor] + turn) % owners].append(segment)
             position += count
     return [segment_table(owned) for owned in rows]
+
+
+def in_waves(shards: Sequence[Array], waves: int) -> list[list[Array]]:
+    """For each wave, each owner's segments in it: about an equal part of that owner's."""
+    counts = [shard["count"] for shard in shards]
+    numbers = [starts_of(each) * waves // max(each.sum(), 1) for each in counts]
+    return [
+        [shard[number == wave] for shard, number in zip(shards, numbers, strict=True)]
+        for wave in range(waves)
+    ]

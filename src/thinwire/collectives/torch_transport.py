@@ -99,6 +99,8 @@ class HostTransport(_TorchTransport):
 class StagedTransport(_TorchTransport):
     """For NCCL, which sends from device memory, and deadlocks unless an exchange is one batch."""
 
+    reaches_devices = True
+
     @functools.cached_property
     def device(self) -> torch.device:
         """The CUDA device that is current at the first exchange."""

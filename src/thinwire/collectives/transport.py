@@ -21,6 +21,7 @@ class Transport(ABC):
     rank: int
     size: int
     machine: str | None = None  # names this rank's machine, in place of what the system says
+    reaches_devices = False  # sends straight from a GPU's memory
 
     @abstractmethod
     def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
