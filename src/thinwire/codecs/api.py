@@ -7,6 +7,7 @@ from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import BYTE, FLOATS, DType
 from thinwire._kernels.layout import one_source
 from thinwire.arrays import interop
+from thinwire.arrays.copying import copy_into, flattened
 from thinwire.codecs import parse, wire
 from thinwire.codecs.base import Codec
 from thinwire.codecs.parse import CodecLike
@@ -52,7 +53,7 @@ def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = "
     used = chosen if isinstance(chosen, Codec) else chosen.recipe.codec
     seed = seed_for(used, seed)
     layout = wire.format_of(used, dtype, shape).layout
-    values, payload = array.ravel(), device_of(array).empty(layout.nbytes, BYTE)
+    values, payload = flattened(array), device_of(array).empty(layout.nbytes, BYTE)
     if isinstance(chosen, Codec):
         used.encode(values, layout, payload, seed)
     else:
@@ -81,7 +82,7 @@ def decode(packet: Any, out: Any = None, *, max_values: int = MAX_VALUES) -> Any
     values = result.ravel() if direct else device.empty(layout.count, dtype)
     codec.decode(device.put(packet.payload)[None], one_source(packet.seed), layout, values)
     if not direct:
-        result[...] = values.reshape(shape)
+        copy_into(result, values.reshape(shape))
     if out is not None:
         return interop.finish_output(result, out)
     return result if packet.device is None else interop.as_tensor(result).to(packet.device)

@@ -87,9 +87,9 @@ class State:
         """The state of these segments, gathered from wherever it was."""
         stores, key = self._stores.setdefault(role, {}), (device, layout.dtype, layout.pieces)
         if key not in stores:
-            loose, tensors = self._loose.setdefault(role, {}), {piece[0] for piece in layout.pieces}
+            loose, wanted = self._loose.setdefault(role, {}), set(layout.pieces)
             for old_key, old in list(stores.items()):
-                if any(piece[0] in tensors for piece in old.pieces):
+                if not wanted.isdisjoint(old.pieces):
                     loose.update(stores.pop(old_key).entries())
             stores[key] = Store(layout, device)
             stores[key].adopt(loose)

@@ -9,6 +9,7 @@ import numpy as np
 from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, DType
 from thinwire.arrays import interop
+from thinwire.arrays.copying import flattened
 from thinwire.codecs.api import for_one_call, seed_for
 from thinwire.codecs.base import Codec
 from thinwire.codecs.cast import Uncompressed
@@ -44,7 +45,7 @@ class ArrayMean:
                 what = f"{dtype} of shape {shape} on machines {machines}"
                 step = codec.begin_step(f"{key} on rank {transport.rank}", what)
             proposed = seed_for(recipe.codec, seed)
-            values, out = device.cast(array, dtype).ravel(), device.empty(shape, dtype)
+            values, out = flattened(device.cast(array, dtype)), device.empty(shape, dtype)
         terms = {"shape": shape, "dtype": given, "codec": codec, "seed": seed}
         seeds = agree_and_share(transport, {"call": "mean", **terms}, proposed.to_bytes(8))
         this = Round(values, out.ravel(), int.from_bytes(seeds[0, :8]), step)

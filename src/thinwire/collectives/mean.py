@@ -21,7 +21,6 @@ from thinwire.collectives.pipeline import Midway
 from thinwire.collectives.shards import Placed, cut, in_waves
 from thinwire.collectives.transport import Transport, Wait
 
-
 # Coding this many values takes about a millisecond, ten times what a message costs.
 _SMALLEST_WAVE = 1 << 20
 _MOST_WAVES = 8

@@ -1,0 +1,70 @@
+"""What the checks for overflow, idle parameters and ranks out of step add to the hook's time."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import numpy as np
+
+import thinwire as tw
+from benchmarks.timing import print_table, verdict
+from thinwire._kernels.cpu import tile_decoder
+from thinwire._kernels.cpu.host import Host
+from thinwire.cli.network import this_machine
+from thinwire.cli.ranks import run_ranks
+from thinwire.cli.text_job import text_job
+from thinwire.cli.training import Training
+from thinwire.codecs.state import State
+from thinwire.collectives.exchange import Exchange
+
+CODECS = ["rotated:bits=4", "onebit:ef=vanilla"]
+_unchecked_decoder = functools.cache(tile_decoder._decoder.__wrapped__)
+
+
+def _always_finite(tile):
+    return tile[0].shuffle([0]).full(0) == 0
+
+
+@contextlib.contextmanager
+def unguarded(hook):
+    def none_idle(values, layout):
+        return np.zeros(len(layout.segments), bool)
+
+    with (
+        mock.patch.multiple(tile_decoder, _is_finite=_always_finite, _decoder=_unchecked_decoder),
+        mock.patch.object(Host, "idle_segments", staticmethod(none_idle)),
+        mock.patch.object(Exchange, "_check_seeds", lambda *_: None),
+        mock.patch.object(State, "note", lambda *_: None),
+        mock.patch.object(hook, "_next_step", lambda: hook._step),
+    ):
+        yield
+
+
+def time_hook(codec):
+    """On each rank: the median seconds spent coding a step, with and without the guards."""
+    training = Training(text_job(width=256, layers=6, batch=2), steps=10_000)
+    hook = tw.register(training.model, codec, optimizer=training.optimizer)
+    seconds = {contextlib.nullcontext: [], unguarded: []}
+    for _ in range(100):
+        for context, times in seconds.items():
+            with context(hook):
+                before = hook.stats()["coding_seconds"]
+                training.step()
+                times.append(hook.stats()["coding_seconds"] - before)
+    yield [np.median(times).item() for times in seconds.values()]
+
+
+def row(codec):
+    with run_ranks([this_machine()] * 2, "benchmarks.guards:time_hook", codec) as results:
+        [(guarded, bare)] = results
+    added = 100 * (guarded / bare - 1)
+    return codec, guarded * 1e3, bare * 1e3, f"{added:+.1f}", verdict(added, at_most=3)
+
+
+def main():
+    header = ("Codec", "With guards, ms", "Without, ms", "Added, %", "Target")
+    print_table("The hook's time per step, apart from waiting", header, map(row, CODECS))
+
+
+if __name__ == "__main__":
+    main()
