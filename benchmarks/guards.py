@@ -30,12 +30,18 @@ def unguarded(hook):
     def none_idle(values, layout):
         return np.zeros(len(layout.segments), bool)
 
+    def skip(*arguments):
+        pass
+
+    def last_step():
+        return hook._step
+
     with (
         mock.patch.multiple(tile_decoder, _is_finite=_always_finite, _decoder=_unchecked_decoder),
         mock.patch.object(Host, "idle_segments", staticmethod(none_idle)),
-        mock.patch.object(Exchange, "_check_seeds", lambda *_: None),
-        mock.patch.object(State, "note", lambda *_: None),
-        mock.patch.object(hook, "_next_step", lambda: hook._step),
+        mock.patch.object(Exchange, "_check_seeds", skip),
+        mock.patch.object(State, "note", skip),
+        mock.patch.object(hook, "_next_step", last_step),
     ):
         yield
 
