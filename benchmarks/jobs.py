@@ -1,4 +1,4 @@
-"""Three small, real training jobs, each tuned on plain DDP to finish in about ten seconds."""
+"""Small, real training jobs, each tuned on plain DDP to finish in about ten seconds."""
 
 import gzip
 from pathlib import Path
@@ -18,6 +18,11 @@ FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 def text():
     """The demo's transformer, narrower and trained for longer, with AdamW."""
     return text_job(width=64, layers=2, batch=32, learning_rate=2e-2)
+
+
+def large_batches():
+    """That transformer with little sampling noise, behind which a codec's could hide."""
+    return text_job(width=64, layers=2, batch=256, learning_rate=5e-3)
 
 
 def images():
@@ -88,4 +93,9 @@ def ratings():
 
 
 # Each job's maker and its number of steps.
-JOBS = {"text": (text, 1000), "images": (images, 1200), "ratings": (ratings, 500)}
+JOBS = {
+    "text": (text, 1000),
+    "large-batches": (large_batches, 300),
+    "images": (images, 1200),
+    "ratings": (ratings, 500),
+}

@@ -14,6 +14,12 @@ from thinwire.cli.training import Job, Training
 
 CODEC = "rotated:bits=4"
 TABLE_ROWS, TABLE_WIDTH, PAIRS_PER_RANK = 1_000_000, 64, 8192
+SPARSE_HOOKS = {
+    "no-op": HOOKS["no-op"],
+    "DDP": HOOKS["plain"],
+    "thinwire": tw.register,
+    "thinwire, sparse_codec": lambda model: tw.register(model, sparse_codec=CODEC),
+}
 
 
 def time_mean():
@@ -62,25 +68,21 @@ def sparse_job():
 def time_sparse():
     """On each rank: seconds per step, and the busiest link's bytes, under each hook."""
     job, steps = sparse_job(), {}
-    for hook in ("no-op", "plain", "thinwire"):
+    for name, register in SPARSE_HOOKS.items():
         training = Training(job, steps=10_000)
-        HOOKS[hook](training.model)
-        steps[hook] = training.step
+        register(training.model)
+        steps[name] = training.step
     yield median_times(steps, rounds=21)
-    yield [busiest_link_bytes(steps[hook]) for hook in ("plain", "thinwire")]
+    yield {name: busiest_link_bytes(step) for name, step in steps.items()}
 
 
-def sparse_row(ranks):
+def sparse_rows(ranks):
     seconds, sent = on_links("benchmarks.mean:time_sparse", machines=ranks)
-    base = seconds["no-op"]
-    plain, thin = seconds["plain"] - base, seconds["thinwire"] - base
-    return (
-        ranks,
-        *(f"{each * 1e3:.1f}" for each in (base, plain, thin)),
-        *(f"{each / 1e6:.2f}" for each in sent),
-        plain / thin,
-        verdict(plain / thin, at_least=2),
-    )
+    base = seconds.pop("no-op")
+    for name, each in seconds.items():
+        gain = (seconds["DDP"] - base) / (each - base)
+        against_ddp = ("", "") if name == "DDP" else (gain, verdict(gain, at_least=2))
+        yield ranks, name, base * 1e3, (each - base) * 1e3, sent[name] / 1e6, *against_ddp
 
 
 def print_speed():
@@ -102,8 +104,8 @@ def print_traffic():
 def print_sparse():
     print_table(
         "Milliseconds that traffic adds to a step with a sparse table",
-        ["Ranks", "No-op step", "DDP", "thinwire", "DDP, MB", "thinwire, MB", "Ratio", "Target"],
-        map(sparse_row, (2, 4)),
+        ["Ranks", "Hook", "No-op step", "Added", "MB sent", "Ratio", "Target"],
+        (row for ranks in (2, 4) for row in sparse_rows(ranks)),
     )
 
 

@@ -1,4 +1,4 @@
-"""The default codec."""
+"""The codec that the hook uses by default."""
 
 from dataclasses import dataclass
 
