@@ -1,3 +1,5 @@
+from concurrent.futures import Future
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -90,3 +92,17 @@ def test_no_rank_sends_much_more_than_one_copy(ranks):
     x = np.ones(1 << 16)
     traffic = bytes_sent(lambda g: g.with_split("vertical").apply_with_labels(lambda: x), ranks)
     assert max(traffic.totals) < 1.05 * x.nbytes
+
+
+def test_the_same_exception_object_is_relayed_each_time():
+    failed = Future()
+    failed.set_exception(OSError("no labels"))
+
+    def run(group):
+        view = group.with_split("vertical")
+        for _ in range(2):
+            with pytest.raises((OSError, tw.PeerError), match=r"no labels|rank 0 raised OSError"):
+                view.apply_with_labels(failed.result)
+        return group.sum(1)
+
+    assert tw.run_local(run, 2, timeout=20) == [2, 2]

@@ -7,6 +7,7 @@ JSON, and raise the same error; no message is left in flight, so the group stays
 """
 
 import contextlib
+import itertools
 import json
 from collections.abc import Mapping
 from types import TracebackType
@@ -23,6 +24,8 @@ DIGEST_BYTES = 8
 
 _LONGEST_VALUE_SHOWN = 80
 _MOST_SHOWN = 8
+
+_clock = itertools.count()
 
 
 def frame_bytes(transport: Transport) -> int:
@@ -77,12 +80,16 @@ class FailTogether:
         self._reveal = reveal
 
     def __enter__(self) -> None:
-        pass
+        self._entered = next(_clock)
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if error is None or vars(error).get("_known_on") == id(self._transport):
+        if error is None:
+            return
+        # An exception can be raised again in a later call, as a future's is; it is news again then.
+        where, when = vars(error).get("_known_on", (None, 0))
+        if where == id(self._transport) and when > self._entered:
             return
         failure = type(error).__name__ + (f": {error}" if self._reveal else "")
         _known_to_all(error, self._transport)
@@ -93,7 +100,7 @@ class FailTogether:
 
 def _known_to_all(error: BaseException, transport: Transport) -> BaseException:
     """Mark an error that the peers raise too, so that an enclosing guard does not resend it."""
-    vars(error)["_known_on"] = id(transport)
+    vars(error)["_known_on"] = id(transport), next(_clock)
     return error
 
 

@@ -15,12 +15,7 @@ import numpy as np
 
 from thinwire._kernels.dtypes import Array, DType
 from thinwire.arrays.interop import as_numpy, as_tensor, is_tensor
-from thinwire.collectives.agreement import (
-    DIGEST_BYTES,
-    FailTogether,
-    Terms,
-    frame_bytes,
-)
+from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes
 from thinwire.collectives.shares import broadcast
 from thinwire.collectives.transport import Transport, as_bytes
 from thinwire.errors import PeerError
