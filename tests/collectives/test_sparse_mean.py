@@ -74,3 +74,13 @@ def test_a_codec_compresses_the_values(ranks):
     assert compressed < plain / 4
     with pytest.raises(ValueError, match="it has state"):
         tw.run_local(mean("onebit:ef=vanilla"), ranks)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize(
+    ("codec", "value"), [(tw.Cast("float16"), 2**-24), (tw.OneBit(scaled=False), 1)], ids=str
+)
+def test_values_that_a_codec_keeps_are_their_own_mean(ranks, codec, value):
+    row = np.float32([[value, -value]])
+    for _, mean in tw.run_local(lambda group: group.sparse_mean([[5]], row, codec), ranks):
+        np.testing.assert_array_equal(mean, row, strict=True)

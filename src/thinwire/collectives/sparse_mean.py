@@ -8,6 +8,7 @@ Two ranks just swap their rows, which takes the same bytes and half the steps. R
 their count and their coordinates, which get sorted while the rows travel.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -86,8 +87,7 @@ def _by_swapping(
 ) -> tuple[Array, Array]:
     order = Order(coords, merged=True)
     route = Route(transport, order.coords())
-    rows = _shrink(order.sum(values), transport.size)
-    arriving = route.send_encoded(rows, codec, seed) if codec else route.send(rows)
+    arriving = _send_addends(route, order.sum(values), transport.size, codec, seed)
     order = Order(route.coords(), merged=True)
     return order.coords(), _finish(order.sum(arriving()), transport.size, dtype)
 
@@ -101,8 +101,8 @@ def _through_owners(
     keys = order.coords()
     own_coords = keys[:, 1:].astype(coords.dtype)
     inward = Route(transport, own_coords, np.bincount(keys[:, 0], minlength=size))
-    own_rows = _shrink(order.sum(values), size)
-    arriving = inward.send_encoded(own_rows, codec, seed) if codec else inward.send(own_rows)
+    own_rows = order.sum(values)
+    arriving = _send_addends(inward, own_rows, size, codec, seed)
 
     order = Order(inward.coords(), merged=True)
     if codec:  # a sole holder needs its row back too, as it was decoded
@@ -123,6 +123,17 @@ def _through_owners(
     order = Order(np.concatenate([outward.coords(), own_coords]), merged=True)
     firsts, _ = _first_of_each(order)
     return order.coords(), arriving().take(firsts, axis=0)
+
+
+def _send_addends(
+    route: Route, rows: Array, size: int, codec: Codec | None, seed: int
+) -> Callable[[], Array]:
+    """Send rows that arrive shrunk. Without a codec, `rows` itself is shrunk."""
+    if codec is None:
+        return route.send(_shrink(rows, size))
+    # Shrunk values could vanish in a cast, and bare signs would come back at full size.
+    arriving = route.send_encoded(rows, codec, seed)
+    return lambda: _shrink(arriving(), size)
 
 
 def _divisor(size: int) -> int:
