@@ -187,6 +187,7 @@ def test_out_may_be_strided_or_overlap_the_input():
         ({"axis": (0, -2)}, ValueError, r"axis \(0, -2\) names an axis twice"),
         ({"axis": 1.0}, TypeError, "axis must be .* not 1.0"),
         ({"axis": True}, TypeError, "axis must be .* not True"),
+        ({"axis": ""}, TypeError, "axis must be .* not ''"),
         ({"keepdims": "no"}, TypeError, "keepdims must be"),
         ({"dtype": "int32"}, TypeError, "result dtype for float64 input .* not int32"),
         ({"out": np.empty(2)}, ValueError, r"out has shape \(2,\)"),

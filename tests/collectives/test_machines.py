@@ -37,3 +37,12 @@ def test_a_network_namespace_is_another_machine_on_the_same_host():
     host, network, _ = machines._whereabouts()
     assert repr(host) in printed
     assert repr(network) not in printed
+
+
+def test_machines_are_found_once_for_all_splits():
+    def run(group):
+        view = group.with_split("column")
+        assert group.machines == (0, 0)
+        return group.rank or view.machines
+
+    assert tw.run_local(run, 2) == [(0, 0), 1]

@@ -110,7 +110,8 @@ def numbers_stay_numbers(group):
     assert group.sum(0.5) == size / 2
     assert group.max(-rank) == 0
     assert math.isnan(group.max(math.nan if rank == size // 2 else 1.0))
-    same(group.sum(np.float32(2)), np.float32(2 * size))
+    for scalar in np.float32, np.float64, np.int64:
+        same(group.sum(scalar(2)), scalar(2 * size))
     same(group.max([rank, -rank]), np.array([size - 1, 0]))
 
 

@@ -19,6 +19,8 @@ FLOATS: tuple[DType, ...] = (*HALVES, FLOAT32, FLOAT64)
 INTEGERS: tuple[DType, ...] = tuple(
     np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)
 )
+REALS: tuple[DType, ...] = (*FLOATS, *INTEGERS, np.dtype(bool))
+COMPLEXES: tuple[DType, ...] = (np.dtype(np.complex64), np.dtype(np.complex128))
 
 
 def unsigned(dtype: DType) -> DType:

@@ -18,3 +18,15 @@ def whole_number(value: Any, name: str, least: int, most: int) -> int:
     if not least <= number <= most:
         raise ValueError(f"{name} must be from {least} to {most}, not {number}")
     return number
+
+
+def whole_numbers(values: Any, name: str) -> tuple[int, ...]:
+    """One integer or several as a tuple of Python integers, or an error that names them."""
+    try:
+        several = type(values) is tuple or (np.iterable(values) and not isinstance(values, str))
+        items = tuple(values) if several else (values,)
+        if bool not in map(type, items):
+            return tuple(map(operator.index, items))
+    except TypeError:
+        pass
+    raise TypeError(f"{name} must be an integer or several integers, not {values!r}")

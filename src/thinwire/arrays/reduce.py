@@ -1,7 +1,6 @@
 """`tw.reduce`: checking a call, and the cases that kernels alone do not settle."""
 
 import functools
-import operator
 import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from thinwire._kernels.cpu.reduce_rules import COMBINED_BY
 from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, Array, DType
 from thinwire.arrays import interop
+from thinwire.arrays.integers import whole_numbers
 from thinwire.arrays.reduce_layout import Reduction, reduction, result_shape
 
 Axes = int | Iterable[int] | None
@@ -48,7 +48,7 @@ def reduce(
     array([4, 6])
     """
     if axis is not None and type(axis) is not int:
-        axis = _integers(axis)
+        axis = whole_numbers(axis, "axis")
     if dtype is None and out is not None:
         dtype = getattr(out, "dtype", None)
     is_tensor = type(x) is not np.ndarray and interop.is_tensor(x)
@@ -74,16 +74,6 @@ def reduce(
     else:
         view[...] = _compute(array, request, plan)
     return interop.finish_output(view, out)
-
-
-def _integers(axis: Any) -> tuple[int, ...]:
-    try:
-        axes = tuple(axis) if np.iterable(axis) else (axis,)
-        if bool not in map(type, axes):
-            return tuple(map(operator.index, axes))
-    except TypeError:
-        pass
-    raise TypeError(f"axis must be an integer, several integers or None, not {axis!r}")
 
 
 def _check(

@@ -32,9 +32,8 @@ class Reduction:
             values = out if step is last and out is not None else np.empty(step.size, step.dtype)
             target = storage(values)
             for kernel, count, nbytes, (tasks, rows, sizes), safe in step.launches:
-                if (
-                    nbytes < 2 * crew.MIN_BYTES_PER_THREAD
-                ):  # the crew would add a third to a tiny call
+                # Going through the crew would add a third to a tiny call.
+                if nbytes < 2 * crew.MIN_BYTES_PER_THREAD:
                     bits = kernel(source, target, tasks, rows, sizes, 0, count)
                 else:
                     bits = crew.run(kernel, count, nbytes, source, target, tasks, rows, sizes)

@@ -13,20 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, Array, DType
+from thinwire._kernels.dtypes import COMPLEXES, FLOAT64, REALS, Array, DType
 from thinwire.arrays.integers import INT64, INT64_MAX, whole_number
 from thinwire.arrays.interop import as_numpy, check_dtype, is_tensor, like
-from thinwire.collectives.agreement import (
-    DIGEST_BYTES,
-    FailTogether,
-    Terms,
-    frame_bytes,
-)
+from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes
 from thinwire.collectives.shares import DIRECT_BYTES, gather_shares, split
 from thinwire.collectives.transport import Transport, as_bytes
 
-_REALS = (*FLOATS, *INTEGERS, np.dtype(bool))
-_COMPLEXES = (np.dtype(np.complex64), np.dtype(np.complex128))
 _NUMBERS = frozenset((int, float, bool, np.int64, np.float64))
 _FOLDED_AT_ONCE = 1 << 15  # elements; the wide accumulator stays in the cache
 
@@ -52,7 +45,7 @@ class _Plan(NamedTuple):
 
 @functools.lru_cache(256)
 def _plan(call: str, dtype: DType, shape: tuple[int, ...]) -> _Plan:
-    check_dtype(dtype, _REALS if call == "max" else _REALS + _COMPLEXES, "the dtype of x")
+    check_dtype(dtype, REALS if call == "max" else REALS + COMPLEXES, "the dtype of x")
     # A ratio's two operands are stacked along the first axis.
     terms = Terms({"call": call, "dtype": dtype, "shape": shape[1:] if call == "ratio" else shape})
     if call == "max":
@@ -76,7 +69,8 @@ _NUMBER_PLANS: dict[str, tuple[Terms, Callable[[Any, Any], Any]]] = {
 def aggregate(transport: Transport, call: str, x: Any) -> Any:
     """The element-wise "sum" or "max" of `x` over ranks, as the kind of thing that `x` is."""
     if type(x) in _NUMBERS:
-        return _aggregate_number(transport, call, x)
+        number = _aggregate_number(transport, call, x)
+        return np.asarray(number)[()] if isinstance(x, np.generic) else number
     with FailTogether(transport):
         array = as_numpy(x)
         plan = _plan(call, array.dtype, array.shape)
@@ -92,7 +86,7 @@ def ratio(transport: Transport, dividend: Any, divisor: Any) -> Any:
         else:
             operands = as_numpy(dividend), as_numpy(divisor)
             for operand, name in zip(operands, ("dividend", "divisor"), strict=True):
-                check_dtype(operand.dtype, _REALS, f"the dtype of {name}")
+                check_dtype(operand.dtype, REALS, f"the dtype of {name}")
             pair = np.array(np.broadcast_arrays(*operands), FLOAT64)
     if type(pair) is tuple:
         return _ratio_of_numbers(transport, *pair)

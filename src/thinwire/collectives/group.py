@@ -25,7 +25,7 @@ class Group:
 
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
-        self._machines: tuple[int, ...] = ()
+        self._machines: list[int] = []  # shared with the groups that `with_split` makes
         self._mean = ArrayMean(transport)
         self._samples = transport  # reaches the ranks that hold other samples
         self._label_rank: int | None = None
@@ -70,8 +70,9 @@ class Group:
 
     def _machines_for(self, call: str) -> tuple[int, ...]:
         # Not `cached_property`: in Python 3.11 its class-wide lock would deadlock threaded ranks.
-        self._machines = self._machines or find_machines(self.transport, call)
-        return self._machines
+        if not self._machines:
+            self._machines.extend(find_machines(self.transport, call))
+        return tuple(self._machines)
 
     def mean(
         self, x: Any, codec: CodecLike | None = None, *, seed: int | None = None, key: object = ""
@@ -97,7 +98,7 @@ class Group:
     def sum(self, x: Any) -> Any:
         """The element-wise sum of `x` over ranks; under a column or vertical split, the local `x`.
 
-        Floats are added in float64 and rounded once. Booleans and narrow integers give int64.
+        Floats are added in float64. Booleans and integers give int64, except that uint64 stays.
         """
         return aggregators.aggregate(self._samples, "sum", x)
 
@@ -106,7 +107,7 @@ class Group:
         return aggregators.aggregate(self._samples, "max", x)
 
     def ratio(self, dividend: Any, divisor: Any) -> Any:
-        """`sum(dividend) / sum(divisor)` in float64, or NaN unless the latter is positive."""
+        """`group.sum(dividend) / group.sum(divisor)` in float64, NaN unless the latter is > 0."""
         return aggregators.ratio(self._samples, dividend, divisor)
 
     def with_split(self, split: str, label_rank: int = 0) -> Self:

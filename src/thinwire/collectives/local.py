@@ -1,11 +1,11 @@
 """Running a group inside one process, with no set-up."""
 
-import operator
 import threading
 from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
+from thinwire.arrays.integers import INT64_MAX, whole_number
 from thinwire.collectives.group import Group
 from thinwire.collectives.thread_transport import Switchboard, ThreadTransport
 from thinwire.collectives.transport import DEFAULT_TIMEOUT, check_timeout
@@ -27,8 +27,7 @@ def run_local(
     waits up to `timeout` seconds for its peers. If ranks raise, so does this, choosing the cause
     over the `PeerError`s that follow from it.
     """
-    if (workers := operator.index(workers)) < 1:
-        raise ValueError(f"workers must be at least 1, not {workers}")
+    workers = whole_number(workers, "workers", 1, INT64_MAX)
     if machines is not None and len(machines) != workers:
         raise ValueError(f"machines has {len(machines)} entries, but there are {workers} workers")
     switchboard = Switchboard(workers, check_timeout(timeout))

@@ -142,8 +142,9 @@ def test_an_empty_shape_holds_no_entry():
         ((3, -1), None, ValueError, "negative length"),
         ((3, 4), (4, -1), ValueError, "strides .* negative"),
         ((3, 4), (1,), ValueError, "one entry per axis"),
-        ((3, 4.0), None, TypeError, "shape must hold integers"),
-        ((3, 4), "F", TypeError, "strides must hold integers"),
+        ((3, 4.0), None, TypeError, "shape must be an integer or several"),
+        ((3, 4), "F", TypeError, "strides must be an integer or several"),
+        ("", None, TypeError, "shape must be an integer or several"),
     ],
 )
 def test_bad_layouts_are_named(shape, strides, error, message):
@@ -167,3 +168,7 @@ def test_other_bad_arguments_are_named():
         ravel([[0, 0]], 3)
     with pytest.raises(TypeError, match=r"dtype of flat .* not float64"):
         unravel([0.0], 3)
+
+
+def test_an_empty_list_holds_integers():
+    assert unravel([], (3, 4)).shape == (0, 2)

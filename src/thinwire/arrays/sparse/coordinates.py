@@ -11,6 +11,8 @@ def as_integers(x: Any, name: str) -> Array:
     """`x` as a NumPy array, which must hold integers."""
     array = as_numpy(x)
     if array.dtype != INT64:
+        if not array.size and isinstance(x, list | tuple | range):
+            return array.astype(INT64)  # NumPy takes an empty list for floats
         check_dtype(array.dtype, INTEGERS, f"the dtype of {name}")
     return array
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -11,7 +10,7 @@ import numpy as np
 from thinwire._kernels.cpu import pool
 from thinwire._kernels.cpu.raveling import axis_table, raveler, unraveler
 from thinwire._kernels.dtypes import Array
-from thinwire.arrays.integers import INT64, INT64_MAX
+from thinwire.arrays.integers import INT64, INT64_MAX, whole_numbers
 from thinwire.arrays.interop import like
 from thinwire.arrays.sparse.coordinates import as_coords, as_integers
 
@@ -33,8 +32,8 @@ def ravel(
     taken modulo the axis's length under "wrap".
     """
     rows = as_coords(coords)
-    shape = _sizes(shape, "shape")
-    axes = _ravel_table(shape, None if strides is None else _sizes(strides, "strides"))
+    shape = whole_numbers(shape, "shape")
+    axes = _ravel_table(shape, None if strides is None else whole_numbers(strides, "strides"))
     if mode not in _MODES and (mode := str(mode).strip().lower()) not in _MODES:
         raise ValueError(f"mode must be one of {', '.join(_MODES)}, not {mode!r}")
     nnz, rank = rows.shape
@@ -61,8 +60,8 @@ def unravel(
     So are strides that overlap or interleave.
     """
     given = as_integers(flat, "flat")
-    shape = _sizes(shape, "shape")
-    strides = None if strides is None else _sizes(strides, "strides")
+    shape = whole_numbers(shape, "shape")
+    strides = None if strides is None else whole_numbers(strides, "strides")
     axes, order = _unravel_table(shape, strides)
     indices = given.ravel()
     out = np.empty((given.size, len(shape)), INT64)
@@ -71,13 +70,6 @@ def unravel(
         if row >= 0:
             raise _index_error(indices.item(row), row, shape, _checked_strides(shape, strides))
     return like(out if given.ndim == 1 else out.reshape(*given.shape, len(shape)), flat)
-
-
-def _sizes(sizes: Any, name: str) -> Sizes:
-    try:
-        return tuple(map(operator.index, sizes if np.iterable(sizes) else [sizes]))
-    except TypeError:
-        raise TypeError(f"{name} must hold integers, not {sizes!r}") from None
 
 
 def _checked_strides(shape: Sizes, strides: Sizes | None) -> Sizes:
