@@ -26,3 +26,8 @@ def test_federated_averaging_converges_on_a_tenth_of_the_bytes(output_of):
     sent, plain, error = map(float, re.findall(r"\d[\d.]*", output_of("federated_averaging.py")))
     assert sent < plain / 10
     assert error < 0.02
+
+
+def test_the_recommender_learns_the_tastes(output_of):
+    # Always saying no would score 0.75.
+    assert float(output_of("recommender.py").removeprefix("accuracy")) > 0.97

@@ -80,6 +80,35 @@ except tw.PeerError as error:
     assert "PeerError('rank 1 left the group')" in mpiexec(2, "-c", program, timeout=60).stdout
 
 
+_KILLED_RANK = """
+import os, pathlib, signal, sys, time
+timeout, report, hidden = sys.argv[1:]
+if hidden and os.fork():
+    time.sleep(60)  # mpiexec watches this process, and so misses the death of its child
+    sys.exit()
+import thinwire as tw
+group = tw.Group.mpi(timeout=float(timeout))
+if group.sum(1) and group.rank == 1:
+    time.sleep(0.3)  # lets the other finish the first sum
+    os.kill(os.getpid(), signal.SIGKILL)
+try:
+    group.max(1)
+except tw.PeerError as error:
+    pathlib.Path(report).write_text(str(error))
+    sys.modules["mpi4py"].MPI.COMM_WORLD.Abort(1)
+"""
+
+
+def test_a_killed_mpi_rank_ends_the_job(tmp_path):
+    ended = mpiexec(2, "-c", _KILLED_RANK, "1000", tmp_path / "report", "", timeout=60)
+    assert ended.returncode == signal.SIGKILL
+
+
+def test_a_death_that_mpiexec_misses_times_out(tmp_path):
+    mpiexec(2, "-c", _KILLED_RANK, "3", tmp_path / "report", "hidden", timeout=50)
+    assert (tmp_path / "report").read_text() == "a rank died or did not answer within 3 s"
+
+
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_message_past_two_gibibytes(transport):
     marks = [0, 2**30 - 1, 2**30, 2**31 - 1, 2**31, 2**31 + 8]

@@ -22,10 +22,10 @@ with open(f"{folder}/{rank}", "wb") as file:
 """
 
 
-def mpiexec(size, *arguments, options=(), timeout=120):
+def mpiexec(size, *arguments, timeout=120):
     """Run Python with these arguments on `size` ranks of a real MPI."""
     program = Path(sys.executable).with_name("mpiexec")
-    command = [program, *options, "-n", str(size), sys.executable, *arguments]
+    command = [program, "-n", str(size), sys.executable, *arguments]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, text=True, **pipes) as process:
         try:
