@@ -16,8 +16,8 @@ from thinwire.codecs.stateful import Stateful, recipe_of
 from thinwire.collectives.pipeline import Pipeline
 from thinwire.pytorch.training import Training, hand_momentum_back
 
-# The fewest bits that keep every job of docs/benchmarks/loss.md within 1% of its plain loss.
-DEFAULT_CODEC = Rotated(bits=3)
+# The fewest bits that keep every run of docs/benchmarks/loss.md within 1% of its plain loss.
+DEFAULT_CODEC = Rotated(bits=4)
 
 # Smaller tensors, mostly biases and norms, travel uncompressed: few bytes, much influence.
 PLAIN_BELOW = 1024
