@@ -56,6 +56,12 @@ def test_two_processes(tmp_path):
         assert callback.hook.stats()["steps"] == 2 * STEPS
         assert residual_units(callback.hook) == {1e-3 / 128}
 
+        trainer = make_trainer(folder / "evaluated")
+        register(trainer)
+        trainer.evaluate(trainer.train_dataset[:4])
+        with pytest.raises(TypeError, match="eval_on_start"):
+            trainer.train()
+
     launch(check, 2, tmp_path)
     saved = {file.name for file in (tmp_path / FEEDBACK / f"checkpoint-{SAVED_AT}").iterdir()}
     assert {"thinwire_rank_0.pt", "thinwire_rank_1.pt"} < saved

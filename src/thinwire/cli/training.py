@@ -26,10 +26,17 @@ class Job:
 class Training:
     """One rank's part in a run. Runs with one seed start alike and see the same examples."""
 
-    def __init__(self, job: Job, steps: int, seed: int = 0) -> None:
+    def __init__(
+        self,
+        job: Job,
+        steps: int,
+        seed: int = 0,
+        distribute: Callable[[nn.Module], nn.Module] = DistributedDataParallel,
+    ) -> None:
         torch.manual_seed(seed)
         self._job = job
-        self.model = DistributedDataParallel(job.model())
+        self._module = job.model()
+        self.model = distribute(self._module)
         self._sampler = torch.Generator().manual_seed(seed)
         self.optimizer = job.optimizer(self.model.parameters(), job.momentum)
         # Warm up for a tenth of the steps, then decay to zero.
@@ -54,7 +61,7 @@ class Training:
         total = torch.zeros((), dtype=torch.float64)
         for chosen in _own_share(torch.arange(len(job.held_out))).split(256):
             inputs, targets = job.held_out[chosen]
-            total += job.loss(self.model.module(inputs), targets) * len(chosen)
+            total += job.loss(self._module(inputs), targets) * len(chosen)
         dist.all_reduce(total)
         return total.item() / len(job.held_out)
 

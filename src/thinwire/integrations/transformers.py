@@ -24,7 +24,14 @@ class ThinwireCallback(LateHook, TrainerCallback):
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         trainer = self._trainer
         scaler = trainer.accelerator.scaler
-        hook = self._register(trainer.model_wrapped, scaler, [trainer.optimizer])
+        try:
+            hook = self._register(trainer.model_wrapped, scaler, [trainer.optimizer])
+        except TypeError as error:
+            error.add_note(
+                "Trainer leaves the model unwrapped if evaluate() or predict() comes before the "
+                "first train(); use eval_on_start=True instead."
+            )
+            raise
         if self._resumed_from is not None:
             load_from(hook, self._resumed_from)
             self._resumed_from = None
