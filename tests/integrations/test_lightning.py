@@ -84,4 +84,19 @@ def test_two_processes(tmp_path):
 
 
 def test_one_process(tmp_path):
-    launch(lambda folder: check_alone(train, folder), 1, tmp_path)
+    def check(folder):
+        import lightning.pytorch as pl
+
+        from thinwire.integrations.lightning import ThinwireCallback
+
+        check_alone(train, folder)
+        module, callback = make_module(pl), ThinwireCallback("onebit:momentum=0.5")
+        module.configure_optimizers = lambda: torch.optim.SGD(module.parameters())
+        for _ in range(2):  # each fit makes a new optimizer, which must take over the momentum
+            trainer = pl.Trainer(
+                accelerator="cpu", max_steps=1, callbacks=[callback], default_root_dir=folder
+            )
+            trainer.fit(module, DataLoader(torch.ones(1, 64)))
+            assert trainer.optimizers[0].param_groups[0]["momentum"] == 0.5
+
+    launch(check, 1, tmp_path)

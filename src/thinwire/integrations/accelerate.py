@@ -8,8 +8,9 @@ from accelerate import Accelerator
 from torch import nn
 
 from thinwire.codecs.parse import CodecLike
-from thinwire.integrations.common import load_from, register_with, save_to
+from thinwire.integrations.common import load_from, optimizer_of, save_to
 from thinwire.pytorch.hook import Hook
+from thinwire.pytorch.register import register as register_model
 
 _registered: weakref.WeakKeyDictionary[Accelerator, Iterator[int]] = weakref.WeakKeyDictionary()
 
@@ -24,7 +25,8 @@ def register(accelerator: Accelerator, model: nn.Module, codec: CodecLike | None
         raise TypeError(f"expected an Accelerator first, not {type(accelerator).__name__}")
     if not getattr(model, "_is_accelerate_prepared", False):
         raise ValueError("pass the model that accelerator.prepare() returned")
-    hook = register_with(model, codec, accelerator.scaler, accelerator._optimizers)
+    optimizer = optimizer_of(model, accelerator._optimizers)
+    hook = register_model(model, codec, scaler=accelerator.scaler or False, optimizer=optimizer)
     name = f"thinwire_{next(_registered.setdefault(accelerator, itertools.count()))}"
     accelerator.register_save_state_pre_hook(lambda _, __, folder: save_to(hook, folder, name))
     accelerator.register_load_state_pre_hook(lambda _, folder: load_from(hook, folder, name))

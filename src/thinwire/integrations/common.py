@@ -29,18 +29,15 @@ class _Optimizers:
         return [group for optimizer in self._optimizers for group in optimizer.param_groups]
 
 
-def register_with(
-    model: nn.Module, codec: CodecLike | None, scaler: Any, optimizers: Iterable[Optimizer]
-) -> Hook:
-    """`register`, given a framework's scaler or None, and the optimizers of all its models."""
+def optimizer_of(model: nn.Module, optimizers: Iterable[Optimizer]) -> Any:
+    """What a hook should follow, from the optimizers of all of a framework's models."""
     parameters = set(model.parameters())
     own = [
         getattr(each, "optimizer", each)  # under Accelerate's wrapper
         for each in optimizers
         if any(parameters.intersection(group["params"]) for group in each.param_groups)
     ]
-    optimizer: Any = _Optimizers(own) if own[1:] else next(iter(own), None)
-    return register(model, codec, scaler=scaler or False, optimizer=optimizer)
+    return _Optimizers(own) if own[1:] else next(iter(own), None)
 
 
 class LateHook:
@@ -53,8 +50,11 @@ class LateHook:
 
     def _register(self, model: nn.Module, scaler: Any, optimizers: Iterable[Optimizer]) -> Hook:
         """A second run on the same wrapper keeps its hook."""
-        if self.hook is None or self._model is None or self._model() is not model:
-            self.hook = register_with(model, self._codec, scaler, optimizers)
+        scaler, optimizer = scaler or False, optimizer_of(model, optimizers)
+        if self.hook is not None and self._model is not None and self._model() is model:
+            self.hook._follow(scaler, optimizer)
+        else:
+            self.hook = register(model, self._codec, scaler=scaler, optimizer=optimizer)
             self._model = weakref.ref(model)
         return self.hook
 

@@ -39,9 +39,8 @@ class Hook:
         self._recipe = recipe_of(self.codec)
         self._parameters = list(parameters.values())
         self._shapes = [[name, list(tensor.shape)] for name, tensor in parameters.items()]
-        self._training = None
-        if isinstance(self.codec, Stateful):
-            self._training = Training(self.codec, self._parameters, optimizer, scaler)
+        self._training: Training | None = None
+        self._follow(scaler, optimizer)
         self._rank = 0
         self._machines: tuple[int, ...] = (0,)
         self._state, self._pipeline = State(), Pipeline()
@@ -104,6 +103,11 @@ class Hook:
                 carried = State()
         self._state, self._steps = carried, state["steps"]
 
+    def _follow(self, scaler: Any, optimizer: Optimizer | None) -> None:
+        """Take each step's settings from these. Trainers make new ones for a second run."""
+        if isinstance(self.codec, Stateful):
+            self._training = Training(self.codec, self._parameters, optimizer, scaler)
+
     def _identity(self) -> dict[str, Any]:
         return {"version": _STATE_VERSION, "codec": str(self.codec), "parameters": self._shapes}
 
@@ -131,6 +135,9 @@ class IdleHook(Hook):
         self, model: torch.nn.Module, codec: CodecLike | None, optimizer: Optimizer | None
     ) -> None:
         super().__init__(trainable(model), codec, False, optimizer)
+
+    def _follow(self, scaler: Any, optimizer: Optimizer | None) -> None:
+        super()._follow(False, optimizer)
         if isinstance(self.codec, Stateful) and self._recipe.momentum:
             hand_momentum_back(self.codec, optimizer)
 
