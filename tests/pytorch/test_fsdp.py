@@ -224,7 +224,8 @@ def test_default_codec(shape, codec, limit):
 
 def test_a_small_parameter_does_not_drown_in_its_neighbour():
     def check(mesh):
-        model = fully_shard(nn.ParameterList([torch.ones(33, 35), torch.ones(33, 35)]), mesh=mesh)
+        model = nn.Module()
+        model.large, model.small = (nn.Parameter(torch.ones(33, 35)) for _ in range(2))
         exact = torch.randn(33, 35, generator=torch.Generator().manual_seed(0))
         model.forward = lambda: (exact * (1e4 * model[0] + 1e-4 * model[1])).sum()
         tw.register(model, "rotated:bits=4")
