@@ -208,3 +208,7 @@ thinwire.reduce(numpy.ones(100), "sum")
 print(along_rows.cache_info().currsize, down_columns.cache_info().currsize, "torch" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1 0 False\n"
+
+
+def test_a_dtype_name_may_be_typed_loosely():
+    assert tw.reduce(np.ones(3, np.int8), "sum", dtype=" Float32 ").dtype == np.float32

@@ -33,6 +33,11 @@ def test_a_plain_mean_is_right_wherever_it_fits(dtype, ranks):
         np.testing.assert_allclose(mean_of(xs).astype("f8"), exact, atol=2 * float(limits.eps))
 
 
+def test_numbers_give_numbers():
+    assert tw.run_local(lambda group: group.mean(group.rank), 2) == [0.5, 0.5]
+    assert type(tw.run_local(lambda group: group.mean(np.float32(1)), 2)[0]) is np.float32
+
+
 def test_integers_give_floats():
     assert mean_of(np.array([[127, 1], [127, 2]], np.int8)).tolist() == [127, 1.5]
 

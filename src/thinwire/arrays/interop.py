@@ -62,6 +62,8 @@ def as_dtype(dtype: Any) -> DType:
     """A NumPy dtype from a NumPy or torch dtype, or from a name."""
     if type(dtype).__module__ == "torch":
         dtype = str(dtype).removeprefix("torch.")
+    elif isinstance(dtype, str) and len(dtype) > 3:  # case matters in short codes, such as "B"
+        dtype = dtype.strip().lower()
     return np.dtype(dtype)
 
 

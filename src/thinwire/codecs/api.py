@@ -11,7 +11,7 @@ from thinwire.arrays.copying import copy_into, flattened
 from thinwire.codecs import parse, wire
 from thinwire.codecs.base import Codec
 from thinwire.codecs.parse import CodecLike
-from thinwire.codecs.settings import whole_number
+from thinwire.codecs.settings import whole_setting
 from thinwire.codecs.stateful import Stateful
 from thinwire.codecs.wire import MAX_VALUES, Packet
 
@@ -37,7 +37,7 @@ def seed_for(codec: Codec, seed: int | None) -> int:
     if seed is None:
         return codec.next_seed() if codec.is_random else 0
     if type(seed) is not int or not 0 <= seed < 2**64:
-        seed = whole_number("seed", seed, 0, 2**64 - 1)
+        seed = whole_setting("seed", seed, 0, 2**64 - 1)
     return seed if codec.is_random else 0
 
 

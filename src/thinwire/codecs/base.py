@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 from thinwire._kernels.device import Flags
 from thinwire._kernels.dtypes import FLOATS, Array, Buffer, DType
 from thinwire._kernels.layout import Blend, Layout
-from thinwire.codecs.settings import whole_number
+from thinwire.codecs.settings import whole_setting
 
 REGISTRY: dict[str, type["Codec"]] = {}
 
@@ -49,7 +49,7 @@ class Codec(ABC):
 
     def __post_init__(self) -> None:
         if self.seed is not None:
-            self.settle(seed=whole_number("seed", self.seed, 0, 2**64 - 1))
+            self.settle(seed=whole_setting("seed", self.seed, 0, 2**64 - 1))
 
     def settle(self, **settings: object) -> None:
         """Replace settings by their checked values, from `__post_init__`."""

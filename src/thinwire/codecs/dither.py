@@ -7,7 +7,7 @@ from thinwire._kernels import formats
 from thinwire._kernels.dtypes import DType
 from thinwire._kernels.formats import Norm, TileFormat
 from thinwire.codecs.dense import DenseCodec
-from thinwire.codecs.settings import choice, flag, whole_number
+from thinwire.codecs.settings import choice, flag, whole_setting
 
 _MOST_LEVELS = {"linear": 32767, "natural": 127}
 
@@ -33,7 +33,7 @@ class Dither(DenseCodec):
         super().__post_init__()
         partition = choice("partition", self.partition, _MOST_LEVELS)
         self.settle(
-            levels=whole_number("levels", self.levels, 1, _MOST_LEVELS[partition]),
+            levels=whole_setting("levels", self.levels, 1, _MOST_LEVELS[partition]),
             partition=partition,
             normalize=choice("normalize", self.normalize, ("max", "l2")),
             unbiased=flag("unbiased", self.unbiased),

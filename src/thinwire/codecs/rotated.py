@@ -6,7 +6,7 @@ from thinwire._kernels import formats
 from thinwire._kernels.dtypes import DType
 from thinwire._kernels.formats import TileFormat
 from thinwire.codecs.dense import DenseCodec
-from thinwire.codecs.settings import whole_number
+from thinwire.codecs.settings import whole_setting
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Rotated(DenseCodec):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.settle(bits=whole_number("bits", self.bits, 1, 8))
+        self.settle(bits=whole_setting("bits", self.bits, 1, 8))
 
     def tile_format(self, dtype: DType) -> TileFormat:
         return formats.rotated(self.bits, dtype)

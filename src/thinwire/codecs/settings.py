@@ -29,7 +29,7 @@ def number(name: str, value: object) -> int | float:
     raise ValueError(f"{name} must be a number, not {value!r}")
 
 
-def whole_number(name: str, value: object, lowest: int, highest: int) -> int:
+def whole_setting(name: str, value: object, lowest: int, highest: int) -> int:
     parsed = number(name, value)
     if not lowest <= parsed <= highest or parsed != int(parsed):
         raise ValueError(f"{name} must be a whole number from {lowest} to {highest}, not {value!r}")

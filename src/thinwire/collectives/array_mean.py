@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from thinwire._kernels.devices import device_of
-from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, DType
+from thinwire._kernels.dtypes import FLOAT64, FLOATS, REALS, DType
 from thinwire.arrays import interop
 from thinwire.arrays.copying import flattened
 from thinwire.codecs.api import for_one_call, seed_for
@@ -36,7 +36,7 @@ class ArrayMean:
         with FailTogether(transport):
             array = interop.as_buffer(x)
             device, given, shape = device_of(array), interop.dtype_of(array), tuple(array.shape)
-            interop.check_dtype(given, (*FLOATS, *INTEGERS, np.dtype(bool)), "x's dtype")
+            interop.check_dtype(given, REALS, "the dtype of x")
             dtype = given if given in FLOATS else FLOAT64
             codec = Uncompressed() if spec is None else for_one_call(spec, dtype)
             recipe, step = recipe_of(codec), Step(State())
@@ -52,7 +52,7 @@ class ArrayMean:
         for wait in self._plan(machines, recipe, dtype, shape).run(this):
             wait()
         step.state.finish_step()
-        return interop.like(out, x)
+        return out[()] if np.isscalar(x) else interop.like(out, x)
 
 
 def _plan(

@@ -11,7 +11,7 @@ from thinwire.collectives.agreement import FailTogether, agree
 from thinwire.collectives.array_mean import ArrayMean
 from thinwire.collectives.machines import find_machines
 from thinwire.collectives.sparse_mean import checked_sparse_mean
-from thinwire.collectives.transport import DEFAULT_TIMEOUT, Alone, Transport
+from thinwire.collectives.transport import Alone, Transport
 
 _SPLITS = ("row", "column", "vertical")
 
@@ -41,7 +41,7 @@ class Group:
         return cls(open_transport(process_group, timeout))
 
     @classmethod
-    def mpi(cls, comm: Any = None, *, timeout: float = DEFAULT_TIMEOUT) -> Self:
+    def mpi(cls, comm: Any = None, *, timeout: float | None = None) -> Self:
         """The ranks of an mpi4py communicator, by default `COMM_WORLD`.
 
         Every member must call this. A rank waits up to `timeout` seconds for its peers.

@@ -8,7 +8,7 @@ from typing import TypeVar
 from thinwire.arrays.integers import INT64_MAX, whole_number
 from thinwire.collectives.group import Group
 from thinwire.collectives.thread_transport import Switchboard, ThreadTransport
-from thinwire.collectives.transport import DEFAULT_TIMEOUT, check_timeout
+from thinwire.collectives.transport import check_timeout
 from thinwire.errors import PeerError
 
 Result = TypeVar("Result")
@@ -19,7 +19,7 @@ def run_local(
     workers: int,
     *,
     machines: Sequence[int | str] | None = None,
-    timeout: float = DEFAULT_TIMEOUT,
+    timeout: float | None = None,
 ) -> list[Result]:
     """Call `fn(group)` on `workers` threads, one per rank, and return the results by rank.
 

@@ -138,7 +138,7 @@ _progress = _Progress()
 class MpiTransport(Transport):
     """One rank's end of a duplicate of `comm`, which the caller's own messages cannot reach."""
 
-    def __init__(self, comm: Any, timeout: float) -> None:
+    def __init__(self, comm: Any, timeout: float | None) -> None:
         comm = MPI.COMM_WORLD if comm is None else comm
         if isinstance(comm, MPI.Comm) and comm == MPI.COMM_NULL:
             raise ValueError("this rank is not a member of the communicator: it is COMM_NULL")

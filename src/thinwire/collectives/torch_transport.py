@@ -14,7 +14,7 @@ import torch.distributed as dist
 from thinwire._kernels.device import Device
 from thinwire._kernels.dtypes import Array, Buffer
 from thinwire.collectives.agreement import name_ranks
-from thinwire.collectives.transport import DEFAULT_TIMEOUT, Transport, Wait, check_timeout
+from thinwire.collectives.transport import Transport, Wait, check_timeout
 from thinwire.errors import PeerError
 
 # Each transport on a process group has a tag of its own, far above those that people choose.
@@ -35,7 +35,7 @@ def open_transport(process_group: Any, timeout: float | None) -> Transport:
     if "cpu:" in dist.get_backend_config(process_group):
         return HostTransport(process_group, timeout)
     # Without a limit, NCCL's wait returns at once and never reports a failure.
-    return StagedTransport(process_group, DEFAULT_TIMEOUT if timeout is None else timeout)
+    return StagedTransport(process_group, check_timeout(timeout))
 
 
 def _tensor(buffer: Array) -> torch.Tensor:

@@ -92,8 +92,10 @@ def as_bytes(array: Array) -> Array:
     return array.ravel().view(np.uint8)
 
 
-def check_timeout(timeout: float) -> float:
-    """Refuse a time limit that is not a positive number of seconds."""
+def check_timeout(timeout: float | None) -> float:
+    """Refuse a time limit that is not a positive number of seconds. `None` is the default one."""
+    if timeout is None:
+        return DEFAULT_TIMEOUT
     if not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be a positive, finite number of seconds, not {timeout}")
     return timeout

@@ -10,6 +10,7 @@ import os
 import threading
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 from llvmlite import ir
 from numba import int64
@@ -61,7 +62,7 @@ _address_of = intrinsic(_type_address_of)
 
 
 def _caller(signature: Any) -> Kernel:
-    """Calls the kernel at an address, with the arguments at another. An error sets every bit."""
+    """Calls the kernel at an address, with the arguments at another."""
     result, operands = signature.return_type, signature.args
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
@@ -71,8 +72,7 @@ def _caller(signature: Any) -> Kernel:
         kind = context.call_conv.get_function_type(result, operands)
         callee = builder.inttoptr(code, ir.PointerType(kind))
         call = (builder, callee, result, operands, [*arguments, first, last])
-        status, bits = context.call_conv.call_function(*call)
-        return builder.select(status.is_error, bits.type(-1), bits)
+        return context.call_conv.call_function(*call)[1]
 
     def type_call(typing_context: Any, code: Any, address: Any, first: Any, last: Any) -> Any:
         return int64(int64, int64, int64, int64), emit
@@ -142,7 +142,7 @@ for _cached in (_crew, _crew_and_code):
 def run(work: Kernel, tasks: int, nbytes: int, *arguments: Any) -> int:
     """As `pool.run`, for a kernel that returns uint64 flags. Returns their union."""
     threads = min(tasks, nbytes // MIN_BYTES_PER_THREAD, pool.thread_count())
-    if threads > 1:
+    if threads > 1 and not numba.config.BOUNDSCHECK:  # only a direct call can raise
         crew, code = _crew_and_code(work)
         if not crew.in_use.locked():
             with crew.in_use:
