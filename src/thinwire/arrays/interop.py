@@ -33,8 +33,10 @@ def _dense(tensor: Any) -> Any:
 
 
 def _stays(x: Any) -> bool:
-    """Whether `x` is a tensor on a GPU that has kernels."""
-    return type(x) is not np.ndarray and is_tensor(x) and devices.has_kernels(x.device)
+    """Whether `x` is a tensor on a GPU that has kernels. A subclass may own no memory at all."""
+    if type(x) is np.ndarray or not is_tensor(x) or not devices.has_kernels(x.device):
+        return False
+    return type(x.detach()) is sys.modules["torch"].Tensor
 
 
 def as_buffer(x: Any) -> Buffer:

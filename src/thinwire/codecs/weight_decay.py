@@ -36,6 +36,6 @@ def add_decay_momentum(
         if decay[i]:
             span, target = layout.state_spans[i], gradients[start : start + len(values)]
             kept = blend.carried[span] * carry[i]
-            kept += float(decay[i]) * device.cast(values, work)
+            kept += float(decay[i]) * device.cast(device.put(values), work)
             blend.result[span] = kept
             target[...] = target + gain[i] * kept

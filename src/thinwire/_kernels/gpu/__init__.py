@@ -1,0 +1,1 @@
+"""Triton kernels. Each module mirrors its namesake in `cpu`, operation for operation."""

@@ -1,0 +1,105 @@
+"""The `Device` for torch tensors on one GPU."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+from thinwire._kernels.device import Flags
+from thinwire._kernels.dtypes import Array, Buffer, DType, to_numpy
+from thinwire._kernels.gpu import (
+    hashing,
+    norms,
+    randomk,
+    row_masks,
+    sparse_decoder,
+    tile_decoder,
+    tile_encoder,
+    topk,
+)
+from thinwire._kernels.gpu.launch import (
+    BLOCK,
+    COUNT,
+    STATE,
+    constant,
+    launch,
+    my_job,
+    tables_of,
+    torch_type,
+)
+from thinwire._kernels.layout import Layout
+
+
+@triton.jit
+def _copy_kernel(
+    source: tensor, segments: tensor, blocks: tensor, chosen: tensor, out: tensor
+) -> None:
+    segment, number, block = my_job(segments, blocks)
+    if tl.load(chosen + number):
+        index = block * BLOCK + tl.arange(0, BLOCK)
+        at, exists = tl.load(segment + STATE) + index, index < tl.load(segment + COUNT)
+        tl.store(out + at, tl.load(source + at, exists), exists)
+
+
+class Cuda:
+    is_host = False
+
+    where = staticmethod(torch.where)
+    isfinite = staticmethod(torch.isfinite)
+
+    idle_segments = staticmethod(row_masks.idle_segments)
+    scan = staticmethod(tile_encoder.scan)
+    write_row_masks = staticmethod(row_masks.write)
+    write_norms = staticmethod(norms.write)
+    decode_tiles = staticmethod(tile_decoder.decode)
+    encode_topk = staticmethod(topk.encode)
+    encode_randomk = staticmethod(randomk.encode)
+    mark_not_finite = staticmethod(norms.mark_not_finite)
+    decode_sparse = staticmethod(sparse_decoder.decode)
+    hash_ids = staticmethod(hashing.hash_ids)
+
+    def __init__(self, place: torch.device) -> None:
+        self._place = place
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DType) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch_type(dtype), device=self._place)
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: DType) -> torch.Tensor:
+        return torch.zeros(shape, dtype=torch_type(dtype), device=self._place)
+
+    def cast(self, buffer: torch.Tensor, dtype: DType) -> torch.Tensor:
+        return buffer.to(torch_type(dtype))
+
+    def put(self, values: Buffer | float) -> torch.Tensor:
+        if isinstance(values, torch.Tensor):
+            return values.to(self._place)
+        array = np.asarray(values)
+        # Only a copy from pinned memory leaves the host free.
+        pinned = torch.empty(
+            array.shape,
+            dtype=torch_type(array.dtype),
+            device="cpu",
+            pin_memory=self._place.type == "cuda",
+        )
+        to_numpy(pinned)[...] = array
+        return pinned.to(self._place, non_blocking=True)
+
+    def table(self, array: Array) -> torch.Tensor:
+        return constant(array, self._place)
+
+    def download(self, buffer: torch.Tensor) -> Array:
+        return to_numpy(buffer)
+
+    def all_true(self, flags: Sequence[Flags]) -> torch.Tensor:
+        return torch.cat([self.put(each).view(-1) for each in flags or [True]]).all()
+
+    def copy_segments(
+        self, source: torch.Tensor, layout: Layout, chosen: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        tables = tables_of(layout, self._place)
+        launch(
+            _copy_kernel, len(tables.blocks), source, tables.segments, tables.blocks, chosen, out
+        )

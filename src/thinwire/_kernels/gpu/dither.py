@@ -1,0 +1,57 @@
+"""The Dither codec on a block of tiles."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from thinwire._kernels.gpu.numbers import divided, flipped, saturated
+from thinwire._kernels.gpu.tiles import axes, pack, random_lanes, unpack
+
+
+@triton.jit
+def _noise(counter: tensor) -> tensor:
+    """Each row multiplies its column's draw by the next power of an odd number."""
+    row = axes()[0]
+    multiplier = tl.full(row.shape, 1, tl.uint32)
+    for bit in tl.static_range(4):
+        multiplier = tl.where(
+            row >> bit & 1 != 0, multiplier * (0x9E3779B1 ** (1 << bit) % 2**32), multiplier
+        )
+    return (random_lanes(counter) * multiplier >> 8).to(tl.int32).to(tl.float32) * 2.0**-24
+
+
+@triton.jit
+def encode(
+    x: tensor,
+    at: tensor,
+    used: tensor,
+    counter: tensor,
+    norm: tensor,
+    CODE: constexpr,
+    ALIGN: constexpr,
+) -> None:
+    ratio = divided(tl.abs(x), norm).to(tl.float32)
+    ratio = tl.minimum(tl.where(ratio > 0, ratio, 0), 1.0)
+    if CODE.natural:
+        steps = ratio * 2.0 ** (CODE.levels - 1)
+        bits = steps.to(tl.int32, bitcast=True)
+        below = tl.maximum((bits >> 23) - 126, 0)
+        fraction = tl.where(steps < 1, steps, (bits & 0x7FFFFF).to(tl.float32) * 2.0**-23)
+    else:
+        steps = ratio * CODE.levels
+        below = steps.to(tl.int32)
+        fraction = steps - below.to(tl.float32)
+    step = below + (fraction > (_noise(counter) if CODE.unbiased else 0.5)).to(tl.int32)
+    codes = CODE.levels + tl.where(x < 0, -step, step)
+    pack(codes.to(tl.uint32), at, used, CODE.bits, ALIGN)
+
+
+@triton.jit
+def decode(at: tensor, used: tensor, norm: tensor, CODE: constexpr, ALIGN: constexpr) -> tensor:
+    step = unpack(at, used, CODE.bits, ALIGN).to(tl.int32) - CODE.levels
+    if CODE.natural:
+        power = (tl.abs(step) + (127 - CODE.levels) << 23).to(tl.float32, bitcast=True)
+        level = tl.where(step == 0, 0, flipped(power, step < 0)).to(norm.dtype)
+    else:
+        level = divided(step.to(norm.dtype), tl.full([], CODE.levels, norm.dtype))
+    return level * norm if CODE.dtype == norm.dtype else saturated(level * norm, CODE.dtype)

@@ -1,0 +1,132 @@
+"""Starting kernels, and the tables that tell each program what to do."""
+
+import functools
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.language import tensor
+
+from thinwire._kernels.dtypes import Array, DType, to_tensor
+from thinwire._kernels.layout import TILE, Layout, mask_sizes, starts_of
+
+# Values per program. Four warps then have a thread for each column of each tile.
+TILES = tl.constexpr(8)
+BLOCK = tl.constexpr(TILES.value * TILE)
+
+# The enabled default would fuse multiplications with additions, and change the bits.
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False, "enable_reflect_ftz": False}
+
+# The columns of a table of segments: first those of `SEGMENT`, then where the row mask lies, how
+# far into its row the segment begins, and the number of its first block.
+_COPIED = ("start", "count", "tensor", "position", "row", "offset", "state")
+START, COUNT, TENSOR, POSITION, ROW, OFFSET, STATE = map(tl.constexpr, range(7))
+MASK, PHASE, FIRST_BLOCK, COLUMNS = map(tl.constexpr, range(7, 11))
+
+
+def launch(kernel: Any, programs: int | tuple[int, int], *arguments: Any) -> None:
+    """Queue `kernel` on the current stream of the GPU that holds its first argument."""
+    grid = programs if isinstance(programs, tuple) else (programs,)
+    if all(grid):
+        with torch.cuda.device(arguments[0].get_device()):
+            kernel[grid](*arguments, **OPTIONS)
+
+
+@functools.cache
+def torch_type(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+@functools.cache
+def triton_type(dtype: DType) -> Any:
+    return getattr(tl, dtype.name)
+
+
+def upload(array: Array, place: torch.device) -> torch.Tensor:
+    """The copy is complete on return, so any stream may read it."""
+    return to_tensor(array).to(place)
+
+
+def constant(array: Array, place: torch.device) -> torch.Tensor:
+    """`upload`, once for all small arrays with these values."""
+    return _constant(array.tobytes(), array.dtype, array.shape, place)
+
+
+@functools.lru_cache(maxsize=4096)
+def _constant(data: bytes, dtype: DType, shape: tuple[int, ...], place: torch.device) -> Any:
+    return upload(np.frombuffer(data, dtype).reshape(shape).copy(), place)
+
+
+def alignment(payloads: torch.Tensor, *sizes: int) -> int:
+    """The widest access, up to 4 bytes, that suits these payloads and sums of these sizes."""
+    bits = (
+        4 | payloads.data_ptr() | (payloads.stride(0) if payloads.dim() > 1 < len(payloads) else 0)
+    )
+    for size in sizes:
+        bits |= size
+    return bits & -bits
+
+
+def jobs(counts: Array, size: int, place: torch.device) -> torch.Tensor:
+    """A row per program: its segment, and which `size` of that segment's `counts` it handles."""
+    parts = -(-counts // size)
+    segments = np.repeat(np.arange(len(parts)), parts)
+    within = np.arange(len(segments)) - starts_of(parts)[segments]
+    return upload(np.stack([segments, within], axis=1).astype(np.int32), place)
+
+
+@triton.jit
+def my_job(segments: tensor, jobs: tensor) -> tuple[tensor, tensor, tensor]:
+    """This program's row of `segments`, that row's number, and the program's part of it."""
+    job = jobs + 2 * tl.program_id(0)
+    number = tl.load(job)
+    return segments + number * COLUMNS, number, tl.load(job + 1).to(tl.int64)
+
+
+class Tables:
+    """A layout on a GPU."""
+
+    def __init__(self, segments: Array, place: torch.device) -> None:
+        self.on_host, self.place = segments, place
+        masks = segments["offset"] + segments["nbytes"] - mask_sizes(segments)
+        phases = segments["position"] % np.maximum(segments["row"], 1)
+        first_blocks = starts_of(-(-segments["count"] // BLOCK.value))
+        columns = [*(segments[name] for name in _COPIED), masks, phases, first_blocks]
+        self.segments = upload(np.stack(columns, axis=1), place)
+        self.blocks = jobs(segments["count"], BLOCK.value, place)
+        self.offset_bits = int(np.bitwise_or.reduce(segments["offset"]))
+        self.extras: dict[object, Any] = {}  # what only some kernels need
+
+
+_tables: weakref.WeakKeyDictionary[Layout, dict[torch.device, Tables]] = weakref.WeakKeyDictionary()
+
+
+def tables_of(layout: Layout, place: torch.device) -> Tables:
+    """Layouts last from step to step, so each is uploaded once."""
+    known = _tables.setdefault(layout, {})
+    if place not in known:
+        known[place] = Tables(layout.segments, place)
+    return known[place]
+
+
+class Senders(NamedTuple):
+    """`SOURCE`s. Between steps only the first seed changes, so the tables are uploaded once."""
+
+    sources: int
+    first_seed: int
+    seed_steps: torch.Tensor  # what each seed adds to the first
+    weights: torch.Tensor  # their sum, a power of two that brings it to 1 or less, then each
+
+
+def senders(sources: Array, place: torch.device) -> Senders:
+    seeds, weights = sources["seed"], sources["weight"].tolist()
+    total, safe = sum(weights), 1.0
+    while total * safe > 1:
+        safe /= 2
+    steps = constant((seeds - seeds[0]).view(np.int64), place)
+    return Senders(
+        len(seeds), int(seeds[0]), steps, constant(np.array([total, safe, *weights]), place)
+    )

@@ -1,0 +1,126 @@
+"""The Rotated codec on a block of tiles."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from thinwire._kernels import rotation
+from thinwire._kernels.gpu.launch import TILES
+from thinwire._kernels.gpu.numbers import (
+    GOLDEN_GAMMA,
+    bits_of,
+    flipped,
+    is_finite,
+    mix64,
+    nan,
+    read,
+    saturated,
+    unsigned,
+    working,
+    write,
+)
+from thinwire._kernels.gpu.tiles import axes, largest_magnitude, pack, random_lanes, total, unpack
+
+_FIRST_SKEW, _SECOND_SKEW = map(tl.constexpr, rotation.SKEWS)
+_MANTISSA = tl.constexpr(rotation.SCALE_MANTISSA)
+_ONE = tl.constexpr(2**rotation.SCALE_MANTISSA)
+_DROPPED = tl.constexpr(23 - rotation.SCALE_MANTISSA)
+
+
+@triton.jit
+def _butterflies(x: tensor, SKEW: constexpr) -> tensor:
+    """Combine neighbouring rows. Sums come first, so four stages restore the rows' order."""
+    a, b = x.reshape(8, 2, TILES, 16).permute(0, 2, 3, 1).split()
+    pairs = tl.join(a + b, a - b) if SKEW == 1 else tl.join(a + b * SKEW, a * SKEW - b)
+    return pairs.permute(3, 0, 1, 2).reshape(16, TILES, 16)
+
+
+@triton.jit
+def _hadamard(x: tensor, SKEWED: constexpr) -> tensor:
+    x = _butterflies(_butterflies(x, _FIRST_SKEW if SKEWED else 1), _SECOND_SKEW if SKEWED else 1)
+    return _butterflies(_butterflies(x, 1), 1)
+
+
+@triton.jit
+def _rotate(x: tensor, signs: tensor) -> tensor:
+    row = axes()[0].to(tl.uint32)
+    x = _hadamard(_hadamard(flipped(x, signs >> row), True).permute(2, 1, 0), False)
+    return _hadamard(_hadamard(flipped(x, signs >> 16 + row), False).permute(2, 1, 0), False)
+
+
+@triton.jit
+def _unrotate(x: tensor, signs: tensor) -> tensor:
+    row = axes()[0].to(tl.uint32)
+    x = flipped(_hadamard(_hadamard(x, False).permute(2, 1, 0), False), signs >> 16 + row)
+    return flipped(_hadamard(_hadamard(x, False).permute(2, 1, 0), True), signs >> row)
+
+
+@triton.jit
+def _code(magnitude: tensor, CODE: constexpr) -> tensor:
+    nearest = tl.full(magnitude.shape, (1 << CODE.bits - 1) - 1, tl.float32)
+    for i in tl.static_range(len(CODE.to_code)):
+        nearest = tl.minimum(nearest, magnitude * CODE.to_code[i][0] + CODE.to_code[i][1])
+    return nearest.to(tl.int32).to(tl.uint32)
+
+
+@triton.jit
+def _level(code: tensor, CODE: constexpr) -> tensor:
+    if CODE.bits == 1:
+        return tl.full(code.shape, 1, tl.float32)
+    else:
+        x = code.to(tl.int32).to(tl.float32)
+        level = x * CODE.to_level[0][0] + CODE.to_level[0][1]
+        for i in tl.static_range(1, len(CODE.to_level)):
+            level = tl.maximum(level, x * CODE.to_level[i][0] + CODE.to_level[i][1])
+        return level
+
+
+@triton.jit
+def _power_of_two(exponent: tensor, DTYPE: constexpr) -> tensor:
+    BIAS: constexpr = DTYPE.exponent_bias
+    biased = tl.minimum(tl.maximum(exponent, 1 - BIAS), BIAS) + BIAS
+    return (biased.to(unsigned(DTYPE)) << DTYPE.fp_mantissa_width).to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def encode(
+    x: tensor, at: tensor, used: tensor, counter: tensor, CODE: constexpr, ALIGN: constexpr
+) -> None:
+    WORK: constexpr = x.dtype
+    NOT_FINITE: constexpr = CODE.stored.get_int_max_value()
+    top = largest_magnitude(x)
+    exponent = (bits_of(top) >> WORK.fp_mantissa_width).to(tl.int32) - WORK.exponent_bias
+    exponent = tl.minimum(exponent, WORK.exponent_bias - 1)
+    x = (x * _power_of_two(-exponent, WORK)).to(tl.float32)
+    energy = total(x * x)
+
+    x = _rotate(x, random_lanes(counter))
+    gain = tl.div_rn(tl.full(energy.shape, CODE.per_norm, tl.float32), tl.sqrt_rn(energy))
+    codes = _code(tl.abs(x) * gain, CODE)
+    overlap = total(tl.abs(x) * _level(codes, CODE))
+    usable = (top > 0) & is_finite(top)
+    signed = codes | bits_of(x) >> 31 << CODE.bits - 1
+    pack(tl.where(usable, signed, 0), at, used, CODE.bits, ALIGN)
+
+    noise = (mix64(counter + 8 * GOLDEN_GAMMA % 2**64) >> 64 - _DROPPED).to(tl.int64)
+    scale = (bits_of(tl.div_rn(energy, overlap)).to(tl.int64) + noise) >> _DROPPED
+    scale += (exponent + (NOT_FINITE // (2 * _ONE)) - 127).to(tl.int64) << _MANTISSA
+    scale = tl.where(usable, scale, (top != 0).to(tl.int64) * NOT_FINITE)
+    column = axes()[2]
+    write(at + 32 * CODE.bits + 4 * column, scale.to(CODE.stored), used & (column == 0), ALIGN)
+
+
+@triton.jit
+def decode(at: tensor, used: tensor, counter: tensor, CODE: constexpr, ALIGN: constexpr) -> tensor:
+    WORK: constexpr = working(CODE.dtype)
+    NOT_FINITE: constexpr = CODE.stored.get_int_max_value()
+    codes = unpack(at, used, CODE.bits, ALIGN)
+    levels = flipped(_level(codes & (1 << CODE.bits - 1) - 1, CODE), codes >> CODE.bits - 1)
+    x = _unrotate(levels, random_lanes(counter))
+
+    scale = read(at + 32 * CODE.bits, used, CODE.stored, ALIGN).to(tl.uint32)
+    exponent = (scale >> _MANTISSA).to(tl.int32) - (NOT_FINITE // (2 * _ONE))
+    first = ((scale & _ONE - 1) + _ONE).to(WORK) * (1 / _ONE) * _power_of_two(exponent >> 1, WORK)
+    first = tl.where(scale == 0, 0, tl.where(scale == NOT_FINITE, nan(WORK), first))
+    second = _power_of_two(exponent - (exponent >> 1), WORK)
+    return saturated(x.to(WORK) * first * second, CODE.dtype)

@@ -1,0 +1,223 @@
+"""The one kernel that decodes sparse payloads: one, the mean of several, or a subtraction.
+
+A program owns a task's values and takes the payloads in turn, so sums have the CPU's order.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from thinwire._kernels import dtypes
+from thinwire._kernels.dtypes import Array
+from thinwire._kernels.formats import SparseFormat
+from thinwire._kernels.gpu import elias_fano, randomk
+from thinwire._kernels.gpu.launch import (
+    BLOCK,
+    COUNT,
+    START,
+    STATE,
+    alignment,
+    launch,
+    my_job,
+    senders,
+    torch_type,
+    triton_type,
+)
+from thinwire._kernels.gpu.numbers import (
+    any_true,
+    divided,
+    is_finite,
+    load,
+    read,
+    rounded,
+    saturated,
+    unsigned,
+    widened,
+    working,
+)
+from thinwire._kernels.gpu.sparse_values import (
+    ENTRIES,
+    FIRST_KEPT,
+    KEPT,
+    SHARE_COLUMNS,
+    sent_at,
+    sparse_tables,
+)
+from thinwire._kernels.layout import TASK, Layout
+
+_TASK = tl.constexpr(TASK)
+
+
+@triton.jit
+def _positions(
+    segment: tensor, share: tensor, listed: tensor, seed: tensor, index: tensor, exists: tensor
+) -> tensor:
+    """The positions of a segment's entries: from the list, or without one, from the seed."""
+    if listed is None:
+        return randomk.drawn(segment, tl.load(share + KEPT), seed, index)
+    else:
+        return tl.load(listed + tl.load(share + FIRST_KEPT) + index, exists, 0)
+
+
+@triton.jit
+def _first_from(
+    segment: tensor, share: tensor, listed: tensor, seed: tensor, target: tensor
+) -> tensor:
+    """The first entry whose position is at least `target`, by a search with many probes a round."""
+    low, high = tl.zeros([], tl.int64), tl.load(share + KEPT) * (2 if listed is None else 1)
+    while low < high:
+        step = tl.cdiv(high - low, ENTRIES)
+        probes = low + tl.arange(0, ENTRIES) * step
+        found = _positions(segment, share, listed, seed, probes, probes < high)
+        below = tl.sum(((probes < high) & (found < target)).to(tl.int32))
+        high = tl.minimum(high, low + below * step)
+        low = tl.maximum(low, low + (below - 1) * step + 1)
+    return low
+
+
+@triton.jit
+def _scaled(x: tensor, scale: tensor, DTYPE: constexpr) -> tensor:
+    """Scaling neither makes a value infinite nor hides one that was."""
+    product = x * scale.to(x.dtype)
+    return tl.where(is_finite(x), saturated(product, DTYPE), x) if DTYPE.is_floating() else product
+
+
+@triton.jit
+def _clear(out: tensor, begin: tensor, end: tensor) -> None:
+    bits = out.to(tl.pointer_type(unsigned(out.dtype.element_ty)))
+    for first in range(begin, end, BLOCK):
+        index = tl.arange(0, BLOCK)
+        tl.store(bits + first + index, 0, index < (end - first).to(tl.int32))
+    tl.debug_barrier()
+
+
+@triton.jit
+def _scatter(
+    payload: tensor,
+    segment: tensor,
+    share: tensor,
+    listed: tensor,
+    seed: tensor,
+    begin: tensor,
+    end: tensor,
+    out: tensor,
+    factor: tensor,
+    ACTION: constexpr,
+    DTYPE: constexpr,
+    STORED: constexpr,
+    SCALES: constexpr,
+    ALIGN: constexpr,
+) -> tensor:
+    """Store, add or subtract one payload's entries from `begin` to `end`; say if all is finite."""
+    kept, spoilt = tl.load(share + KEPT), tl.zeros([ENTRIES], tl.int1)
+    last = _first_from(segment, share, listed, seed, end)
+    for first in range(_first_from(segment, share, listed, seed, begin), last, ENTRIES):
+        index = tl.arange(0, ENTRIES).to(tl.int64) + first
+        position = _positions(segment, share, listed, seed, index, index < last)
+        inside = (index < last) & (position >= begin) & (position < end)
+        at = sent_at(payload, segment, share, tl.where(index < kept, index, index - kept), STORED)
+        x = read(at, inside, STORED, ALIGN)
+        if STORED != DTYPE:
+            x = widened(x).to(DTYPE)
+        if SCALES:
+            x = tl.where(factor == 1, x, rounded(_scaled(widened(x), factor, DTYPE), DTYPE))
+        if ACTION == "add":
+            x = load(out + position, inside) + widened(x) * factor.to(working(DTYPE))
+        elif ACTION == "subtract":
+            x = load(out + position, inside) - widened(x)
+        tl.store(out + position, x, inside)
+        spoilt |= ~is_finite(widened(x))
+    tl.debug_barrier()
+    return ~any_true(spoilt)
+
+
+@triton.jit(
+    do_not_specialize=["stride", "sources", "seed", "listed_stride"],
+    do_not_specialize_on_alignment=["payloads"],
+)
+def _decode_kernel(
+    payloads: tensor,
+    stride: tl.int64,
+    sources: tl.int32,
+    seed: tl.uint64,
+    seed_steps: tensor,
+    weights: tensor,
+    listed: tensor,
+    listed_stride: tl.int64,
+    segments: tensor,
+    shares: tensor,
+    tasks: tensor,
+    sums: tensor,
+    out: tensor,
+    finite: tensor,
+    SUBTRACTS: constexpr,
+    DTYPE: constexpr,
+    STORED: constexpr,
+    SCALES: constexpr,
+    ALIGN: constexpr,
+) -> None:
+    segment, number, task = my_job(segments, tasks)
+    share, count = shares + number * SHARE_COLUMNS, tl.load(segment + COUNT)
+    begin, end = task * _TASK, tl.minimum((task + 1) * _TASK, count)
+    scale = count.to(tl.float64) / tl.load(share + KEPT).to(tl.float64)
+    out += tl.load(segment + START)
+    if sums is None:
+        if not SUBTRACTS:
+            _clear(out, begin, end)
+        ACTION: constexpr = "subtract" if SUBTRACTS else "store"
+        fits = _scatter(
+            *(payloads, segment, share, listed, seed, begin, end, out, scale),
+            *(ACTION, DTYPE, STORED, SCALES, ALIGN),
+        )
+    else:
+        sums += tl.load(segment + STATE)
+        source, shrink, safe = 0, tl.full([], 1, tl.float64), tl.load(weights + 1)
+        while source < sources:
+            if source == 0:
+                _clear(sums, begin, end)
+            payload = payloads + source * stride.to(tl.int64)
+            own_seed = seed.to(tl.uint64) + tl.load(seed_steps + source).to(tl.uint64)
+            added = _scatter(
+                *(payload, segment, share),
+                None if listed is None else listed + source * listed_stride.to(tl.int64),
+                *(own_seed, begin, end, sums, tl.load(weights + 2 + source) * shrink),
+                *("add", DTYPE, STORED, False, ALIGN),
+            )
+            retries = ~added & (shrink != safe)  # the sum overflowed, but the mean may fit
+            source, shrink = tl.where(retries, 0, source + 1), tl.where(retries, safe, shrink)
+        spoilt = tl.zeros([BLOCK], tl.int1)
+        for first in range(begin, end, BLOCK):
+            index = tl.arange(0, BLOCK).to(tl.int64) + first
+            mean = divided(load(sums + index, index < end), tl.load(weights) * shrink)
+            x = rounded(_scaled(mean, scale, DTYPE) if SCALES else mean, DTYPE)
+            if SUBTRACTS:
+                x = load(out + index, index < end) - widened(x)
+            tl.store(out + index, x, index < end)
+            spoilt |= ~is_finite(widened(x))
+        fits = ~any_true(spoilt)
+    tl.store(finite + tl.program_id(0), fits)
+
+
+def decode(
+    sent_as: SparseFormat,
+    payloads: torch.Tensor,
+    sources: Array,
+    layout: Layout,
+    shares: Array,
+    out: torch.Tensor,
+    subtract: bool,
+) -> torch.Tensor:
+    tables, work = sparse_tables(layout, shares, out.device), dtypes.working(layout.dtype)
+    listed = None if sent_as.draws else elias_fano.list_positions(payloads, tables)
+    sums = out.new_empty(layout.count, dtype=torch_type(work)) if len(sources) > 1 else None
+    finite = out.new_empty(len(tables.by_task), dtype=torch.bool)
+    launch(
+        _decode_kernel,
+        len(finite),
+        *(payloads, payloads.stride(0), *senders(sources, out.device), listed, tables.kept),
+        *(tables.segments, tables.shares, tables.by_task, sums, out, finite, subtract),
+        *(triton_type(layout.dtype), triton_type(sent_as.stored), sent_as.scales),
+        alignment(payloads, tables.offset_bits),
+    )
+    return finite

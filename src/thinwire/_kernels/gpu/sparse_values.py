@@ -1,0 +1,109 @@
+"""What sparse codecs have in common. Positions pass between kernels as a list for all segments."""
+
+import functools
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from thinwire._kernels.dtypes import Array
+from thinwire._kernels.gpu.launch import (
+    BLOCK,
+    COUNT,
+    OFFSET,
+    START,
+    Tables,
+    jobs,
+    tables_of,
+    upload,
+)
+from thinwire._kernels.gpu.numbers import load, rounded, widened, write
+from thinwire._kernels.layout import TASK, Layout, starts_of
+
+# The columns of a table of shares: those of `SHARE`, then where the segment's part of the list of
+# positions begins, the bits of their unary code, and the first word of their whole code.
+KEPT, LOW_BITS, POSITION_BYTES, FIRST_KEPT, UNARY_BITS, FIRST_WORD = map(tl.constexpr, range(6))
+SHARE_COLUMNS = tl.constexpr(6)
+
+ENTRIES = tl.constexpr(256)  # kept values that a program handles at once
+UNARY_BLOCK = tl.constexpr(512)  # and bits of the unary code, about half of which are entries
+
+
+class SparseTables:
+    """A layout's shares on a GPU, and the ways to divide the work on them."""
+
+    def __init__(self, tables: Tables, shares: Array) -> None:
+        self.segments, self.blocks = tables.segments, tables.blocks
+        self._counts, self._shares, self._place = tables.on_host["count"], shares, tables.place
+        kept, low_bits, nbytes = (shares[name] for name in ("kept", "low_bits", "position_bytes"))
+        self._unary_bits, words = kept + ((self._counts - kept) >> low_bits), -(-nbytes // 8)
+        columns = [kept, low_bits, nbytes, starts_of(kept), self._unary_bits, starts_of(words)]
+        self.shares = upload(np.stack(columns, axis=1), self._place)
+        self.kept, self.words = int(kept.sum()), int(words.sum())
+        self.offset_bits = tables.offset_bits | int(np.bitwise_or.reduce(nbytes))
+
+    @functools.cached_property
+    def by_task(self) -> torch.Tensor:
+        return jobs(self._counts, TASK, self._place)
+
+    @functools.cached_property
+    def by_entry(self) -> torch.Tensor:
+        return jobs(self._shares["kept"], ENTRIES.value, self._place)
+
+    @functools.cached_property
+    def by_position_byte(self) -> torch.Tensor:
+        return jobs(self._shares["position_bytes"], BLOCK.value, self._place)
+
+    @functools.cached_property
+    def by_unary_bit(self) -> torch.Tensor:
+        return jobs(self._unary_bits, UNARY_BLOCK.value, self._place)
+
+
+def sparse_tables(layout: Layout, shares: Array, place: torch.device) -> SparseTables:
+    tables, key = tables_of(layout, place), shares.tobytes()
+    if key not in tables.extras:
+        tables.extras[key] = SparseTables(tables, shares)
+    return tables.extras[key]
+
+
+@triton.jit
+def sent_at(
+    payload: tensor, segment: tensor, share: tensor, index: tensor, STORED: constexpr
+) -> tensor:
+    """The bytes of a segment's kept values with these indices."""
+    first = payload + tl.load(segment + OFFSET) + tl.load(share + POSITION_BYTES)
+    return first + index * (STORED.primitive_bitwidth // 8)
+
+
+@triton.jit
+def gather(
+    values: tensor,
+    payload: tensor,
+    segment: tensor,
+    share: tensor,
+    index: tensor,
+    position: tensor,
+    STORED: constexpr,
+    ALIGN: constexpr,
+) -> None:
+    """Store the values at `position` as the segment's kept values with these indices."""
+    exists = index < tl.load(share + KEPT)
+    inside = exists & (position >= 0) & (position < tl.load(segment + COUNT))
+    x = load(values + tl.load(segment + START) + position, inside)
+    if x.dtype != STORED:
+        x = rounded(widened(x), STORED)
+    write(sent_at(payload, segment, share, index, STORED), x, exists, ALIGN)
+
+
+@triton.jit
+def sum_before(counts: tensor, sums: tensor, job: tensor, part: tensor) -> tensor:
+    """The sum of `counts` for a segment's jobs before this one, given the running `sums` of all."""
+    first = job - part
+    return (
+        tl.load(sums + job)
+        - tl.load(counts + job)
+        - tl.load(sums + first)
+        + tl.load(counts + first)
+    )

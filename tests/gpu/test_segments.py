@@ -1,0 +1,98 @@
+"""What a mean between ranks asks of the kernels: many segments, at any offsets, from many ranks."""
+
+import numpy as np
+import pytest
+from support.codecs import MAIN_CODECS, normal
+from support.gpu import MARKS, assert_same_values, on_gpu
+
+import thinwire as tw
+from thinwire._kernels.devices import HOST, device_of
+from thinwire._kernels.dtypes import FLOAT32
+from thinwire._kernels.layout import SOURCE, Layout, segment_table, starts_of
+
+pytestmark = MARKS
+
+main_codecs = pytest.mark.parametrize("codec", MAIN_CODECS, ids=str)
+
+# Start, count, tensor, position, total and row, with gaps, and shards that begin inside rows.
+SEGMENTS = [(1, 2100, 4, 512, 9000, 45), (2104, 1, 0, 0, 1, 1), (2110, 300, 2, 256, 5000, 2500)]
+LENGTH = 2412
+
+
+def layout_of(codec):
+    segments = segment_table(SEGMENTS)
+    segments["row"] *= codec.needs_row_mask
+    segments["nbytes"] = codec.sizes(segments, FLOAT32)
+    segments["offset"] = starts_of(segments["nbytes"] + 3)
+    return Layout(segments, FLOAT32, between_ranks=True)
+
+
+def sources_for(codec, weights):
+    seeds = [5 if codec.shares_seed else (2**64 - 2 + 3 * i) % 2**64 for i in range(len(weights))]
+    return np.array(list(zip(seeds, weights, strict=True)), SOURCE)
+
+
+def encode_on_both(codec, layout, x, seed, merged=None):
+    expected = np.full(layout.nbytes, 0xA5, np.uint8)
+    payload = on_gpu(expected)
+    codec.encode(x, layout, expected, seed, merged=merged)
+    codec.encode(
+        on_gpu(x), layout, payload, seed, merged=None if merged is None else on_gpu(merged)
+    )
+    assert_same_values(payload, expected)
+    return expected
+
+
+def decode_on_both(codec, layout, payloads, sources, subtract=False):
+    expected = normal(LENGTH, seed=9)
+    out = on_gpu(expected)
+    finite = codec.decode(payloads, sources, layout, expected, subtract)
+    flags = codec.decode(on_gpu(payloads), sources, layout, out, subtract)
+    assert_same_values(out, expected)
+    assert HOST.all_true([flags]) == finite
+    return expected, finite
+
+
+@main_codecs
+def test_weighted_mean_reply_and_subtraction(codec):
+    layout, sources = layout_of(codec), sources_for(codec, [1, 3, 2])
+    values = normal((3, LENGTH))
+    values[:, 100:400] = values[0, 1900:] = 0
+    seeds = sources["seed"].tolist()
+    sent = np.stack(
+        [encode_on_both(codec, layout, *pair) for pair in zip(values, seeds, strict=True)]
+    )
+    mean, finite = decode_on_both(codec, layout, sent, sources)
+    assert finite
+    mean[600:800] = 0  # rows that cancelled
+    reply = encode_on_both(codec, layout, mean, 1, merged=sent)
+    decode_on_both(codec, layout, reply[None], sources[:1], subtract=True)
+
+
+@main_codecs
+@pytest.mark.parametrize("size", [2e38, np.inf])
+def test_a_mean_is_finite_just_if_its_terms_are(codec, size):
+    codec = codec.under_feedback()
+    layout, sources, x = layout_of(codec), sources_for(codec, [1, 1]), normal(LENGTH)
+    x[2200:2300] = size
+    sent = [encode_on_both(codec, layout, x, seed) for seed in sources["seed"].tolist()]
+    _, finite = decode_on_both(codec, layout, np.stack(sent), sources)
+    assert finite == np.isfinite(size)
+
+
+@pytest.mark.parametrize("k", [0.01, 0.4])
+def test_malformed_positions_stay_inside_their_segments(k):
+    codec, gaps = tw.TopK(k), [0, 2101, 2102, 2103, 2105, 2109, 2410, 2411]
+    layout, out = layout_of(codec), on_gpu(np.full(LENGTH, 7, FLOAT32))
+    noise = np.random.default_rng(0).integers(0, 256, layout.nbytes, np.uint8)
+    payloads = on_gpu([noise, noise | 255, noise & 0])
+    codec.decode(payloads, sources_for(codec, [1, 1, 1]), layout, out)
+    assert (out[gaps] == 7).all()
+
+
+def test_idle_segments():
+    x = np.full(LENGTH, -0.0, FLOAT32)
+    x[[2100, 2105, 2410]] = 1e-45
+    tensor = on_gpu(x)
+    idle = device_of(tensor).idle_segments(tensor, layout_of(tw.OneBit()))
+    assert idle.tolist() == [False, True, True]
