@@ -149,7 +149,7 @@ class MpiTransport(Transport):
             for requests in [each for each in _unfinished if MPI.Request.Testall(each)]:
                 _unfinished.remove(requests)
         duplicate, request = comm.Idup()
-        _poll(request.Test, timeout, lambda: None)
+        _poll(request.Test, self._timeout, lambda: None)
         self._channel = channel = _Channel(duplicate)
         _progress.channels.add(channel)
         weakref.finalize(self, channel.close)
