@@ -228,7 +228,7 @@ def test_a_small_parameter_does_not_drown_in_its_neighbour():
         model.large, model.small = (nn.Parameter(torch.ones(33, 35)) for _ in range(2))
         exact = torch.randn(33, 35, generator=torch.Generator().manual_seed(0))
         model.forward = lambda: (exact * (1e4 * model.large + 1e-4 * model.small)).sum()
-        tw.register(model, "rotated:bits=4")
+        tw.register(fully_shard(model, mesh=mesh), "rotated:bits=4")
         model().backward()
         assert error(gradients(model)["small"], 1e-4 * exact) < 0.15
 
