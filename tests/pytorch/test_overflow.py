@@ -75,6 +75,9 @@ def test_a_changing_scale_does_not_distort_state():
 
 def test_state_without_the_scaler_is_refused():
     def check(rank):
+        disabled = torch.amp.GradScaler("cpu", enabled=False)
+        model, _ = ddp.hooked(ddp.mlp(), ddp.STATEFUL)
+        disabled.scale(ddp.loss_of(model(ddp.batch(0)))).backward()
         scaler = torch.amp.GradScaler("cpu")
         for codec, given in (None, None), (ddp.STATEFUL, False):
             model = DistributedDataParallel(ddp.mlp())

@@ -1,5 +1,7 @@
 """Residuals and momentum in the hook, against the formulas that define them."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -130,5 +132,97 @@ def test_momentum_is_never_applied_twice():
         torch.optim.lr_scheduler.OneCycleLR(sgd, 0.1, total_steps=9)  # switches momentum on
         with pytest.raises(ValueError, match="applied twice"):
             ddp.train(model, sgd, range(1))
+
+    run_ranks(check, 2)
+
+
+def test_parameters_outside_the_model_keep_their_momentum():
+    def check(rank):
+        outside, codec = nn.Parameter(torch.ones(3)), tw.Nesterov(tw.OneBit())
+        model = DistributedDataParallel(ddp.mlp())
+        groups = [{"params": model.parameters()}, {"params": [outside]}]
+        optimizer = torch.optim.SGD(groups, 0.1, momentum=0.9)
+        tw.register(model, codec, optimizer=optimizer)
+        ddp.train(model, optimizer, range(1))
+        assert [group["momentum"] for group in optimizer.param_groups] == [0, 0.9]
+
+        models = [DistributedDataParallel(ddp.mlp()) for _ in range(2)]
+        optimizer = torch.optim.SGD(nn.ModuleList(models).parameters(), 0.1, momentum=0.9)
+        for model in models:
+            tw.register(model, codec, optimizer=optimizer)
+        ddp.train(models[0], optimizer, range(1))
+        assert optimizer.param_groups[0]["momentum"] == 0
+
+        model = DistributedDataParallel(ddp.mlp())
+        optimizer = torch.optim.SGD([*model.parameters(), outside], 0.1, momentum=0.9)
+        tw.register(model, codec, optimizer=optimizer)
+        with pytest.raises(ValueError, match="parameter group of their own"):
+            ddp.train(model, optimizer, range(1))
+
+    run_ranks(check, 2)
+
+
+def test_momentum_on_accumulated_means_is_not_silent():
+    def check(rank):
+        model = DistributedDataParallel(ddp.mlp())
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=True)
+        tw.register(model, "onebit:momentum=0.9", optimizer=optimizer)
+        with warnings.catch_warnings(action="error"):
+            ddp.train(model, optimizer, range(2))
+            (ddp.loss_of(model(ddp.batch(2))) * torch.inf).backward()  # a skipped step
+            with model.join():
+                ddp.train(model, optimizer, range(1 + 3 * rank))
+        ddp.loss_of(model(ddp.batch(0))).backward()
+        with pytest.warns(UserWarning, match="no_sync"):
+            ddp.loss_of(model(ddp.batch(1))).backward()
+
+    run_ranks(check, 2)
+
+
+def decaying(sign=1):
+    """Trains to the same weights whether it minimises a loss or maximises its negative."""
+    model = DistributedDataParallel(Given((40, 50)))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.05, maximize=sign < 0)
+    hook = tw.register(model, "onebit:momentum=0.9", optimizer=optimizer)
+    for step in range(3):
+        optimizer.zero_grad()
+        model({0: sign * noise(step, torch.distributed.get_rank())}).backward()
+        optimizer.step()
+    return model, hook
+
+
+def test_weight_decay_shrinks_weights_under_maximize():
+    def check(rank):
+        torch.testing.assert_close(ddp.weights(decaying(-1)[0]), ddp.weights(decaying()[0]))
+
+    run_ranks(check, 2)
+
+
+def test_ranks_stay_equal_after_all_load_the_state_of_one():
+    def check(rank):
+        model, hook = decaying()
+        saved = [hook.state_dict()]
+        torch.distributed.broadcast_object_list(saved)
+        hook.load_state_dict(saved[0], strict=False)
+        model.zero_grad()
+        model({0: noise(9, rank)}).backward()
+        ddp.assert_same_on_all_ranks(ddp.gradients(model))
+
+    run_ranks(check, 2)
+
+
+def test_a_parameter_frozen_between_wrapping_and_register():
+    def check(rank):
+        for codec in ddp.BOTH_KINDS:
+            model = DistributedDataParallel(ddp.mlp(), find_unused_parameters=True)
+            frozen = model.module[0].weight.requires_grad_(False)
+            optimizer, before = torch.optim.SGD(model.parameters(), 0.1), frozen.clone()
+            tw.register(model, codec, optimizer=optimizer)
+            ddp.train(model, optimizer, range(2))
+            assert torch.equal(frozen, before)
+            frozen.requires_grad_(True)
+            ddp.train(model, optimizer, range(2))
+            assert not torch.equal(frozen, before)
+            ddp.assert_same_on_all_ranks(ddp.weights(model))
 
     run_ranks(check, 2)

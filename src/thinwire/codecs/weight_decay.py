@@ -15,6 +15,9 @@ from thinwire._kernels.layout import Layout, segment_table
 from thinwire.arrays.interop import dtype_of
 from thinwire.codecs.recipe import Step, per_segment
 
+# This state follows from the weights alone, and must stay the same on all ranks.
+ROLE = "weight decay"
+
 
 def add_decay_momentum(
     gradients: Buffer, weights: Mapping[tuple[int, int], Buffer], step: Step
@@ -27,7 +30,7 @@ def add_decay_momentum(
     decay, momentum = per_segment(step.weight_decay, layout), per_segment(step.momentum, layout)
     if not decay.any():
         return
-    store, work = step.state.store("weight decay", layout, device), working(layout.dtype)
+    store, work = step.state.store(ROLE, layout, device), working(layout.dtype)
     momentum = device.put(momentum)
     blend = store.blend(device.put(np.ones(len(rows))), device.put(decay == 0), momentum)
     carry = device.cast(blend.weights, work)[:, None]

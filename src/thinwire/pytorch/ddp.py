@@ -12,6 +12,7 @@ from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import FLOATS
 from thinwire.arrays import interop
 from thinwire.codecs.parse import CodecLike
@@ -25,6 +26,7 @@ from thinwire.collectives.shards import Placed
 from thinwire.collectives.sparse_mean import row_codec, sparse_mean
 from thinwire.collectives.transport import Metered, Wait
 from thinwire.pytorch.hook import PLAIN_BELOW, Hook, trainable
+from thinwire.pytorch.training import AccumulationWatch
 
 
 class _Bucket(NamedTuple):
@@ -45,7 +47,9 @@ class DDPHook(Hook):
         group = Group.torch(model.process_group)
         self._transport = group.transport
         with FailTogether(self._transport, reveal=True):
-            super().__init__(trainable(model.module), codec, scaler, optimizer)
+            # DDP goes on exchanging parameters that were frozen after it wrapped them.
+            frozen = [each for each in model.parameters() if not each.requires_grad]
+            super().__init__(trainable(model.module), codec, scaler, optimizer, frozen)
             self._check_supported(model)
             self._sparse_codec = row_codec(sparse_codec)
         options = ("bucket_bytes_cap", "find_unused_parameters", "static_graph")
@@ -61,6 +65,8 @@ class DDPHook(Hook):
         agree(self._transport, settings)
         self._rank, self._machines = group.rank, group.machines
         self._indices = {id(parameter): i for i, parameter in enumerate(self._parameters)}
+        self._sizes = [_real(each).numel() * each.requires_grad for each in self._parameters]
+        self._watch = AccumulationWatch() if self._recipe.momentum else None
         self._buckets: dict[int, _Bucket] = {}
         self._step, self._gain = Step(self._state), 1.0
         # The reducer holds this hook from C++, where the garbage collector would miss a cycle.
@@ -82,7 +88,7 @@ class DDPHook(Hook):
                 "skip_all_reduce_unused_params=True hides the end of a step from the hook; "
                 "turn it off, as unused parameters do not move anyway"
             )
-        for (name, _), parameter in zip(self._shapes, self._parameters, strict=True):
+        for (name, _), parameter in zip(self._shapes, self._parameters, strict=False):
             dtype = interop.as_dtype(_real(parameter).dtype)
             interop.check_dtype(dtype, FLOATS, f"the dtype of {name}")
         if self._recipe.momentum and any(getattr(m, "sparse", 0) is True for m in model.modules()):
@@ -100,6 +106,10 @@ class DDPHook(Hook):
             described = self._describe(bucket, buffer)
             self._pipeline.add(self._average(described, buffer, future), described.plan.rounds)
         if bucket.is_last():
+            self._pipeline.finish()
+            if self._watch and _in_backward():
+                device = device_of(interop.as_buffer(_real(buffer)[:0]))
+                self._watch.note_exchange(self._state.finite_on(device))
             self._finish_step()
         return future
 
@@ -115,7 +125,7 @@ class DDPHook(Hook):
                 "under join(), 1-bit with Nesterov cannot keep its weight decay equal on all "
                 "ranks; set weight_decay=0, or use another codec"
             )
-        is_active = torch._C._current_graph_task_id() != -1  # it calls from outside backward
+        is_active = _in_backward()
         step, count = self._step, len(self._parameters)
         rates = np.broadcast_to(step.learning_rate, count)
         own = np.hstack([is_active, float(step.loss_scale), rates])
@@ -137,8 +147,7 @@ class DDPHook(Hook):
                 in_memory = _in_memory_order(self._parameters[tensor])
                 placed.append(Placed(tensor, start, tuple(in_memory.shape)))
                 start += in_memory.numel()
-            sizes = [_real(parameter).numel() for parameter in self._parameters]
-            dtype = interop.as_dtype(_real(buffer).dtype)
+            dtype, sizes = interop.as_dtype(_real(buffer).dtype), self._sizes
             plan = MeanPlan(
                 self._transport, self._machines, self._recipe, dtype, placed, sizes, PLAIN_BELOW
             )
@@ -193,6 +202,11 @@ class DDPHook(Hook):
                 ids, rows, gradient.shape, is_coalesced=True, check_invariants=False
             )
         )
+
+
+def _in_backward() -> bool:
+    """A rank that has joined calls the hook from outside a backward pass."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

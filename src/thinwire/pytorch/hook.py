@@ -1,20 +1,20 @@
 """What `register` returns: a model's compressed means, with their statistics and checkpoints."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from thinwire.arrays.interop import as_tensor
-from thinwire.codecs import parse
+from thinwire.codecs import parse, weight_decay
 from thinwire.codecs.parse import CodecLike
 from thinwire.codecs.recipe import Step
 from thinwire.codecs.rotated import Rotated
 from thinwire.codecs.state import State
 from thinwire.codecs.stateful import Stateful, recipe_of
 from thinwire.collectives.pipeline import Pipeline
-from thinwire.pytorch.training import Training, hand_momentum_back
+from thinwire.pytorch.training import Training
 
 # The fewest bits that keep every run of docs/benchmarks/loss.md within 1% of its plain loss.
 DEFAULT_CODEC = Rotated(bits=4)
@@ -34,10 +34,12 @@ class Hook:
         codec: CodecLike | None,
         scaler: Any,
         optimizer: Optimizer | None,
+        frozen: Sequence[torch.Tensor] = (),
     ) -> None:
+        """`frozen` parameters are not expected in an exchange, but may turn up in one."""
         self.codec = DEFAULT_CODEC if codec is None else parse.codec(codec)
         self._recipe = recipe_of(self.codec)
-        self._parameters = list(parameters.values())
+        self._parameters = [*parameters.values(), *frozen]
         self._shapes = [[name, list(tensor.shape)] for name, tensor in parameters.items()]
         self._training: Training | None = None
         self._follow(scaler, optimizer)
@@ -100,7 +102,8 @@ class Hook:
                         f"{_mismatch(key, state[key], here)}; with {self.codec} each rank must "
                         "load its own state, or pass strict=False to restart residuals from zero"
                     )
-                carried = State()
+                shared = state["carried"].keys() & {weight_decay.ROLE}
+                carried = State.load({role: state["carried"][role] for role in shared})
         self._state, self._steps = carried, state["steps"]
 
     def _follow(self, scaler: Any, optimizer: Optimizer | None) -> None:
@@ -138,8 +141,8 @@ class IdleHook(Hook):
 
     def _follow(self, scaler: Any, optimizer: Optimizer | None) -> None:
         super()._follow(False, optimizer)
-        if isinstance(self.codec, Stateful) and self._recipe.momentum:
-            hand_momentum_back(self.codec, optimizer)
+        if self._training and self._recipe.momentum:
+            self._training.hand_momentum_back()
 
 
 def trainable(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -1,14 +1,18 @@
 """What a stateful codec must know about the optimizer and the loss scale."""
 
 import gc
+import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.optim import SGD, Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from thinwire._kernels import devices
+from thinwire._kernels.device import Flags
 from thinwire._kernels.dtypes import Buffer
 from thinwire.codecs.recipe import Step
 from thinwire.codecs.state import State
@@ -16,6 +20,9 @@ from thinwire.codecs.stateful import Stateful
 
 # Kept in the parameter group, so that the optimizer's checkpoints remember it.
 _TAKEN = "thinwire_momentum"
+
+# The parameters to which some hook applies momentum, by id. Two models may share an optimizer.
+_given_momentum: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
 
 def _own_momentum(group: dict[str, Any]) -> float:
@@ -43,15 +50,18 @@ class Training:
         self._codec, self._optimizer, self._scaler = codec, optimizer, scaler
         self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
         self._scaler_unknown = scaler is None
-        if optimizer is not None and not any(self._members(group) for group in self._groups):
+        if optimizer is not None and not self._groups:
             raise ValueError("optimizer holds none of this model's parameters")
         if codec.recipe.momentum:
             for group in self._groups:
                 self._check_momentum(group)
+            _given_momentum.update({id(parameter): parameter for parameter in parameters})
 
     @property
     def _groups(self) -> list[dict[str, Any]]:
-        return [] if self._optimizer is None else self._optimizer.param_groups
+        """The optimizer's groups that hold any of this model's parameters."""
+        groups = [] if self._optimizer is None else self._optimizer.param_groups
+        return [g for g in groups if any(id(each) in self._indices for each in g["params"])]
 
     def _members(self, group: dict[str, Any]) -> list[int]:
         return [self._indices[key] for key in map(id, group["params"]) if key in self._indices]
@@ -68,7 +78,8 @@ class Training:
             if self._codec.recipe.momentum:
                 momentum[members] = self._take_momentum(group)
                 if not group.get("decoupled_weight_decay"):
-                    decay[members] = group.get("weight_decay", 0)
+                    sign = -1 if group.get("maximize") else 1  # which negates what the hook adds
+                    decay[members] = sign * group.get("weight_decay", 0)
         return Step(state, momentum, rate, self._loss_scale(), decay)
 
     def _loss_scale(self) -> Buffer | float:
@@ -95,24 +106,56 @@ class Training:
         if self._codec.momentum is not None:
             return self._codec.momentum
         if group["momentum"]:
+            if any(p.requires_grad and id(p) not in _given_momentum for p in group["params"]):
+                raise ValueError(
+                    "Nesterov would take the momentum from parameters outside this model too; "
+                    "give those a parameter group of their own"
+                )
             group.update({_TAKEN: group["momentum"], "momentum": 0, "nesterov": False})
         return group[_TAKEN]
 
+    def hand_momentum_back(self) -> None:
+        """With no hook to apply the codec's momentum, the optimizer must."""
+        given = self._codec.momentum
+        for group in self._groups:
+            momentum = group.pop(_TAKEN, None) if given is None else given
+            if momentum is not None:
+                if not isinstance(self._optimizer, SGD):
+                    raise ValueError("outside distributed training, Nesterov works only with SGD")
+                group.update(momentum=momentum, nesterov=True)
 
-def hand_momentum_back(codec: Stateful, optimizer: Optimizer | None) -> None:
-    """With no hook to apply the codec's momentum, the optimizer must."""
-    for group in optimizer.param_groups if optimizer else ():
-        momentum = group.pop(_TAKEN, None) if codec.momentum is None else codec.momentum
-        if momentum is not None:
-            if not isinstance(optimizer, SGD):
-                raise ValueError("outside distributed training, Nesterov works only with SGD")
-            group.update(momentum=momentum, nesterov=True)
+
+class AccumulationWatch:
+    """Notices two exchanges with no optimizer step between them.
+
+    DDP then hands the hook its own earlier result, momentum included, and training diverges.
+    """
+
+    def __init__(self) -> None:
+        self._unapplied: list[Flags] = []  # whether the last exchange was finite, until a step
+        unapplied = self._unapplied
+        # For all optimizers, as wrappers such as Accelerate's take no hooks of their own.
+        handle = register_optimizer_step_post_hook(lambda *_: unapplied.clear())
+        weakref.finalize(self, handle.remove)
+
+    def note_exchange(self, finite: Flags) -> None:
+        if self._unapplied and self._unapplied.pop():  # a step that is not finite is skipped
+            warnings.warn(
+                "gradients were exchanged twice with no optimizer step, so Nesterov's momentum "
+                "is applied twice; accumulate them under model.no_sync()",
+                stacklevel=1,
+            )
+        self._unapplied.append(finite)
+
+
+def _has_scaled(scaler: object) -> bool:
+    return getattr(scaler, "_scale", None) is not None  # a disabled one lacks the attribute
 
 
 def _refuse_unknown_scaler() -> None:
     """Nothing in a gradient shows that it is scaled, so look for a scaler that has been used."""
     for each in gc.get_objects():
-        if issubclass(type(each), torch.amp.GradScaler) and each._scale is not None:
+        if issubclass(type(each), torch.amp.GradScaler) and _has_scaled(each):
             raise ValueError(
                 "a GradScaler is in use, and feedback and momentum must follow its scale: pass it "
                 "to register as scaler=, or scaler=False if it belongs to another model"
