@@ -112,3 +112,13 @@ def test_encoding_allocates_no_array_of_the_inputs_size(inner):
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak - packet.nbytes < x.nbytes / 2
+
+
+@pytest.mark.parametrize("inner", [tw.OneBit(), tw.TopK(0.1), tw.RandomK(0.1)], ids=str)
+def test_a_residual_past_float16_is_sent_in_parts(inner):
+    codec, x = tw.ErrorFeedback(inner), np.tile(np.float16([60000, 30000]), 500)
+    sent = sum(send(x, codec, seed=step).astype(np.float64) for step in range(8))
+    assert (sent + codec.residual() == 8 * x.astype(np.float64)).all()
+    before, x[77] = codec.residual(), np.inf
+    assert not np.isfinite(send(x, codec)).all()
+    assert (codec.residual() == before).all()

@@ -5,11 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from thinwire._kernels.devices import device_of
-from thinwire._kernels.dtypes import BOOL, Array, Buffer
+from thinwire._kernels.dtypes import BOOL, FLOAT16, Array, Buffer
 from thinwire._kernels.layout import Blend, Layout, one_source
 from thinwire.codecs.base import Codec
 from thinwire.codecs.onebit import OneBit
 from thinwire.codecs.state import State
+
+_FLOAT16_MAX = float(np.finfo(FLOAT16).max)
 
 
 class Step(NamedTuple):
@@ -72,7 +74,11 @@ class Recipe(NamedTuple):
         # A residual is a step that is owed to the weights; at a rate of zero none can be paid.
         units = device.put(per_segment(step.learning_rate, layout)) / device.put(step.loss_scale)
         blend = store.blend(units, held=idle | (units == 0))
-        self.codec.encode(values, layout, payload, seed, blend, merged)
+        if layout.dtype == FLOAT16:
+            values, in_place = _within_float16(values, layout, blend)
+            self.codec.encode(values, layout.packed, payload, seed, in_place, merged)
+        else:
+            self.codec.encode(values, layout, payload, seed, blend, merged)
         sent = (payload[None], one_source(seed))
         step.state.note(self.codec.decode(*sent, layout.packed, blend.result, subtract=True))
 
@@ -80,6 +86,20 @@ class Recipe(NamedTuple):
 def per_segment(setting: Array | float, layout: Layout) -> Array:
     tensors = layout.segments["tensor"]
     return setting[tensors] if isinstance(setting, np.ndarray) else np.full(len(tensors), setting)
+
+
+def _within_float16(values: Buffer, layout: Layout, blend: Blend) -> tuple[Buffer, Blend | None]:
+    """Apply `blend`, and return what can be sent of it. The rest stays in the residual.
+
+    A residual past float16's range would otherwise make this step, and all later ones, infinite.
+    """
+    device, owed = device_of(values), blend.result
+    largest = device.scan(values, layout, blend=blend, norm="max")
+    if device.is_host and (largest <= _FLOAT16_MAX).all():  # looking would stall a GPU
+        return owed, None
+    limited = device.where(device.isfinite(owed), owed.clip(-_FLOAT16_MAX, _FLOAT16_MAX), owed)
+    # This blend changes nothing, but obliges a codec to show what is not finite.
+    return limited, Blend(0 * blend.weights, limited, limited)
 
 
 def _look_ahead(
