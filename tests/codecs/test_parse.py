@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -18,6 +20,9 @@ import thinwire as tw
         ("bf16", tw.Cast("bfloat16")),
         ("cast:dtype=Half", tw.Cast(torch.float16)),
         ("FP16", tw.Cast(np.float16)),
+        ("fp32", tw.Cast("float32")),
+        ("topk:k=1%", tw.TopK(0.01)),
+        ("randomk: 0.7 %", tw.RandomK(0.007)),
         ("1-bit", tw.OneBit(scaled=True)),
         ("one_bit:scaled=No", tw.OneBit(scaled=False)),
         ("Top-K:k=1e-2,ef=true", tw.ErrorFeedback(tw.TopK(0.01))),
@@ -59,6 +64,8 @@ def test_spellings(spec, expected):
         ("topk:k=0,01", "expected name=value"),
         ("rotated:" + " " * 2000 + "2", "at most 1000"),
         ("cast:int8", "float16, bfloat16, float32, not 'int8'"),
+        ("topk:k=200%", "below 100%, not '200%'"),
+        ({"compressor": "dithering"}, "needs the setting 'k'"),
         ({"compressor": "topk"}, "needs the setting 'k'"),
         ({"compressor": "onebit", "scalling": True}, "no setting 'scalling'.*scaling"),
         ({"compressor": "onebit", "scaling": "maybe"}, "true.*false.*'maybe'"),
@@ -88,3 +95,14 @@ def test_equal_byteps_seeds_give_equal_sequences():
 
     assert sequence(0) == sequence(0)
     assert len({*sequence(0), *sequence(1)}) == 6
+
+
+def test_a_seed_that_restarts_on_each_call_is_not_silent():
+    with pytest.warns(UserWarning, match="draws what the last call drew"):
+        tw.encode(normal(300), {"compressor": "dithering", "k": 7, "seed": 1})
+
+
+def test_a_pickled_codec_goes_on_with_its_seeds():
+    codec = tw.Dither(7, seed=1)
+    codec.next_seed()
+    assert pickle.loads(pickle.dumps(codec)).next_seed() == codec.next_seed() == 1 + 2**32

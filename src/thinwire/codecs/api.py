@@ -22,15 +22,21 @@ def for_one_call(spec: CodecLike, dtype: DType) -> Codec | Stateful:
     if isinstance(codec, Codec):
         if dtype not in codec.dtypes:
             interop.check_dtype(dtype, codec.dtypes, f"the dtype for {codec.name}")
+        if codec is not spec and codec.is_random and codec.seed is not None:
+            _warn_of_restart(f"{codec} from its seed, and draws what the last call drew")
         return codec
     interop.check_dtype(dtype, FLOATS, "the dtype for feedback and momentum")
     if codec is not spec:
-        warnings.warn(
-            f"this call starts {codec} from empty state; to carry state on, "
-            "build the codec once with tw.codec(...) and pass that object",
-            stacklevel=3,
-        )
+        _warn_of_restart(f"{codec} from empty state")
     return codec
+
+
+def _warn_of_restart(how: str) -> None:
+    warnings.warn(
+        f"this call starts {how}; to carry on from call to call, "
+        "build the codec once with tw.codec(...) and pass that object",
+        stacklevel=4,
+    )
 
 
 def seed_for(codec: Codec, seed: int | None) -> int:

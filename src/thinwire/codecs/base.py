@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -66,7 +65,7 @@ class Codec(ABC):
 
     @functools.cached_property
     def _draws(self) -> Iterator[int]:
-        return itertools.count()
+        return iter(range(2**62))  # unlike itertools.count, it pickles in every Python
 
     def next_seed(self) -> int:
         if self.seed is None:

@@ -16,7 +16,7 @@ CodecLike: TypeAlias = Codec | Stateful | str | Mapping[str, Any]
 _LONGEST = 1000
 _OFF = ("none", "false", "no", "off", "0", "")
 _OTHER_NAMES = {"1bit": "onebit", "dithering": "dither", "uncompressed": "none"}
-_FLOAT_NAMES = ("fp16", "float16", "bf16", "bfloat16")
+_FLOAT_NAMES = ("fp16", "float16", "bf16", "bfloat16", "fp32", "float32")
 # BytePS's names for settings, by codec.
 _OTHER_KEYS = {"onebit": {"scaling": "scaled"}, "dither": {"k": "levels"}}
 _COMMON_KEYS = ("ef", "momentum", "fp16")
@@ -108,7 +108,8 @@ def _build(name: object, given: dict[str, Any], is_byteps: bool) -> Codec | Stat
         settings.setdefault("dtype", "float16")
     for key, field in fields.items():
         if field.default is dataclasses.MISSING and key not in settings:
-            raise ValueError(f"{cls.name} needs the setting {key!r}")
+            spelled = {ours: theirs for theirs, ours in other_keys.items() if is_byteps}
+            raise ValueError(f"{cls.name} needs the setting {spelled.get(key, key)!r}")
     built = cls(**{key: value for key, value in settings.items() if key in fields})
     return _wrapped(Cast("float16") if half and cls is Uncompressed else built, settings)
 

@@ -3,6 +3,7 @@
 import functools
 from abc import abstractmethod
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,11 @@ _MAX_COUNT = 2**63 - 1
 
 
 def _fraction_or_count(value: object) -> int | float:
+    if isinstance(value, str) and value.rstrip().endswith("%"):
+        percent = number("k", value.rstrip().removesuffix("%"))
+        if not 0 < percent < 100:
+            raise ValueError(f"k must be above 0% and below 100%, not {value!r}")
+        return float(Decimal(str(percent)) / 100)
     # A float32 0.29 is meant as 0.29, which widening it would lose.
     k = number("k", str(value) if isinstance(value, np.floating) else value)
     if k == 1 and isinstance(k, float):
