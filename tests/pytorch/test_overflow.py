@@ -79,12 +79,14 @@ def test_state_without_the_scaler_is_refused():
         model, _ = ddp.hooked(ddp.mlp(), ddp.STATEFUL)
         disabled.scale(ddp.loss_of(model(ddp.batch(0)))).backward()
         scaler = torch.amp.GradScaler("cpu")
+        warmed_up, _ = ddp.hooked(ddp.mlp(), ddp.STATEFUL)
+        ddp.loss_of(warmed_up(ddp.batch(0))).backward()
         for codec, given in (None, None), (ddp.STATEFUL, False):
             model = DistributedDataParallel(ddp.mlp())
             tw.register(model, codec, scaler=given)
             scaler.scale(ddp.loss_of(model(ddp.batch(0)))).backward()
-        model, _ = ddp.hooked(ddp.mlp(), ddp.STATEFUL)
-        with pytest.raises(ValueError, match="scaler="):
-            scaler.scale(ddp.loss_of(model(ddp.batch(0)))).backward()
+        for model in ddp.hooked(ddp.mlp(), ddp.STATEFUL)[0], warmed_up:
+            with pytest.raises(ValueError, match="scaler="):
+                scaler.scale(ddp.loss_of(model(ddp.batch(0)))).backward()
 
     run_ranks(check, 2)

@@ -5,6 +5,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as checkpoint
 from support import ddp
 from support.ranks import run_ranks
 from torch import nn
@@ -224,5 +225,39 @@ def test_a_parameter_frozen_between_wrapping_and_register():
             ddp.train(model, optimizer, range(2))
             assert not torch.equal(frozen, before)
             ddp.assert_same_on_all_ranks(ddp.weights(model))
+
+    run_ranks(check, 2)
+
+
+def test_parameters_that_ddp_does_not_know():
+    def check(rank):
+        module = ddp.mlp()
+        module[0].own = nn.Parameter(torch.zeros(3 + 100_000 * rank))
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ["0.own"])
+        model, _ = ddp.hooked(module, ddp.STATEFUL)
+        ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(2))
+        ddp.assert_same_on_all_ranks(ddp.gradients(model))
+
+        model = DistributedDataParallel(ddp.mlp())
+        model.module[0].bias = nn.Parameter(torch.zeros(96))
+        with pytest.raises(ValueError, match="replaced after"):
+            tw.register(model)
+
+    run_ranks(check, 2)
+
+
+def test_a_checkpoint_that_drops_the_residuals_is_refused(tmp_path):
+    def resumed(codec, folder):
+        model, hook = ddp.hooked(ddp.mlp(), codec)
+        ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(2))
+        checkpoint.save({"hook": hook}, checkpoint_id=folder)
+        _, hook = ddp.hooked(ddp.mlp(), codec)
+        checkpoint.load({"hook": hook}, checkpoint_id=folder)
+        return hook
+
+    def check(rank):
+        assert resumed(None, tmp_path / "stateless").stats()["steps"] == 2
+        with pytest.raises(ValueError, match="lost its residuals"):
+            resumed(ddp.STATEFUL, tmp_path / "stateful")
 
     run_ranks(check, 2)

@@ -47,9 +47,11 @@ class DDPHook(Hook):
         group = Group.torch(model.process_group)
         self._transport = group.transport
         with FailTogether(self._transport, reveal=True):
+            named = trainable(model.module)
             # DDP goes on exchanging parameters that were frozen after it wrapped them.
-            frozen = [each for each in model.parameters() if not each.requires_grad]
-            super().__init__(trainable(model.module), codec, scaler, optimizer, frozen)
+            expected = set(named.values())
+            others = [each for each in model.parameters() if each not in expected]
+            super().__init__(named, codec, scaler, optimizer, others)
             self._check_supported(model)
             self._sparse_codec = row_codec(sparse_codec)
         options = ("bucket_bytes_cap", "find_unused_parameters", "static_graph")
@@ -59,13 +61,13 @@ class DDPHook(Hook):
             "sparse_codec": self._sparse_codec,
             "seed": self._recipe.codec.seed,
             "parameters": self._shapes,
-            "dtypes": [parameter.dtype for parameter in self._parameters],
+            "dtypes": [parameter.dtype for parameter in named.values()],
             **{option: getattr(model, option) for option in options},
         }
         agree(self._transport, settings)
         self._rank, self._machines = group.rank, group.machines
         self._indices = {id(parameter): i for i, parameter in enumerate(self._parameters)}
-        self._sizes = [_real(each).numel() * each.requires_grad for each in self._parameters]
+        self._sizes = [_real(each).numel() for each in named.values()] + [0] * len(others)
         self._watch = AccumulationWatch() if self._recipe.momentum else None
         self._buckets: dict[int, _Bucket] = {}
         self._step, self._gain = Step(self._state), 1.0
@@ -87,6 +89,11 @@ class DDPHook(Hook):
             raise ValueError(
                 "skip_all_reduce_unused_params=True hides the end of a step from the hook; "
                 "turn it off, as unused parameters do not move anyway"
+            )
+        if not set(model._module_parameters) <= set(model.parameters()):
+            raise ValueError(
+                "a parameter was replaced after DistributedDataParallel wrapped the model, and "
+                "would not be averaged; wrap the model again"
             )
         for (name, _), parameter in zip(self._shapes, self._parameters, strict=False):
             dtype = interop.as_dtype(_real(parameter).dtype)

@@ -34,12 +34,12 @@ class Hook:
         codec: CodecLike | None,
         scaler: Any,
         optimizer: Optimizer | None,
-        frozen: Sequence[torch.Tensor] = (),
+        others: Sequence[torch.Tensor] = (),
     ) -> None:
-        """`frozen` parameters are not expected in an exchange, but may turn up in one."""
+        """`others` are parameters that are not expected in an exchange, but may turn up in one."""
         self.codec = DEFAULT_CODEC if codec is None else parse.codec(codec)
         self._recipe = recipe_of(self.codec)
-        self._parameters = [*parameters.values(), *frozen]
+        self._parameters = [*parameters.values(), *others]
         self._shapes = [[name, list(tensor.shape)] for name, tensor in parameters.items()]
         self._training: Training | None = None
         self._follow(scaler, optimizer)
@@ -75,7 +75,8 @@ class Hook:
         for entries in carried.values():
             for entry in entries:
                 entry["values"] = as_tensor(entry["values"])
-        return {**self._identity(), **self._placement(), "steps": self._steps, "carried": carried}
+        progress = {"steps": self._steps, "has carried": bool(carried), "carried": carried}
+        return {**self._identity(), **self._placement(), **progress}
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Continue from `state_dict`; call it on every rank.
@@ -95,6 +96,12 @@ class Hook:
         if type(state["steps"]) is not int or state["steps"] < 0:
             raise ValueError(f"the hook's state has {state['steps']!r} steps")
         carried = State.load(state["carried"])
+        # Loaders that fill in a template find no place for them in a new hook's state.
+        if strict and state.get("has carried") and not state["carried"] and not self._steps:
+            raise ValueError(
+                "the state has lost its residuals and momentum, as happens in "
+                "torch.distributed.checkpoint; save each rank's with torch.save"
+            )
         for key, here in placement.items():
             if state["carried"] and repr(state[key]) != repr(here):
                 if strict:
@@ -147,7 +154,8 @@ class IdleHook(Hook):
 
 def trainable(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """The parameters that get gradients, under names that `torch.compile` does not change."""
-    named = model.named_parameters()
+    ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())  # each rank has its own
+    named = [(name, each) for name, each in model.named_parameters() if name not in ignored]
     return {name.replace("_orig_mod.", ""): each for name, each in named if each.requires_grad}
 
 

@@ -49,7 +49,7 @@ class Training:
             raise TypeError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
         self._codec, self._optimizer, self._scaler = codec, optimizer, scaler
         self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
-        self._scaler_unknown = scaler is None
+        self._others: weakref.WeakSet[Any] | None = None  # scalers that were not passed
         if optimizer is not None and not self._groups:
             raise ValueError("optimizer holds none of this model's parameters")
         if codec.recipe.momentum:
@@ -67,9 +67,8 @@ class Training:
         return [self._indices[key] for key in map(id, group["params"]) if key in self._indices]
 
     def step(self, state: State) -> Step:
-        if self._scaler_unknown:
-            _refuse_unknown_scaler()
-            self._scaler_unknown = False
+        if self._scaler is None:
+            self._refuse_unknown_scaler()
         rate, momentum, decay = np.ones(len(self._indices)), *np.zeros((2, len(self._indices)))
         for group in self._groups:
             members = self._members(group)
@@ -81,6 +80,19 @@ class Training:
                     sign = -1 if group.get("maximize") else 1  # which negates what the hook adds
                     decay[members] = sign * group.get("weight_decay", 0)
         return Step(state, momentum, rate, self._loss_scale(), decay)
+
+    def _refuse_unknown_scaler(self) -> None:
+        """Nothing in a gradient shows that it is scaled, so look for a scaler in use."""
+        if self._others is None:
+            self._others = weakref.WeakSet(
+                each for each in gc.get_objects() if issubclass(type(each), torch.amp.GradScaler)
+            )
+        # A disabled scaler lacks the attribute.
+        if any(getattr(each, "_scale", None) is not None for each in self._others):
+            raise ValueError(
+                "a GradScaler is in use, and feedback and momentum must follow its scale: pass it "
+                "to register as scaler=, or scaler=False if it belongs to another model"
+            )
 
     def _loss_scale(self) -> Buffer | float:
         """`get_scale` would wait for the GPU. A copy, as the scaler updates its own in place."""
@@ -146,17 +158,3 @@ class AccumulationWatch:
                 stacklevel=1,
             )
         self._unapplied.append(finite)
-
-
-def _has_scaled(scaler: object) -> bool:
-    return getattr(scaler, "_scale", None) is not None  # a disabled one lacks the attribute
-
-
-def _refuse_unknown_scaler() -> None:
-    """Nothing in a gradient shows that it is scaled, so look for a scaler that has been used."""
-    for each in gc.get_objects():
-        if issubclass(type(each), torch.amp.GradScaler) and _has_scaled(each):
-            raise ValueError(
-                "a GradScaler is in use, and feedback and momentum must follow its scale: pass it "
-                "to register as scaler=, or scaler=False if it belongs to another model"
-            )
