@@ -7,7 +7,7 @@ from support.gpu import MARKS, assert_same_values, on_gpu
 
 import thinwire as tw
 from thinwire._kernels.devices import HOST, device_of
-from thinwire._kernels.dtypes import FLOAT32
+from thinwire._kernels.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from thinwire._kernels.layout import SOURCE, Layout, segment_table, starts_of
 
 pytestmark = MARKS
@@ -19,12 +19,12 @@ SEGMENTS = [(1, 2100, 4, 512, 9000, 45), (2104, 1, 0, 0, 1, 1), (2110, 300, 2, 2
 LENGTH = 2412
 
 
-def layout_of(codec):
-    segments = segment_table(SEGMENTS)
+def layout_of(codec, dtype=FLOAT32, rows=SEGMENTS):
+    segments = segment_table(rows)
     segments["row"] *= codec.needs_row_mask
-    segments["nbytes"] = codec.sizes(segments, FLOAT32)
+    segments["nbytes"] = codec.sizes(segments, dtype)
     segments["offset"] = starts_of(segments["nbytes"] + 3)
-    return Layout(segments, FLOAT32, between_ranks=True)
+    return Layout(segments, dtype, between_ranks=True)
 
 
 def sources_for(codec, weights):
@@ -67,6 +67,33 @@ def test_weighted_mean_reply_and_subtraction(codec):
     mean[600:800] = 0  # rows that cancelled
     reply = encode_on_both(codec, layout, mean, 1, merged=sent)
     decode_on_both(codec, layout, reply[None], sources[:1], subtract=True)
+
+
+@pytest.mark.parametrize(
+    ("codec", "dtype", "extreme"),
+    [
+        (tw.Rotated(4), FLOAT32, 2e38),
+        (tw.Rotated(3), BFLOAT16, np.inf),
+        (tw.Cast("float16"), FLOAT64, 1e5),
+        (tw.codec("none"), BFLOAT16, 2e38),
+    ],
+    ids=str,
+)
+def test_a_fused_reply_has_the_bytes_of_decoding_and_encoding(codec, dtype, extreme):
+    layout = layout_of(codec, dtype, [(0, 700, 4, 512, 9000, 45), (700, 300, 2, 0, 300, 300)])
+    sources, values = sources_for(codec, [1, 3]), normal((2, 1000), dtype)
+    values[:, 100:400] = values[0, 500:] = 0
+    values[:, 800] = extreme
+    sent = np.zeros((2, layout.nbytes), np.uint8)
+    for x, row, seed in zip(values, sent, sources["seed"].tolist(), strict=True):
+        codec.encode(x, layout, row, seed)
+    expected = np.full(layout.nbytes, 0xA5, np.uint8)
+    reply, scratch = on_gpu([0, *expected.tolist()]).byte()[1:], on_gpu(values[0])
+    finite = codec.reply(sent, sources, layout, values[1], expected, 2**63)
+    flags = codec.reply(on_gpu(sent), sources, layout, scratch, reply, 2**63)
+    assert_same_values(reply, expected)
+    assert HOST.all_true([flags]) == finite == (extreme == 2e38)
+    assert_same_values(scratch, values[0])
 
 
 @main_codecs

@@ -47,6 +47,8 @@ def use_every_kernel():
         if dtype == torch.float32:
             payloads = torch.empty((2, layout.nbytes | 1), dtype=torch.uint8)
             packet.codec.decode(payloads, sources, layout, x)
+            if packet.codec.name == "rotated":
+                packet.codec.reply(payloads, sources, layout, x, payloads[0].clone(), 3)
     devices.device_of(x).idle_segments(x, layout)
     tw.mix_hash(torch.arange(9), 5)
     tw.index_hash(torch.arange(9, dtype=torch.int32), 5)

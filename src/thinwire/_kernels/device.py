@@ -85,6 +85,17 @@ class Device(Protocol):
     ) -> Flags:
         """Write or subtract the weighted mean of `payloads`; say whether the result is finite."""
 
+    def reply_tiles(
+        self,
+        tiles: TileFormat,
+        payloads: Buffer,
+        sources: Array,
+        layout: Layout,
+        payload: Buffer,
+        seed: int,
+    ) -> Flags:
+        """As `decode_tiles`, but encode the mean, with its masks. Only on a GPU, with no norm."""
+
     def encode_topk(
         self, values: Buffer, layout: Layout, shares: Array, stored: DType, payload: Buffer
     ) -> None:

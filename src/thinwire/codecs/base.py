@@ -111,5 +111,22 @@ class Codec(ABC):
         Says whether all that was stored is finite.
         """
 
+    def reply(
+        self,
+        payloads: Buffer,
+        sources: Array,
+        layout: Layout,
+        scratch: Buffer,
+        payload: Buffer,
+        seed: int,
+    ) -> Flags:
+        """Encode the weighted mean of `payloads` for its way back; say whether it is finite.
+
+        The segments of `scratch`, which is like the `out` of `decode`, are left undefined.
+        """
+        finite = self.decode(payloads, sources, layout, scratch)
+        self.for_reply().encode(scratch, layout, payload, seed, merged=payloads)
+        return finite
+
     def check(self, payload: Array, layout: Layout) -> None:  # noqa: B027 - most bytes are valid
         """Raise `DecodeError` for a payload of the right size that no encoder would write."""

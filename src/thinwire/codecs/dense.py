@@ -56,3 +56,18 @@ class DenseCodec(Codec):
     ) -> Flags:
         tiles = self.tile_format(layout.dtype)
         return device_of(out).decode_tiles(tiles, payloads, sources, layout, out, subtract)
+
+    def reply(
+        self,
+        payloads: Buffer,
+        sources: Array,
+        layout: Layout,
+        scratch: Buffer,
+        payload: Buffer,
+        seed: int,
+    ) -> Flags:
+        device = device_of(scratch)
+        if device.is_host or self.stored_norm() is not None:
+            return super().reply(payloads, sources, layout, scratch, payload, seed)
+        tiles = self.tile_format(layout.dtype)
+        return device.reply_tiles(tiles, payloads, sources, layout, payload, seed)

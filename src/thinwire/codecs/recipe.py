@@ -40,9 +40,6 @@ class Recipe(NamedTuple):
         """Whether the rule in `weight_decay.py` applies."""
         return self.momentum and isinstance(self.codec, OneBit)
 
-    def for_reply(self) -> "Recipe":
-        return Recipe(self.codec.for_reply(), self.feedback)
-
     def encode(
         self,
         values: Buffer,
@@ -81,6 +78,24 @@ class Recipe(NamedTuple):
             self.codec.encode(values, layout, payload, seed, blend, merged)
         sent = (payload[None], one_source(seed))
         step.state.note(self.codec.decode(*sent, layout.packed, blend.result, subtract=True))
+
+    def reply(
+        self,
+        payloads: Buffer,
+        sources: Array,
+        layout: Layout,
+        scratch: Buffer,
+        payload: Buffer,
+        seed: int,
+        step: Step,
+    ) -> None:
+        """As the codec's `reply`. Feedback applies to it, but momentum does not."""
+        if self.feedback:
+            step.state.note(self.codec.decode(payloads, sources, layout, scratch))
+            recipe = Recipe(self.codec.for_reply(), feedback=True)
+            recipe.encode(scratch, layout, payload, seed, step, payloads)
+        else:
+            step.state.note(self.codec.reply(payloads, sources, layout, scratch, payload, seed))
 
 
 def per_segment(setting: Array | float, layout: Layout) -> Array:

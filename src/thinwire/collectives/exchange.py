@@ -96,8 +96,33 @@ class Exchange:
         """Senders' errors are independent, and average out. The reply's sender is -1."""
         return (seed * GOLDEN_GAMMA + (0 if self._recipe.codec.shares_seed else sender)) % 2**64
 
-    def scatter(self, this: Round) -> Generator[Wait, None, Buffer]:
-        """Write the mean of this rank's segments to `out`; return the payloads that it is of."""
+    def scatter(self, this: Round) -> Iterator[Wait]:
+        """Write the mean of this rank's segments to `out`."""
+        inbox, sources = yield from self._send_to_owners(this)
+        for recipe, layout in self._own:
+            this.step.state.note(recipe.codec.decode(inbox, sources, layout, this.out))
+
+    def gather(self, this: Round) -> Iterator[Wait]:
+        """Replace `out`, in which each owner holds its own segments, by what they all send."""
+        replies, own, seed = self._blank_replies(this)
+        for recipe, layout in self._own:
+            recipe.codec.for_reply().encode(this.out, layout, own, seed)
+        yield from self._share(this, replies, seed)
+
+    def mean(self, this: Round) -> Iterator[Wait]:
+        """Both halves at once, so that a codec may go straight from the payloads to its reply."""
+        if not self._has_owners:
+            yield from self.scatter(this)
+            return
+        inbox, sources = yield from self._send_to_owners(this)
+        replies, own, seed = self._blank_replies(this)
+        for recipe, layout in self._own:
+            recipe.reply(inbox, sources, layout, this.out, own, seed, this.step)
+        del inbox
+        yield from self._share(this, replies, seed)
+
+    def _send_to_owners(self, this: Round) -> Generator[Wait, None, tuple[Buffer, Array]]:
+        """Return every rank's payload for this rank's segments, and their `SOURCE`s."""
         device = device_of(this.values)
         inbox = device.empty((len(self._ranks), self._own_nbytes), BYTE)
         outbox = device.empty(self._nbytes, BYTE) if self._has_owners else inbox[self._me]
@@ -121,24 +146,20 @@ class Exchange:
         if device.is_host or this.seed != self._expected_seed:
             self._check_seeds(device.download(inbox[:, : _SEED.itemsize]), this.seed)
         self._expected_seed = this.seed + 1
-        sources = np.array(list(zip(seeds, self._weights, strict=True)), SOURCE)
-        for recipe, layout in self._own:
-            this.step.state.note(recipe.codec.decode(inbox, sources, layout, this.out))
-        return inbox
+        return inbox, np.array(list(zip(seeds, self._weights, strict=True)), SOURCE)
 
-    def gather(self, this: Round, merged: Buffer) -> Iterator[Wait]:
-        """Replace `out`, in which each owner holds its own segments, by what they all send."""
-        if not self._has_owners:
-            return
-        device = device_of(this.out)
-        replies, seed = device.empty(self._nbytes, BYTE), self._seed_of(-1, this.seed)
+    def _blank_replies(self, this: Round) -> tuple[Buffer, Buffer, int]:
+        """Room for all owners' replies, this rank's part of it, and their seed."""
+        replies = device_of(this.out).empty(self._nbytes, BYTE)
         own = replies[self._spans[self._me]]
         own[: _SEED.itemsize] = 0
-        for recipe, layout in self._own:
-            recipe.for_reply().encode(this.out, layout, own, seed, this.step, merged)
-        del merged
+        return replies, own, self._seed_of(-1, this.seed)
+
+    def _share(self, this: Round, replies: Buffer, seed: int) -> Iterator[Wait]:
+        """Swap replies with the other owners, and decode them all to `out`."""
+        own = replies[self._spans[self._me]]
         yield self._transport.start_on(
-            device,
+            device_of(replies),
             {self._ranks[i]: own for i in self._others},
             {self._ranks[i]: replies[self._spans[i]] for i in self._others},
         )

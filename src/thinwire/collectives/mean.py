@@ -110,15 +110,15 @@ class MeanPlan:
         self, inside: Exchange | None, between: Exchange | None, this: Round
     ) -> Iterator[Wait]:
         if inside:
-            at_home = yield from inside.scatter(this)
+            yield from inside.scatter(this)
             this = this._replace(values=this.out)
         elif self._has_homes:
             yield _no_wait
         if between:
-            yield from between.gather(this, (yield from between.scatter(this)))
+            yield from between.mean(this)
         else:
             yield from [_no_wait] * self._slow_rounds
         if inside:
-            yield from inside.gather(this, at_home)
+            yield from inside.gather(this)
         elif self._has_homes:
             yield _no_wait

@@ -55,6 +55,7 @@ class Cuda:
     write_row_masks = staticmethod(row_masks.write)
     write_norms = staticmethod(norms.write)
     decode_tiles = staticmethod(tile_decoder.decode)
+    reply_tiles = staticmethod(tile_decoder.reply)
     encode_topk = staticmethod(topk.encode)
     encode_randomk = staticmethod(randomk.encode)
     mark_not_finite = staticmethod(norms.mark_not_finite)

@@ -79,19 +79,9 @@ def _all_zero(values: tensor, begin: tensor, end: tensor) -> tensor:
     return zero
 
 
-@triton.jit(do_not_specialize=["stride", "sources"], do_not_specialize_on_alignment=["payload"])
-def _mark_kernel(
-    values: tensor,
-    segments: tensor,
-    jobs: tensor,
-    payload: tensor,
-    merged: tensor,
-    stride: tl.int64,
-    sources: tl.int32,
-) -> None:
-    segment, _, part = my_job(segments, jobs)
-    length, phase = tl.load(segment + ROW), tl.load(segment + PHASE)
-    origin, end = values + tl.load(segment + START) - phase, phase + tl.load(segment + COUNT)
+@triton.jit
+def _zero_rows(origin: tensor, part: tensor, length: tensor, phase: tensor, end: tensor) -> tensor:
+    """One program's bytes of a mask. The segment lies from `phase` to `end` after `origin`."""
     rows = part * 8 * _MASK_BYTES + tl.arange(0, 8 * _MASK_BYTES)
     low, high = tl.maximum(rows * length, phase), tl.minimum((rows + 1) * length, end)
     index = low[:, None] + tl.arange(0, _PROBE)[None, :]
@@ -105,7 +95,26 @@ def _mark_kernel(
         zero &= (rows != row) | _all_zero(origin, begin, tl.minimum((row + 1) * length, end))
         row = tl.max(tl.where(unsettled < row, unsettled, -1))
 
-    bits = tl.sum(zero.to(tl.int32).reshape(_MASK_BYTES, 8) << tl.arange(0, 8)[None, :], 1)
+    return tl.sum(zero.to(tl.int32).reshape(_MASK_BYTES, 8) << tl.arange(0, 8)[None, :], 1)
+
+
+@triton.jit(do_not_specialize=["stride", "sources"], do_not_specialize_on_alignment=["payload"])
+def _mark_kernel(
+    segments: tensor,
+    jobs: tensor,
+    values: tensor,
+    payload: tensor,
+    merged: tensor,
+    stride: tl.int64,
+    sources: tl.int32,
+) -> None:
+    segment, _, part = my_job(segments, jobs)
+    length, phase = tl.load(segment + ROW), tl.load(segment + PHASE)
+    end = phase + tl.load(segment + COUNT)
+    if values is None:
+        bits = tl.full([_MASK_BYTES], 255, tl.int32)
+    else:
+        bits = _zero_rows(values + tl.load(segment + START) - phase, part, length, phase, end)
     byte = part * _MASK_BYTES + tl.arange(0, _MASK_BYTES)
     at, exists = tl.load(segment + MASK) + byte, 8 * byte * length < end
     for source in range(sources):
@@ -114,14 +123,15 @@ def _mark_kernel(
 
 
 def write(
-    values: torch.Tensor, layout: Layout, payload: torch.Tensor, merged: torch.Tensor | None
+    values: torch.Tensor | None, layout: Layout, payload: torch.Tensor, merged: torch.Tensor | None
 ) -> None:
-    tables = tables_of(layout, values.device)
+    """The mean of `merged` needs no `values`: it is zero in the rows that all of them mask."""
+    tables = tables_of(layout, payload.device)
     if "masks" not in tables.extras:
-        tables.extras["masks"] = jobs(mask_sizes(layout.segments), _MASK_BYTES.value, values.device)
+        tables.extras["masks"] = jobs(mask_sizes(layout.segments), _MASK_BYTES.value, tables.place)
     work = tables.extras["masks"]
     sources = (payload, 0, 0) if merged is None else (merged, merged.stride(0), len(merged))
-    launch(_mark_kernel, len(work), values, tables.segments, work, payload, *sources)
+    launch(_mark_kernel, len(work), tables.segments, work, values, payload, *sources)
 
 
 @triton.jit

@@ -1,4 +1,9 @@
-"""The one kernel that decodes tiles: one payload, the mean of several, or a subtraction."""
+"""The one kernel that decodes tiles, from one payload or as the mean of several.
+
+It stores the values, subtracts them, or encodes them again while they are still in registers.
+"""
+
+from typing import Literal
 
 import torch
 import triton
@@ -49,7 +54,8 @@ def _decode_one(
 
 
 @triton.jit(
-    do_not_specialize=["stride", "sources", "seed"], do_not_specialize_on_alignment=["payloads"]
+    do_not_specialize=["stride", "sources", "seed", "reply_seed"],
+    do_not_specialize_on_alignment=["payloads"],
 )
 def _decode_kernel(
     payloads: tensor,
@@ -61,10 +67,11 @@ def _decode_kernel(
     segments: tensor,
     blocks: tensor,
     out: tensor,
+    reply_seed: tl.uint64,
     finite: tensor,
     CODE: constexpr,
     AVERAGES: constexpr,
-    SUBTRACTS: constexpr,
+    ACTION: constexpr,
     MASKED: constexpr,
     ALIGN: constexpr,
 ) -> None:
@@ -91,12 +98,40 @@ def _decode_kernel(
         x = _decode_one(payloads, segment, begin, count, seed, CODE, MASKED, ALIGN)
 
     row, tile, column = axes()
-    index = 256 * tile + 16 * row + column
-    at, result = out + tl.load(segment + START) + begin + index, rounded(x, CODE.dtype)
-    if SUBTRACTS:
-        result = load(at, index < count) - widened(result)
-    tl.store(at, result, index < count)
+    index, result = 256 * tile + 16 * row + column, rounded(x, CODE.dtype)
+    if ACTION == "reply":
+        x = tl.where(index < count, widened(result), 0)
+        tile_codes.encode(x, out, segment, begin, count, reply_seed, CODE, ALIGN)
+    else:
+        at = out + tl.load(segment + START) + begin + index
+        if ACTION == "subtract":
+            result = load(at, index < count) - widened(result)
+        tl.store(at, result, index < count)
     tl.store(finite + tl.program_id(0), ~any_true((index < count) & ~is_finite(widened(result))))
+
+
+def _run(
+    action: Literal["store", "subtract", "reply"],
+    tiles: TileFormat,
+    payloads: torch.Tensor,
+    sources: Array,
+    layout: Layout,
+    out: torch.Tensor,
+    reply_seed: int = 0,
+) -> torch.Tensor:
+    tables = tables_of(layout, out.device)
+    finite = out.new_empty(len(tables.blocks), dtype=torch.bool)
+    reply_address = out.data_ptr() if action == "reply" else 0
+    launch(
+        _decode_kernel,
+        len(finite),
+        *(payloads, payloads.stride(0), *senders(sources, out.device)),
+        *(tables.segments, tables.blocks, out, reply_seed, finite),
+        tile_codes.tile_code(tiles, layout.dtype),
+        *(len(sources) > 1, action, layout.keeps_zero_rows),
+        alignment(payloads, tables.offset_bits, tiles.nbytes, reply_address),
+    )
+    return finite
 
 
 def decode(
@@ -107,14 +142,17 @@ def decode(
     out: torch.Tensor,
     subtract: bool,
 ) -> torch.Tensor:
-    tables = tables_of(layout, out.device)
-    finite = out.new_empty(len(tables.blocks), dtype=torch.bool)
-    launch(
-        _decode_kernel,
-        len(finite),
-        *(payloads, payloads.stride(0), *senders(sources, out.device)),
-        *(tables.segments, tables.blocks, out, finite, tile_codes.tile_code(tiles, layout.dtype)),
-        *(len(sources) > 1, subtract, layout.keeps_zero_rows),
-        alignment(payloads, tables.offset_bits, tiles.nbytes),
-    )
-    return finite
+    return _run("subtract" if subtract else "store", tiles, payloads, sources, layout, out)
+
+
+def reply(
+    tiles: TileFormat,
+    payloads: torch.Tensor,
+    sources: Array,
+    layout: Layout,
+    payload: torch.Tensor,
+    seed: int,
+) -> torch.Tensor:
+    if layout.keeps_zero_rows:
+        row_masks.write(None, layout, payload, payloads)
+    return _run("reply", tiles, payloads, sources, layout, payload, seed)
