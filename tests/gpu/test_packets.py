@@ -123,6 +123,16 @@ def test_state_matches_skips_bad_steps_and_moves_between_devices(spec):
             moving.load_state_dict(moving.state_dict())
 
 
+@pytest.mark.parametrize("spec", ["onebit:ef=vanilla", "randomk:k=0.2,ef=vanilla"])
+def test_a_residual_past_float16_matches(spec):
+    on_cpu, here = tw.codec(spec), tw.codec(spec)
+    x = np.tile(np.float16([60000, -30000, 0]), 200)
+    for step in range(4):
+        expected = tw.decode(tw.encode(x, on_cpu, step))
+        assert_same_values(tw.decode(tw.encode(on_gpu(x), here, step)), expected)
+        np.testing.assert_equal(here.state_dict(), on_cpu.state_dict())
+
+
 @pytest.mark.parametrize(
     ("function", "dtype"),
     [(tw.index_hash, "i4"), (tw.index_hash, "i8")]

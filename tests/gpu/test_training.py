@@ -67,6 +67,7 @@ class Job:
         gradient[1327:] *= number != 2  # an idle parameter
         gradient[9] = np.inf if (number, dist.get_rank()) == (1, 1) else gradient[9]
         self.optimizer.zero_grad()
+        self.optimizer.step()  # moves nothing, but tells the hook that this is no accumulation
         self.optimizer.param_groups[0]["lr"] = 0.1 / (number + 1)
         loss = self.scaler.scale(self.model(torch.from_numpy(gradient).to(self.place)))
         with during_backward():
