@@ -124,6 +124,12 @@ def test_other_dtypes_of_values(dtype):
     assert_entries(coalesce(coords, values), coalesce(coords, native))
 
 
+def test_rows_of_booleans_are_or_ed():
+    rows = np.array([[True, False, False], [False, False, True], [True, True, False]])
+    sums = coalesce(np.array([[4], [1], [4]]), rows)[1]
+    assert sums.tolist() == [[False, False, True], [True, True, False]]
+
+
 def test_any_strides_are_read_and_left_alone():
     rng = np.random.default_rng(0)
     coords, values = rng.integers(0, 3, (3, 200)), rng.random((2100, 200), np.float32)

@@ -172,7 +172,7 @@ def stack_array(dtype: DTypeLike, length: int) -> Kernel:
     array_type = types.Array(numba.from_dtype(element), 1, "C")
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        data = cgutils.alloca_once(builder, llvm_type(element), size=length)
+        data = cgutils.alloca_once(builder, context.get_data_type(array_type.dtype), size=length)
         data.align = 64
         array = context.make_array(array_type)(context, builder)
         itemsize = _int64(element.itemsize)
