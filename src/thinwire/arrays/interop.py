@@ -32,7 +32,7 @@ def _dense(tensor: Any) -> Any:
     return tensor
 
 
-def _stays(x: Any) -> bool:
+def stays(x: Any) -> bool:
     """Whether `x` is a tensor on a GPU that has kernels. A subclass may own no memory at all."""
     if type(x) is np.ndarray or not is_tensor(x) or not devices.has_kernels(x.device):
         return False
@@ -41,7 +41,7 @@ def _stays(x: Any) -> bool:
 
 def as_buffer(x: Any) -> Buffer:
     """As `as_numpy`, but a tensor on a GPU that has kernels stays there."""
-    return _dense(x).detach().resolve_neg() if _stays(x) else as_numpy(x)
+    return _dense(x).detach().resolve_neg() if stays(x) else as_numpy(x)
 
 
 def dtype_of(buffer: Buffer) -> DType:
@@ -101,7 +101,7 @@ def output_view(out: Any, shape: tuple[int, ...], dtype: DType) -> Array:
 
 def output_buffer(out: Any, shape: tuple[int, ...], dtype: DType) -> Buffer:
     """As `output_view`, but for a GPU that has kernels, a tensor there."""
-    if not _stays(out):
+    if not stays(out):
         return output_view(out, shape, dtype)
     _check_output(out, shape, dtype)
     _refuse_broadcast(shape, _dense(out).stride())

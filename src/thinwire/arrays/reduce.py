@@ -9,7 +9,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from thinwire._kernels.cpu.reduce_rules import COMBINED_BY
-from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, Array, DType
+from thinwire._kernels.devices import device_of
+from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, Array, Buffer, DType
 from thinwire.arrays import interop
 from thinwire.arrays.integers import whole_numbers
 from thinwire.arrays.reduce_layout import Reduction, reduction, result_shape
@@ -52,7 +53,7 @@ def reduce(
     if dtype is None and out is not None:
         dtype = getattr(out, "dtype", None)
     is_tensor = type(x) is not np.ndarray and interop.is_tensor(x)
-    if is_tensor and x.is_floating_point() and (not x.is_cpu or _is_tracked(x)):
+    if is_tensor and _needs_torch(x):
         return _reduce_with_torch(x, op, axis, keepdims, dtype, out)
 
     array = interop.as_numpy(x)
@@ -139,10 +140,13 @@ def _check_overflow(x: Array, request: _Request, result: Array) -> None:
         assert plan is not None
         return plan.run(x)[0]
 
-    # A 64-bit result is exact or off by a multiple of 2**64, which even a rough estimate shows.
     wide = result if result.itemsize == 8 else reduced_as(np.dtype(np.int64))
-    estimate = reduced_as(FLOAT64)
-    wrong = (wide != result) | (np.abs(estimate - wide) > 2.0**63)
+    _refuse_inexact(wide != result, wide, reduced_as(FLOAT64), request)
+
+
+def _refuse_inexact(narrowed: Buffer, wide: Buffer, estimate: Buffer, request: _Request) -> None:
+    """A 64-bit result is exact or off by a multiple of 2**64, which even a rough estimate shows."""
+    wrong = narrowed | (abs(estimate - wide) > 2.0**63)
     if wrong.any():
         raise OverflowError(
             f"the {request.op} is about {estimate[wrong][0]:.6g}, which does not fit in"
@@ -154,31 +158,64 @@ def _is_tracked(x: Any) -> bool:
     return x.requires_grad and sys.modules["torch"].is_grad_enabled()
 
 
+def _needs_torch(x: Any) -> bool:
+    if x.is_floating_point():
+        return not x.is_cpu or _is_tracked(x)
+    return interop.stays(x) and x.numel() > 0
+
+
 def _reduce_with_torch(x: Any, op: str, axis: Any, keepdims: bool, dtype: Any, out: Any) -> Any:
-    """PyTorch's own operations keep floats on their device, and record the gradient."""
+    """PyTorch's own operations keep values on their device, and record the gradient."""
     torch = sys.modules["torch"]
     request = _check(op, axis, keepdims, dtype, interop.as_dtype(x.dtype), tuple(x.shape))
     if out is not None and _is_tracked(x):
         raise ValueError("out cannot record the gradient of x; pass x.detach() or drop out")
-    combine, result_dtype = COMBINED_BY[request.op], getattr(torch, request.dtype.name)
-    terms = (x if request.op == combine else x.abs()).unsqueeze(-1)
-    axes = (*request.axes, x.ndim)  # to PyTorch, no axes would mean all of them
-    wider = torch.promote_types(x.dtype, result_dtype)
-    if combine == "prod":
-        terms = terms.movedim(axes, tuple(range(len(axes)))).flatten(0, len(axes) - 1)
-        result = terms.prod(0, dtype=torch.promote_types(wider, torch.float32))
-    elif combine == "sum":
-        result = terms.sum(axes, dtype=wider)
-    elif x.numel():
-        result = terms.amax(axes) if combine == "max" else terms.amin(axes)
-    else:
-        result = terms.sum(axes) + _identity(request.op, request.dtype)
-    result = result.to(result_dtype).reshape(request.shape)
-    if x.is_cpu:
+    view = None if out is None else interop.output_buffer(out, request.shape, request.dtype)
+    reducer = _reduce_floats if x.is_floating_point() else _reduce_integers
+    result = reducer(x, request, getattr(torch, request.dtype.name)).reshape(request.shape)
+    if x.is_cpu and _is_tracked(x):
         # Asking for a gradient should not change the value.
         result.data.copy_(reduce(x.detach(), op, axis, keepdims, dtype))
-    if out is None:
+    if view is None:
         return result
-    view = interop.output_view(out, request.shape, request.dtype)
-    view[...] = interop.as_numpy(result)
+    view[...] = device_of(view).put(result)
     return interop.finish_output(view, out)
+
+
+def _reduce_floats(x: Any, request: _Request, result_dtype: Any) -> Any:
+    torch, combine = sys.modules["torch"], COMBINED_BY[request.op]
+    wider = torch.promote_types(x.dtype, result_dtype)
+    if combine == "prod":
+        wider = torch.promote_types(wider, torch.float32)
+    return _combined(x if request.op == combine else x.abs(), request, wider).to(result_dtype)
+
+
+def _reduce_integers(x: Any, request: _Request, result_dtype: Any) -> Any:
+    """In int64, which is right modulo 2**64, and in float64, which shows whether that is exact."""
+    torch, combine = sys.modules["torch"], COMBINED_BY[request.op]
+    estimate = _reduce_floats(interop.as_buffer(x).double(), request, torch.float64)
+    if request.dtype in FLOATS:
+        return estimate.to(result_dtype)
+    takes_magnitudes = request.op != combine and x.is_signed()
+    terms = x.long().abs() if takes_magnitudes else x.long()
+    if combine in ("max", "min") and (takes_magnitudes or not x.is_signed()):
+        # With their top bits flipped, unsigned numbers compare as signed ones.
+        wide = _combined(terms ^ -(2**63), request, torch.int64) ^ -(2**63)
+    else:
+        wide = _combined(terms, request, torch.int64)
+    result = wide.to(result_dtype)
+    _refuse_inexact(result.long() != wide, result.double(), estimate, request)
+    return result
+
+
+def _combined(terms: Any, request: _Request, accumulator: Any) -> Any:
+    axes = (*request.axes, terms.ndim)  # to PyTorch, no axes would mean all of them
+    combine, terms = COMBINED_BY[request.op], terms.unsqueeze(-1)
+    if combine == "prod":
+        terms = terms.movedim(axes, tuple(range(len(axes)))).flatten(0, len(axes) - 1)
+        return terms.prod(0, dtype=accumulator)
+    if combine == "sum":
+        return terms.sum(axes, dtype=accumulator)
+    if terms.numel():
+        return terms.amax(axes) if combine == "max" else terms.amin(axes)
+    return terms.sum(axes) + _identity(request.op, request.dtype)

@@ -46,7 +46,7 @@ def checked_sparse_mean(
 ) -> tuple[Any, Any]:
     """`sparse_mean` of any kind of arrays, on which the ranks have yet to agree."""
     with FailTogether(transport):
-        rows, data = as_coords(coords), as_numpy(values)
+        rows, data = as_numpy(as_coords(coords)), as_numpy(values)
         check_dtype(data.dtype, (*FLOATS, *INTEGERS), "the dtype of values")
         check_one_value_per_row(rows, data)
         codec = row_codec(spec)

@@ -4,8 +4,9 @@ import sys
 from typing import Any
 
 from thinwire._kernels.dtypes import COMPLEXES, REALS
-from thinwire.arrays.interop import as_numpy, check_dtype, is_tensor, like
+from thinwire.arrays.interop import as_numpy, check_dtype, is_tensor, like, stays
 from thinwire.arrays.sparse.coordinates import as_coords, check_one_value_per_row
+from thinwire.arrays.sparse.on_device import DeviceOrder
 from thinwire.arrays.sparse.order import Order
 
 _VALUE_DTYPES = dict.fromkeys(REALS + COMPLEXES)
@@ -32,22 +33,33 @@ def coalesce(coords: Any, values: Any) -> tuple[Any, Any]:
 
 def _ordered(coords: Any, values: Any, merged: bool) -> tuple[Any, Any]:
     rows = as_coords(coords)
-    if is_tensor(values) and (values.requires_grad or not values.is_cpu):
+    on_device = is_tensor(rows) and stays(values)
+    order: Order | DeviceOrder
+    if on_device or (is_tensor(values) and (values.requires_grad or not values.is_cpu)):
         # These must stay on their device, or in their graph.
         check_one_value_per_row(rows, values)
-        order = Order(rows, merged)
-        moved = values[like(order.positions(), values)]
-        result = _sum_in_pytorch(order, moved) if merged else moved
+        order = DeviceOrder(rows, merged) if on_device else Order(as_numpy(rows), merged)
+        result = _move_in_pytorch(order, values, merged)
     else:
         data = as_numpy(values)
         check_dtype(data.dtype, _VALUE_DTYPES, "the dtype of values")
         check_one_value_per_row(rows, data)
-        order = Order(rows, merged, data)
+        order = Order(as_numpy(rows), merged, data)
         result = like(order.sum(data) if merged else order.gather(data), values)
     return like(order.coords(), coords), result
 
 
-def _sum_in_pytorch(order: Order, values: Any) -> Any:
+def _move_in_pytorch(order: Order | DeviceOrder, values: Any, merged: bool) -> Any:
+    torch = sys.modules["torch"]
+    # PyTorch has few operations for these, and signed integers wrap to the same bits.
+    if values.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        signed = values.view(getattr(torch, f"int{8 * values.itemsize}"))
+        return _move_in_pytorch(order, signed, merged).view(values.dtype)
+    moved = values[like(order.positions(), values)]
+    return _sum_in_pytorch(order, moved) if merged else moved
+
+
+def _sum_in_pytorch(order: Order | DeviceOrder, values: Any) -> Any:
     torch = sys.modules["torch"]
     wide = values.dtype
     if values.is_floating_point() or values.is_complex():

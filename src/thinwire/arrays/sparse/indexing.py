@@ -9,9 +9,10 @@ import numpy as np
 
 from thinwire._kernels.cpu import pool
 from thinwire._kernels.cpu.raveling import axis_table, raveler, unraveler
-from thinwire._kernels.dtypes import Array
+from thinwire._kernels.dtypes import Array, Buffer
 from thinwire.arrays.integers import INT64, INT64_MAX, whole_numbers
 from thinwire.arrays.interop import like
+from thinwire.arrays.sparse import on_device
 from thinwire.arrays.sparse.coordinates import as_coords, as_integers
 
 Sizes: TypeAlias = tuple[int, ...]
@@ -33,20 +34,24 @@ def ravel(
     """
     rows = as_coords(coords)
     shape = whole_numbers(shape, "shape")
-    axes = _ravel_table(shape, None if strides is None else whole_numbers(strides, "strides"))
+    strides = None if strides is None else whole_numbers(strides, "strides")
+    axes = _ravel_table(shape, strides)
     if mode not in _MODES and (mode := str(mode).strip().lower()) not in _MODES:
         raise ValueError(f"mode must be one of {', '.join(_MODES)}, not {mode!r}")
     nnz, rank = rows.shape
     if rank != len(shape):
-        raise ValueError(f"coords of shape (nnz, rank) = {rows.shape} do not fit shape {shape}")
+        raise ValueError(f"coords of shape (nnz, rank) = {(nnz, rank)} do not fit shape {shape}")
     if nnz and 0 in shape:
         raise _coordinate_error(rows, 0, shape, shape.index(0))
-    out = np.empty(nnz, INT64)
-    for row in pool.run(
-        raveler(rows.dtype, rank, mode), nnz, rows.nbytes + 8 * nnz, rows, axes, out
-    ):
+    if isinstance(rows, np.ndarray):
+        out = np.empty(nnz, INT64)
+        kernel = raveler(rows.dtype, rank, mode)
+        faults = pool.run(kernel, nnz, rows.nbytes + 8 * nnz, rows, axes, out)
+    else:
+        out, faults = on_device.ravel(rows, shape, _checked_strides(shape, strides), mode)
+    for row in faults:
         if row >= 0:
-            axis = next(a for a in range(rank) if not 0 <= rows.item(row, a) < shape[a])
+            axis = next(a for a in range(rank) if not 0 <= rows[row, a].item() < shape[a])
             raise _coordinate_error(rows, row, shape, axis)
     return like(out, coords)
 
@@ -64,11 +69,15 @@ def unravel(
     strides = None if strides is None else whole_numbers(strides, "strides")
     axes, order = _unravel_table(shape, strides)
     indices = given.ravel()
-    out = np.empty((given.size, len(shape)), INT64)
-    kernel = unraveler(given.dtype, order)
-    for row in pool.run(kernel, given.size, given.nbytes + out.nbytes, indices, axes, out):
+    if isinstance(given, np.ndarray):
+        out = np.empty((given.size, len(shape)), INT64)
+        kernel = unraveler(given.dtype, order)
+        faults = pool.run(kernel, given.size, given.nbytes + out.nbytes, indices, axes, out)
+    else:
+        out, faults = on_device.unravel(indices, shape, _checked_strides(shape, strides), order)
+    for row in faults:
         if row >= 0:
-            raise _index_error(indices.item(row), row, shape, _checked_strides(shape, strides))
+            raise _index_error(indices[row].item(), row, shape, _checked_strides(shape, strides))
     return like(out if given.ndim == 1 else out.reshape(*given.shape, len(shape)), flat)
 
 
@@ -113,9 +122,9 @@ def _unravel_table(shape: Sizes, strides: Sizes | None) -> tuple[Array, Sizes]:
     return axis_table(shape, steps, steps), axes
 
 
-def _coordinate_error(rows: Array, row: int, shape: Sizes, axis: int) -> ValueError:
+def _coordinate_error(rows: Buffer, row: int, shape: Sizes, axis: int) -> ValueError:
     fault = f"is out of range for axis {axis} of shape {shape}"
-    return ValueError(f"coordinate {rows[row, axis]} in row {row} {fault}")
+    return ValueError(f"coordinate {rows[row, axis].item()} in row {row} {fault}")
 
 
 def _index_error(index: int, row: int, shape: Sizes, strides: Sizes) -> ValueError:
