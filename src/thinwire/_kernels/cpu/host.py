@@ -24,6 +24,7 @@ class Host:
 
     empty = staticmethod(np.empty)
     zeros = staticmethod(np.zeros)
+    concatenate = staticmethod(np.concatenate)
     where = staticmethod(np.where)
     isfinite = staticmethod(np.isfinite)
     table = download = staticmethod(np.asarray)

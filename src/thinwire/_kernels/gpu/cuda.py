@@ -47,6 +47,7 @@ def _copy_kernel(
 class Cuda:
     is_host = False
 
+    concatenate = staticmethod(torch.cat)
     where = staticmethod(torch.where)
     isfinite = staticmethod(torch.isfinite)
 
