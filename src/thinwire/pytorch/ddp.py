@@ -26,6 +26,7 @@ from thinwire.collectives.shards import Placed
 from thinwire.collectives.sparse_mean import row_codec, sparse_mean
 from thinwire.collectives.transport import Metered, Wait
 from thinwire.pytorch.hook import PLAIN_BELOW, Hook, trainable
+from thinwire.pytorch.streams import OneStream
 from thinwire.pytorch.training import AccumulationWatch
 
 
@@ -70,6 +71,7 @@ class DDPHook(Hook):
         self._sizes = [_real(each).numel() for each in named.values()] + [0] * len(others)
         self._watch = AccumulationWatch() if self._recipe.momentum else None
         self._buckets: dict[int, _Bucket] = {}
+        self._one_stream = OneStream()
         self._step, self._gain = Step(self._state), 1.0
         # The reducer holds this hook from C++, where the garbage collector would miss a cycle.
         self._model = weakref.proxy(model)
@@ -102,6 +104,10 @@ class DDPHook(Hook):
             raise ValueError("Nesterov's momentum is dense; build embeddings with sparse=False")
 
     def _on_bucket(self, state: None, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+        with self._one_stream.on(bucket.buffer().device):
+            return self._add_bucket(bucket)
+
+    def _add_bucket(self, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         if bucket.index() == 0:
             self._begin_step()
         buffer = bucket.buffer()

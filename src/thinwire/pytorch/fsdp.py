@@ -24,6 +24,7 @@ from thinwire.collectives.shards import Placed
 from thinwire.collectives.transport import Alone, Wait
 from thinwire.pytorch.fsdp_units import Shard, ShardedModel, Unit
 from thinwire.pytorch.hook import PLAIN_BELOW, Hook
+from thinwire.pytorch.streams import OneStream
 
 
 class _Plan(NamedTuple):
@@ -70,9 +71,10 @@ class FSDPHook(Hook):
         self._used = np.zeros(len(self._parameters), bool)  # by this rank, and not yet delivered
         self._delivered = np.zeros_like(self._used)  # in this step
         self._in_doubt: list[tuple[Shard, Tensor]] = []
+        in_order = OneStream().on(sharded.units[0].device)
         for unit in sharded.units:
-            unit.replace_reduction(self._reduce)
-        sharded.after_backward(self._end_backward, self._abandon_backward)
+            unit.replace_reduction(in_order(self._reduce))
+        sharded.after_backward(in_order(self._end_backward), in_order(self._abandon_backward))
 
     def _check_supported(self, units: Sequence[Unit]) -> None:
         if self._recipe.momentum:
