@@ -151,3 +151,13 @@ def test_buckets_that_travel_in_waves_give_the_same_bits_as_small_ones():
         assert torch.equal(*results)
 
     run_ranks(check, 3)
+
+
+def test_a_lone_script_gets_momentum_back_from_a_distributed_checkpoint():
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    saved = optimizer.state_dict()
+    saved["param_groups"][0].update(momentum=0, thinwire_momentum=0.8)
+    tw.register(model, tw.Nesterov(tw.OneBit()), optimizer=optimizer)
+    optimizer.load_state_dict(saved)
+    assert optimizer.param_groups[0]["momentum"] == 0.8

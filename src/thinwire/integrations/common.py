@@ -90,17 +90,23 @@ def restore(hook: Hook, state: Mapping[str, Any] | None) -> None:
     A framework's checkpoint should stay usable after a change of codec or world size. So a state
     that does not fit is not an error here: residuals and momentum restart at zero, with a warning.
     """
-    all_steps = [state and state["steps"]] * rank_and_size()[1]
-    if len(all_steps) > 1:
-        dist.all_gather_object(all_steps, all_steps[0])
-    steps = next((each for each in all_steps if each is not None), None)
-    problem = "it has no state for this rank"
-    if state is not None and state["steps"] == steps:
+    problem = "it has no state for some rank"
+    loaded = False
+    if state is not None:
         try:
-            return hook.load_state_dict(state)
+            hook.load_state_dict(state)
+            loaded = True
         except ValueError as error:
             problem, *_advice = str(error).split(";")
-    hook.load_state_dict({**hook.state_dict(), "steps": steps or 0, "carried": {}})
+    outcomes = [(state and state["steps"], loaded)] * rank_and_size()[1]
+    if len(outcomes) > 1:
+        dist.all_gather_object(outcomes, outcomes[0])
+    steps = next((each for each, _ in outcomes if each is not None), None)
+    # If one rank restarts all do, as some state must be equal on all of them.
+    if set(outcomes) == {(steps, True)}:
+        return
+    fresh = {"steps": steps or 0, "has carried": False, "carried": {}}
+    hook.load_state_dict(hook.state_dict() | fresh)
     if steps is not None and (isinstance(hook.codec, Stateful) or (state and state["carried"])):
         warnings.warn(
             f"thinwire's residuals and momentum restart at zero, as the checkpoint does not fit: "

@@ -150,6 +150,8 @@ class IdleHook(Hook):
         super()._follow(False, optimizer)
         if self._training and self._recipe.momentum:
             self._training.hand_momentum_back()
+            if isinstance(optimizer, Optimizer):  # a distributed run's checkpoint takes it away
+                optimizer.register_load_state_dict_post_hook(self._training.hand_momentum_back)
 
 
 def trainable(model: torch.nn.Module) -> dict[str, torch.Tensor]:

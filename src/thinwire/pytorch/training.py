@@ -126,7 +126,7 @@ class Training:
             group.update({_TAKEN: group["momentum"], "momentum": 0, "nesterov": False})
         return group[_TAKEN]
 
-    def hand_momentum_back(self) -> None:
+    def hand_momentum_back(self, *_: object) -> None:
         """With no hook to apply the codec's momentum, the optimizer must."""
         given = self._codec.momentum
         for group in self._groups:

@@ -1,0 +1,17 @@
+import pytest
+import torch
+from support import ddp
+from support.ranks import run_ranks
+
+from thinwire.integrations.common import restore
+
+
+def test_all_ranks_restart_if_one_has_no_state():
+    def check(rank):
+        model, hook = ddp.hooked(ddp.mlp(), ddp.STATEFUL)
+        ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(2))
+        with pytest.warns(UserWarning, match="restart at zero"):
+            restore(hook, hook.state_dict() if rank else None)
+        assert (hook.stats()["steps"], hook.state_dict()["carried"]) == (2, {})
+
+    run_ranks(check, 2)
