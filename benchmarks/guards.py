@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from unittest import mock
 
 import numpy as np
@@ -16,6 +17,7 @@ from thinwire.cli.text_job import text_job
 from thinwire.cli.training import Training
 from thinwire.codecs.state import State
 from thinwire.collectives.exchange import Exchange
+from thinwire.pytorch.ddp import DDPHook
 
 CODECS = ["rotated:bits=4", "onebit:ef=vanilla"]
 _unchecked_decoder = functools.cache(tile_decoder._decoder.__wrapped__)
@@ -47,17 +49,26 @@ def unguarded(hook):
 
 
 def time_hook(codec):
-    """On each rank: the median seconds spent coding a step, with and without the guards."""
+    """On each rank: the processor seconds that the hook takes per step, with and without guards."""
     training = Training(text_job(width=256, layers=6, batch=2), steps=10_000)
-    hook = tw.register(training.model, codec, optimizer=training.optimizer)
-    seconds = {contextlib.nullcontext: [], unguarded: []}
-    for _ in range(100):
-        for context, times in seconds.items():
-            with context(hook):
-                before = hook.stats()["coding_seconds"]
-                training.step()
-                times.append(hook.stats()["coding_seconds"] - before)
-    yield [np.median(times).item() for times in seconds.values()]
+    spent, on_bucket = [], DDPHook._on_bucket
+
+    @functools.wraps(on_bucket)
+    def timed(*arguments):
+        start = time.thread_time()
+        future = on_bucket(*arguments)
+        spent[-1] += time.thread_time() - start
+        return future
+
+    with mock.patch.object(DDPHook, "_on_bucket", timed):
+        hook = tw.register(training.model, codec, optimizer=training.optimizer)
+    # In random order, since a step leaves the caches and the allocator changed for the next.
+    guarded = np.random.default_rng(0).permutation(600) % 2 == 0
+    for has_guards in [True, *guarded]:
+        spent.append(0.0)
+        with contextlib.nullcontext() if has_guards else unguarded(hook):
+            training.step()
+    yield [np.median(np.compress(chosen, spent[1:])).item() for chosen in (guarded, ~guarded)]
 
 
 def row(codec):
@@ -69,7 +80,7 @@ def row(codec):
 
 def main():
     header = ("Codec", "With guards, ms", "Without, ms", "Added, %", "Target")
-    print_table("The hook's time per step, apart from waiting", header, map(row, CODECS))
+    print_table("The hook's processor time per step", header, map(row, CODECS))
 
 
 if __name__ == "__main__":

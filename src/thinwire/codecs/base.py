@@ -108,7 +108,7 @@ class Codec(ABC):
         """Write the weighted mean of the rows of `payloads` to `out`, whatever bytes they hold.
 
         With `subtract`, `out` has the working dtype and loses what would have been written.
-        Says whether all that was stored is finite.
+        Then, and between ranks, it says whether all that was stored is finite.
         """
 
     def reply(

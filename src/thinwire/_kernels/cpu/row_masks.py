@@ -13,9 +13,9 @@ from numba import int64
 from thinwire._kernels.cpu import pool
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.tiles import LANES
+from thinwire._kernels.cpu.tiles import LANES, Tile
 from thinwire._kernels.cpu.trace import Memory, traced
-from thinwire._kernels.dtypes import FLOATS, Array, DType, storage, unsigned
+from thinwire._kernels.dtypes import BOOL, FLOATS, Array, DType, storage, unsigned
 from thinwire._kernels.layout import SEGMENT, TASK, Layout
 
 _NO_PAYLOADS = np.empty((0, 0), np.uint8)
@@ -47,20 +47,28 @@ def may_hide(mask: Array, row: int, begin: int, end: int) -> bool:
     return byte * 8 < last
 
 
-@traced
-def _store_zeros(tile: Memory, at: Vector, count: Vector) -> None:
-    tile.store(at, at.full(0, tile.dtype).repeat(LANES), count)
-
-
 @inline
-def hide(tile: Array, mask: Array, row: int, begin: int, end: int) -> None:
-    """Clear the masked rows in `tile`, which holds the values from `begin` to `end`."""
-    first, last = _rows(row, begin, end)
-    for index in range(first, last):
-        is_zero = (mask[index >> 3] >> (index & 7)) & 1
-        stop = min((index + 1) * row, end) - begin
-        for at in range(max(index * row - begin, 0), stop, LANES):
-            _store_zeros(tile, at, (stop - at) * is_zero)  # a branch here would be unpredictable
+def expand(words: Array, mask: Array, row: int, begin: int, end: int) -> None:
+    """Set a bit in `words` for each masked value of the tile that runs from `begin` to `end`."""
+    index = _rows(row, begin, end)[0]
+    for word in range(len(words)):
+        low = at = begin + 64 * word
+        bits, high = np.uint64(0), min(low + 64, end)
+        while at < high:
+            # Each row overwrites the bits from its start up. A branch would be unpredictable.
+            above = ~np.uint64(0) << np.uint64(at - low)
+            is_zero = np.uint64((mask[index >> 3] >> (index & 7)) & 1)
+            bits = bits & ~above | above * is_zero
+            at = (index + 1) * row
+            index += at <= high
+        words[word] = bits
+
+
+@traced
+def hide(tile: Tile, words: Memory) -> Tile:
+    """Clear the values whose bits `expand` has set."""
+    hidden = [(words.load(i // 4) >> LANES * (i % 4)).astype(np.uint16) for i in range(LANES)]
+    return [bits.view(BOOL).select(0, vector) for bits, vector in zip(hidden, tile, strict=True)]
 
 
 @inline
@@ -80,18 +88,26 @@ def count_shown(payload: Array, segment: Any) -> int:
 def _zero_test(dtype: DType) -> Kernel:
     @traced
     def any_nonzero(values: Memory, at: Vector, count: Vector) -> Vector:
-        bits = values.load(at, LANES, unsigned(dtype), count)
-        return ((bits << 1 if dtype in FLOATS else bits) != 0).view(np.uint16) != 0
+        bits = values.load(at, 2 * LANES, unsigned(dtype), count)
+        return ((bits << 1 if dtype in FLOATS else bits) != 0).view(np.uint32) != 0
 
     @inline
     def all_zero(values: Array, begin: int, end: int) -> bool:
-        while not any_nonzero(values, begin, end - begin):
-            begin += LANES
-            if begin >= end:
-                return True
-        return False
+        # A short row takes no branch on its values.
+        while end - begin > 2 * LANES:
+            if any_nonzero(values, begin, 2 * LANES):
+                return False
+            begin += 2 * LANES
+        return not any_nonzero(values, begin, end - begin)
 
     return all_zero
+
+
+@traced
+def _fetch_row(values: Memory, at: Vector) -> None:
+    """The processor does not fetch ahead of masked loads by itself."""
+    for lane in (0, LANES, 2 * LANES):
+        values.prefetch(at + lane)
 
 
 @functools.cache
@@ -117,6 +133,7 @@ def _marker(dtype: DType) -> Kernel:
                 continue
             at, phase = locate(segment)
             origin, end, row = segment.start - phase, phase + segment.count, segment.row
+            ahead = row * max(16, 1024 // row)
             # A task writes the bytes whose first row begins in it.
             begin = phase + (task - segment.first_task) * TASK
             first_byte = -(-begin // (8 * row)) if begin > phase else 0
@@ -125,6 +142,7 @@ def _marker(dtype: DType) -> Kernel:
                 for bit in range(8):
                     low, high = (8 * byte + bit) * row, min((8 * byte + bit + 1) * row, end)
                     if low < high:
+                        _fetch_row(values, origin + low + ahead)
                         bits |= all_zero(values, origin + max(low, phase), origin + high) << bit
                 for source in range(len(merged)):
                     bits &= merged[source, at + byte]

@@ -4,7 +4,7 @@ import functools
 import math
 
 import numpy as np
-from numba import int64
+from numba import boolean, int64
 
 from thinwire._kernels.cpu import pool, row_masks
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
@@ -50,15 +50,8 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
     decode, (tile_bytes, norm_bytes, truncates) = tile_code(tiles).decode, tiles[2:]
     load_norm, is_finite = norm_loader(norm_bytes, dtype), traced(_is_finite)
     work_tile, short_output = stack_array(work, TILE), stack_array(target, TILE)
-    short_input = stack_array(np.uint8, tile_bytes)
-
-    @traced
-    def spill(memory: Memory, tile: Tile) -> None:
-        store_tile(memory, tile)
-
-    @traced
-    def reload(memory: Memory) -> Tile:
-        return load_tile(memory, work)
+    short_input, tile_bits = stack_array(np.uint8, tile_bytes), stack_array(np.uint64, TILE // 64)
+    stores_as_computed = dtype == work and not subtracts
 
     @traced
     def accumulate(sums: Memory, tile: Tile, weight: Vector, is_first: Vector) -> Tile:
@@ -68,18 +61,18 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
         return tile
 
     @traced
-    def write(out: Memory, tile: Tile, divisor: Vector) -> Vector:
+    def write(out: Memory, tile: Tile, divisor: Vector) -> Tile:
         tile = [rounded(vector / divisor if averages else vector, dtype) for vector in tile]
         if subtracts:
             pairs = zip(load_tile(out, work), tile, strict=True)
             tile = [old - new.astype(work) for old, new in pairs]
         prefetch_ahead(out)
         store_tile(out, tile)
-        return _is_finite([vector.astype(work) for vector in tile])
+        return [vector.astype(work) for vector in tile]
 
     @kernel(
         *(reads(np.uint8, 2), reads(SOURCE), reads(SEGMENT), reads(np.int64)),
-        *(writes(target), int64, int64),
+        *(writes(target), boolean, int64, int64),
     )
     def decode_tiles(
         payloads: Array,
@@ -87,10 +80,11 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
         segments: Array,
         task_segments: Array,
         out: Array,
+        watches: bool,
         first: int,
         last: int,
     ) -> bool:
-        sums, scratch = work_tile(), work_tile()
+        sums, hidden = work_tile(), tile_bits()
         spare_input, spare_output = short_input(), short_output()
         (weight, safe), finite = total_weight(sources), True
         for task in range(first, last):
@@ -101,31 +95,34 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
                 count = min(segment.count - i, TILE)
                 at = segment.offset + norm_bytes + i // TILE * tile_bytes
                 span = (segment.row, phase + i, phase + i + count)
-                index, shrink = 0, 1.0
+                index, shrink, known_finite = 0, 1.0, False
                 while True:
                     payload, source = payloads[index], sources[index]
                     stored, mask = payload[at:], payload[mask_at:]
                     if truncates and count < TILE:
                         stored = padded(spare_input, stored, -(-count * tile_bytes // TILE))
                     hides = segment.row > 0 and row_masks.may_hide(mask, span[0], span[1], span[2])
+                    if hides:
+                        row_masks.expand(hidden, mask, span[0], span[1], span[2])
                     counter = random_counter(source.seed, segment.tensor, segment.position + i)
                     tile = decode(stored, counter, load_norm(payload, segment.offset))
                     if hides:
-                        spill(scratch, tile)
-                        row_masks.hide(scratch, mask, span[0], span[1], span[2])
-                        tile = reload(scratch)
+                        tile = row_masks.hide(tile, hidden)
                     if not averages:
                         break
                     tile = accumulate(sums, tile, source.weight * shrink, index == 0)
                     index += 1
                     if index == len(sources):
-                        if shrink == safe or is_finite(tile):
+                        known_finite = shrink != safe and is_finite(tile)
+                        if known_finite or shrink == safe:
                             break
                         index, shrink = 0, safe  # the sum overflowed, but the mean may fit
                 output = out[segment.start + i :]
                 if count < TILE:
                     output = padded(spare_output, output, count if subtracts else 0)
-                finite &= write(output, tile, weight * shrink)
+                written = write(output, tile, weight * shrink)
+                if watches and not (known_finite and stores_as_computed):
+                    finite &= is_finite(written)
                 if count < TILE:
                     copy(out[segment.start + i :], output, count)
         return finite
@@ -142,5 +139,6 @@ def decode(
         len(layout.task_segments),
         layout.count * 4 * len(sources),
         *(payloads, sources, layout.segments, layout.task_segments, storage(out)),
+        subtract or layout.between_ranks,  # a lone packet's decoder has no state to protect
     )
     return all(finite)
