@@ -9,7 +9,7 @@ import numpy as np
 
 import thinwire as tw
 from benchmarks.timing import print_table, verdict
-from thinwire._kernels.cpu import tile_decoder
+from thinwire._kernels.cpu.dense import tile_decoder
 from thinwire._kernels.cpu.host import Host
 from thinwire.cli.network import this_machine
 from thinwire.cli.ranks import run_ranks

@@ -203,7 +203,7 @@ def test_a_bad_argument_is_named(arguments, error, message):
 def test_a_call_prepares_one_kernel_and_loads_no_torch():
     script = """
 import sys, numpy, thinwire
-from thinwire._kernels.cpu.reduce import along_rows, down_columns
+from thinwire._kernels.cpu.arrays.reduce import along_rows, down_columns
 thinwire.reduce(numpy.ones(100), "sum")
 print(along_rows.cache_info().currsize, down_columns.cache_info().currsize, "torch" in sys.modules)
 """

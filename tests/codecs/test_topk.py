@@ -18,7 +18,7 @@ from support.sparse_codecs import (
 )
 
 import thinwire as tw
-from thinwire._kernels.cpu import topk_cut
+from thinwire._kernels.cpu.sparse import topk_cut
 from thinwire._kernels.layout import TASK, one_source, segment_table
 
 CASES = json.loads((Path(__file__).parents[1] / "vectors/topk.json").read_text())["cases"]

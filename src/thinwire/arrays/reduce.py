@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from thinwire._kernels.cpu.reduce_rules import COMBINED_BY
+from thinwire._kernels.cpu.arrays.reduce_rules import COMBINED_BY
 from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, Array, Buffer, DType
 from thinwire.arrays import interop

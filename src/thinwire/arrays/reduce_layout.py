@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from thinwire._kernels.cpu import crew
-from thinwire._kernels.cpu.reduce_rules import COMBINED_BY
+from thinwire._kernels.cpu.arrays.reduce_rules import COMBINED_BY
 from thinwire._kernels.dtypes import Array, DType, storage
 from thinwire.arrays.reduce_plan import Axis, Pass, inwardness, plan_passes
 

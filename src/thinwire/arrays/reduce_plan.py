@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from thinwire._kernels.cpu import reduce as kernels
+from thinwire._kernels.cpu.arrays import reduce as kernels
+from thinwire._kernels.cpu.arrays.reduce_access import ALL_BITS, Reader
+from thinwire._kernels.cpu.arrays.reduce_rules import COMBINED_BY, Rule, rule_for
 from thinwire._kernels.cpu.jit import Kernel
-from thinwire._kernels.cpu.reduce_access import ALL_BITS, Reader
-from thinwire._kernels.cpu.reduce_rules import COMBINED_BY, Rule, rule_for
 from thinwire._kernels.dtypes import INTEGERS, Array, DType
 
 _MAX_STEP = 16  # elements between lanes, up to which shuffles beat scalar loads

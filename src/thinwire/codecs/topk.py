@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from thinwire._kernels.cpu import elias_fano
+from thinwire._kernels.cpu.sparse import elias_fano
 from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import Array, Buffer, DType
 from thinwire._kernels.formats import SparseFormat

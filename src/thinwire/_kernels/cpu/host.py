@@ -4,16 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from thinwire._kernels.cpu import (
-    hashing,
-    norms,
-    randomk,
-    row_masks,
-    sparse_decoder,
-    tile_decoder,
-    tile_encoder,
-    topk,
-)
+from thinwire._kernels.cpu.arrays import hashing
+from thinwire._kernels.cpu.dense import norms, row_masks, tile_decoder, tile_encoder
+from thinwire._kernels.cpu.sparse import randomk, sparse_decoder, topk
 from thinwire._kernels.device import Flags
 from thinwire._kernels.dtypes import Array, Buffer, DType, to_numpy
 from thinwire._kernels.layout import Layout

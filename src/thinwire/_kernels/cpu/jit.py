@@ -112,7 +112,7 @@ def _build() -> str:
     """All else that machine code depends on. Numba itself watches just the kernel's own file."""
     here = Path(__file__).parent
     sources = b"".join(
-        map(Path.read_bytes, sorted([*here.glob("*.py"), *here.parent.glob("*.py")]))
+        map(Path.read_bytes, sorted([*here.rglob("*.py"), *here.parent.glob("*.py")]))
     )
     processor = cpu_target.target_context.codegen().magic_tuple()
     return f"{xxhash.xxh3_64_hexdigest(sources)} {processor} {numba.config.BOUNDSCHECK}"

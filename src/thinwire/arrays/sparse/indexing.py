@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from thinwire._kernels.cpu import pool
-from thinwire._kernels.cpu.raveling import axis_table, raveler, unraveler
+from thinwire._kernels.cpu.arrays.raveling import axis_table, raveler, unraveler
 from thinwire._kernels.dtypes import Array, Buffer
 from thinwire.arrays.integers import INT64, INT64_MAX, whole_numbers
 from thinwire.arrays.interop import like

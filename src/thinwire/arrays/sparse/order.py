@@ -10,7 +10,8 @@ import math
 
 import numpy as np
 
-from thinwire._kernels.cpu import pool, row_keys, row_ties, row_values
+from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu.arrays import row_keys, row_ties, row_values
 from thinwire._kernels.dtypes import Array, storage
 from thinwire.arrays.sparse.radix import BYTES_PER_KEY, sort_pairs
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from thinwire._kernels.cpu import pool, radix
+from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu.arrays import radix
 from thinwire._kernels.dtypes import Array
 
 # Sorting a key, or reading a scattered row, takes about as long as streaming this many bytes.

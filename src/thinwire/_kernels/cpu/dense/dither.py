@@ -2,8 +2,16 @@
 
 import numpy as np
 
+from thinwire._kernels.cpu.dense.tiles import (
+    LANES,
+    Tile,
+    TileCode,
+    pack,
+    random_lanes,
+    saturated,
+    unpack,
+)
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.tiles import LANES, Tile, TileCode, pack, random_lanes, saturated, unpack
 from thinwire._kernels.cpu.trace import Memory, traced
 from thinwire._kernels.dtypes import FLOAT32, DType, working
 

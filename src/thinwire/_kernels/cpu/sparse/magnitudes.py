@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from thinwire._kernels.cpu.bits import count_ones
+from thinwire._kernels.cpu.dense.tiles import prefetch_ahead
 from thinwire._kernels.cpu.jit import Kernel, inline
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.tiles import prefetch_ahead
 from thinwire._kernels.cpu.trace import Memory, traced
 from thinwire._kernels.dtypes import FLOATS, Array, DType
 

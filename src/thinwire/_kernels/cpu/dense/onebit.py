@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from thinwire._kernels.cpu.dense.tiles import LANES, Tile, TileCode
 from thinwire._kernels.cpu.simd import BOOL, Vector
-from thinwire._kernels.cpu.tiles import LANES, Tile, TileCode
 from thinwire._kernels.cpu.trace import Memory, traced
 
 

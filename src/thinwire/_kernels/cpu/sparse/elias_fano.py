@@ -21,7 +21,7 @@ from thinwire._kernels.cpu.bits import (
 )
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.sparse_values import task_offsets
+from thinwire._kernels.cpu.sparse.sparse_values import task_offsets
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import Array
 from thinwire._kernels.formats import SHARE

@@ -10,7 +10,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
-from thinwire._kernels.cpu.reduce_rules import Rule
+from thinwire._kernels.cpu.arrays.reduce_rules import Rule
 from thinwire._kernels.cpu.simd import Vector, llvm_type
 from thinwire._kernels.cpu.trace import Memory
 from thinwire._kernels.dtypes import INTEGERS, DType, unsigned

@@ -5,9 +5,7 @@ import math
 
 import numpy as np
 
-from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
-from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.tiles import (
+from thinwire._kernels.cpu.dense.tiles import (
     LANES,
     Tile,
     TileCode,
@@ -18,6 +16,8 @@ from thinwire._kernels.cpu.tiles import (
     total,
     unpack,
 )
+from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
+from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, traced
 from thinwire._kernels.dtypes import FLOAT32, DType, unsigned, working
 from thinwire._kernels.rotation import SCALE_MANTISSA, SKEWS, Line, quantiser, scale_type

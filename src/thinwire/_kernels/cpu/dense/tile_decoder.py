@@ -6,11 +6,10 @@ import math
 import numpy as np
 from numba import boolean, int64
 
-from thinwire._kernels.cpu import pool, row_masks
-from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
-from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.tile_codes import tile_code
-from thinwire._kernels.cpu.tiles import (
+from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu.dense import row_masks
+from thinwire._kernels.cpu.dense.tile_codes import tile_code
+from thinwire._kernels.cpu.dense.tiles import (
     Tile,
     copy,
     load_tile,
@@ -22,6 +21,8 @@ from thinwire._kernels.cpu.tiles import (
     rounded,
     store_tile,
 )
+from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
+from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import Array, DType, storage, working
 from thinwire._kernels.formats import TileFormat

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from thinwire._kernels.cpu.dense.tiles import rounded
 from thinwire._kernels.cpu.jit import Kernel, inline
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.tiles import rounded
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import Array, DType
 from thinwire._kernels.layout import TASK

@@ -1,7 +1,7 @@
 """A tile stored as plain floats."""
 
+from thinwire._kernels.cpu.dense.tiles import Tile, TileCode, load_tile, store_tile
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.tiles import Tile, TileCode, load_tile, store_tile
 from thinwire._kernels.cpu.trace import Memory, traced
 from thinwire._kernels.dtypes import DType, working
 

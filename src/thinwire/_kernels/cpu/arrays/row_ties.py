@@ -5,8 +5,8 @@ import functools
 import numba
 import numpy as np
 
+from thinwire._kernels.cpu.arrays.row_values import ROWS_AHEAD, prefetch_row
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
-from thinwire._kernels.cpu.row_values import ROWS_AHEAD, prefetch_row
 from thinwire._kernels.dtypes import Array, DType
 
 # Past this, new keys and a call from Python are cheaper.

@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Callable
 
-from thinwire._kernels.cpu import cast, dither, onebit, rotated
-from thinwire._kernels.cpu.tiles import TileCode
+from thinwire._kernels.cpu.dense import cast, dither, onebit, rotated
+from thinwire._kernels.cpu.dense.tiles import TileCode
 from thinwire._kernels.formats import TileFormat
 
 _MAKERS: dict[str, Callable[..., TileCode]] = {

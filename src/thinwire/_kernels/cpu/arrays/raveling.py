@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numba
 import numpy as np
 
-from thinwire._kernels.cpu.columns import ROWS_AT_ONCE, store_columns
+from thinwire._kernels.cpu.arrays.columns import ROWS_AT_ONCE, store_columns
 from thinwire._kernels.cpu.division import quotient, reciprocal, remainder
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector

@@ -27,8 +27,14 @@ import numba
 import numpy as np
 
 from thinwire._kernels.cpu import jit
+from thinwire._kernels.cpu.arrays.reduce_access import (
+    DOUBT_LANES,
+    Reader,
+    bytes_from,
+    narrowed,
+    write,
+)
 from thinwire._kernels.cpu.jit import Kernel
-from thinwire._kernels.cpu.reduce_access import DOUBT_LANES, Reader, bytes_from, narrowed, write
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import Array, DType

@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 
-from thinwire._kernels.cpu import row_masks
+from thinwire._kernels.cpu.dense import row_masks
+from thinwire._kernels.cpu.dense.tiles import Tile, reduced
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.tiles import Tile, reduced
 from thinwire._kernels.cpu.trace import Memory, traced
 from thinwire._kernels.dtypes import FLOAT64, Array, DType, storage, working
 from thinwire._kernels.formats import Norm

@@ -6,12 +6,13 @@ import math
 import numpy as np
 from numba import int64
 
-from thinwire._kernels.cpu import elias_fano, pool, randomk
+from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu.dense.tile_decoder import total_weight
+from thinwire._kernels.cpu.dense.tiles import LANES, prefetch_ahead, rounded, saturated
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.sparse_values import task_offsets, task_span, wrapped
-from thinwire._kernels.cpu.tile_decoder import total_weight
-from thinwire._kernels.cpu.tiles import LANES, prefetch_ahead, rounded, saturated
+from thinwire._kernels.cpu.sparse import elias_fano, randomk
+from thinwire._kernels.cpu.sparse.sparse_values import task_offsets, task_span, wrapped
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import FLOATS, Array, DType, storage, working
 from thinwire._kernels.formats import SHARE, SparseFormat

@@ -17,10 +17,10 @@ from thinwire._kernels.cpu import pool
 from thinwire._kernels.cpu.bits import append_ones, count_ones
 from thinwire._kernels.cpu.division import multiply_high
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
-from thinwire._kernels.cpu.magnitudes import WORD, above, keys_of
 from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.sparse_values import task_offsets, task_span
+from thinwire._kernels.cpu.sparse.magnitudes import WORD, above, keys_of
+from thinwire._kernels.cpu.sparse.sparse_values import task_offsets, task_span
 from thinwire._kernels.cpu.trace import stack_array, traced
 from thinwire._kernels.dtypes import Array, DType, storage
 from thinwire._kernels.formats import SHARE

@@ -11,9 +11,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from ml_dtypes import finfo
 
+from thinwire._kernels.cpu.arrays.reduce_rules import rule_for
 from thinwire._kernels.cpu.jit import Kernel, inline
 from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
-from thinwire._kernels.cpu.reduce_rules import rule_for
 from thinwire._kernels.cpu.simd import Vector, fold
 from thinwire._kernels.cpu.trace import Memory, traced
 from thinwire._kernels.dtypes import FLOATS, Array, DType, working

@@ -7,11 +7,9 @@ import numpy as np
 from numba import int64, uint64
 
 from thinwire._kernels.cpu import pool
-from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
-from thinwire._kernels.cpu.norms import rules
-from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.tile_codes import tile_code
-from thinwire._kernels.cpu.tiles import (
+from thinwire._kernels.cpu.dense.norms import rules
+from thinwire._kernels.cpu.dense.tile_codes import tile_code
+from thinwire._kernels.cpu.dense.tiles import (
     Tile,
     copy,
     load_tile,
@@ -21,6 +19,8 @@ from thinwire._kernels.cpu.tiles import (
     random_counter,
     store_tile,
 )
+from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
+from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import FLOAT32, FLOAT64, Array, DType, storage, working
 from thinwire._kernels.formats import Norm, TileFormat

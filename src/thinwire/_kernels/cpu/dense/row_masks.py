@@ -11,9 +11,9 @@ import numpy as np
 from numba import int64
 
 from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu.dense.tiles import LANES, Tile
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.tiles import LANES, Tile
 from thinwire._kernels.cpu.trace import Memory, traced
 from thinwire._kernels.dtypes import BOOL, FLOATS, Array, DType, storage, unsigned
 from thinwire._kernels.layout import SEGMENT, TASK, Layout

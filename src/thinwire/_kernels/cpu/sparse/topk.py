@@ -7,11 +7,11 @@ from numba import int64
 
 from thinwire._kernels.cpu import pool
 from thinwire._kernels.cpu.bits import append_ones
-from thinwire._kernels.cpu.elias_fano import task_bytes, write
 from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
-from thinwire._kernels.cpu.magnitudes import WORD, above, equal, keys_of
-from thinwire._kernels.cpu.sparse_values import gatherer, task_offsets, task_span
-from thinwire._kernels.cpu.topk_cut import CUT, find_cuts
+from thinwire._kernels.cpu.sparse.elias_fano import task_bytes, write
+from thinwire._kernels.cpu.sparse.magnitudes import WORD, above, equal, keys_of
+from thinwire._kernels.cpu.sparse.sparse_values import gatherer, task_offsets, task_span
+from thinwire._kernels.cpu.sparse.topk_cut import CUT, find_cuts
 from thinwire._kernels.dtypes import Array, DType, storage
 from thinwire._kernels.formats import SHARE
 from thinwire._kernels.layout import SEGMENT, Layout

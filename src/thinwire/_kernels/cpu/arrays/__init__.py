@@ -1,0 +1,1 @@
+"""Kernels of reductions, sparse coordinates and hashes."""

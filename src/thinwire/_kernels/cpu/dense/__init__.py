@@ -1,0 +1,1 @@
+"""Kernels of the codecs that store every value."""
