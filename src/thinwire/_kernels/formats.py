@@ -16,7 +16,7 @@ Norm: TypeAlias = Literal["max", "mean", "l2", "unit"]
 SHARE = np.dtype(
     [
         ("kept", np.int64),  # values
-        ("low_bits", np.int64),  # per position; see cpu/elias_fano.py
+        ("low_bits", np.int64),  # per position; see cpu/sparse/elias_fano.py
         ("position_bytes", np.int64),
     ]
 )

@@ -105,7 +105,7 @@ def restore(hook: Hook, state: Mapping[str, Any] | None) -> None:
     # If one rank restarts all do, as some state must be equal on all of them.
     if set(outcomes) == {(steps, True)}:
         return
-    fresh = {"steps": steps or 0, "has carried": False, "carried": {}}
+    fresh: dict[str, Any] = {"steps": steps or 0, "has carried": False, "carried": {}}
     hook.load_state_dict(hook.state_dict() | fresh)
     if steps is not None and (isinstance(hook.codec, Stateful) or (state and state["carried"])):
         warnings.warn(
