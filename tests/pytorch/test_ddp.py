@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib
 import io
 import weakref
 
@@ -95,7 +96,7 @@ def test_unsupported_set_ups_are_refused_with_advice():
             tw.register(model)
         with pytest.raises(ValueError, match="skip_all_reduce_unused_params"):
             ddp.hooked(ddp.mlp(), find_unused_parameters=True, skip_all_reduce_unused_params=True)
-        torch._dynamo.config.optimize_ddp = "python_reducer"
+        importlib.import_module("torch._dynamo.config").optimize_ddp = "python_reducer"
         with pytest.raises(ValueError, match="Python reducer"):
             ddp.hooked(ddp.mlp())
 
