@@ -88,7 +88,7 @@ def compare(case, calls, target, rounds=5):
 def sort_rows():
     for shape in SHAPES:
         calls = sort_calls(*entries(ENTRIES, shape), shape)
-        yield compare(describe(shape), calls, 6, rounds=3)
+        yield compare(describe(shape), calls, 6)
 
 
 def uneven_rows():
@@ -117,7 +117,7 @@ def uneven_rows():
 def coalesce_rows():
     for shape in SHAPES:
         calls = coalesce_calls(*entries(ENTRIES, shape), shape)
-        yield compare(describe(shape), calls, 8, rounds=2)
+        yield compare(describe(shape), calls, 8)
 
 
 def wide_rows():
