@@ -7,7 +7,6 @@ from support.codecs import FLOATS, MAIN_CODECS, assert_same_bits, normal, square
 from support.traffic import bytes_sent
 
 import thinwire as tw
-from thinwire.collectives.transport import Metered
 
 
 def mean_of(xs, codec=None, machines=None, seed=0):
@@ -77,17 +76,17 @@ def test_traffic_between_machines_does_not_grow_with_their_ranks():
     x = normal(2**18)
 
     def crossing(group):
-        start, meter = group.transport.start, Metered(group.transport)
+        start, crossed = group.transport.start, []
         machines = group.machines
 
         def record(sends, receives):
             away = [m for peer, m in sends.items() if machines[peer] != machines[group.rank]]
-            meter.bytes_sent += sum(map(len, away))
+            crossed.extend(map(len, away))
             return start(sends, receives)
 
         group.transport.start = record
         group.mean(x, tw.Rotated(4))
-        return meter.bytes_sent
+        return sum(crossed)
 
     for each in 1, 2, 4:
         total = sum(tw.run_local(crossing, 2 * each, machines=[0, 1] * each)) / 2

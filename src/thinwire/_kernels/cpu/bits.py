@@ -67,7 +67,7 @@ def read_bits(stream: Array, bit: int, width: int) -> int:
 
 @traced
 def _merge_byte(stream: Memory, at: Vector, byte: Vector) -> None:
-    stream.atomic_or(at, byte)
+    stream.atomic("or", at, byte)
 
 
 @inline

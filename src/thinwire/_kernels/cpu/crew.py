@@ -36,8 +36,7 @@ _yield = types.ExternalFunction("sched_yield", types.int32())
 def _atomic(operation: str) -> Kernel:
     @traced
     def apply(board: Memory, at: Vector, value: Vector) -> Vector:
-        pointer = board.builder.gep(board.array.data, [at.value])
-        return value.holding(board.builder.atomic_rmw(operation, pointer, value.value, "acq_rel"))
+        return board.atomic(operation, at, value)
 
     return apply
 

@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 
 from thinwire._kernels.dtypes import (
     BFLOAT16,
+    BOOL,
     FLOAT16,
     FLOAT32,
     FLOAT64,
@@ -25,7 +26,6 @@ from thinwire._kernels.dtypes import (
 )
 
 Operand: TypeAlias = "Vector | float | tuple[float, ...]"
-BOOL = np.dtype(bool)
 
 
 def llvm_type(dtype: DType, lanes: int = 1) -> Any:
@@ -176,12 +176,12 @@ class Vector:
         name = f"llvm.{intrinsic}.{self.llvm_name}"
         return self.holding(call_llvm(self.builder, name, self.value.type, *values))
 
-    def fold(self, combine: Callable[["Vector", "Vector"], "Vector"]) -> "Vector":
-        """Combine the lower half of the lanes with the upper half until one lane is left."""
-        if self.lanes == 1:
+    def fold(self, combine: Callable[["Vector", "Vector"], "Vector"], lanes: int = 1) -> "Vector":
+        """Combine the lower half of the lanes with the upper half until `lanes` are left."""
+        if (half := self.lanes // 2) < lanes:
             return self
-        half = self.lanes // 2
-        return combine(self.shuffle(range(half)), self.shuffle(range(half, 2 * half))).fold(combine)
+        lower, upper = self.shuffle(range(half)), self.shuffle(range(half, 2 * half))
+        return combine(lower, upper).fold(combine, lanes)
 
     def view(self, dtype: DTypeLike) -> "Vector":
         """The same bits as another dtype. Booleans are one bit each, the first lane lowest."""
@@ -233,6 +233,11 @@ class Vector:
             return self
         bits, dropped = self.astype(FLOAT64).view(unsigned(FLOAT64)), (1 << 29) - 1
         return ((bits | ((bits & dropped) + dropped)) & ~dropped).view(FLOAT64).astype(FLOAT32)
+
+
+def first_lanes(count: Vector, lanes: int) -> Vector:
+    """True in the first `count` of `lanes` lanes."""
+    return count.minimum(lanes).maximum(0).astype(np.int32) > tuple(range(lanes))
 
 
 def llvm_bits(dtype: DType) -> int:

@@ -21,8 +21,10 @@ from numba.np.numpy_support import as_dtype
 from numpy.typing import DTypeLike
 
 from thinwire._kernels.cpu.jit import Kernel
-from thinwire._kernels.cpu.simd import Vector, call_llvm, llvm_type
+from thinwire._kernels.cpu.simd import Vector, call_llvm, first_lanes, llvm_type
 from thinwire._kernels.dtypes import DType, stored_as
+
+CACHE_LINE = 64
 
 _int32, _int64 = ir.IntType(32), ir.IntType(64)
 
@@ -49,7 +51,7 @@ class Memory:
         pointer = self._pointer(at, zeros, count)
         if count is None:
             return zeros.holding(self.builder.load(pointer, align=1))
-        arguments = (pointer, _int32(1), _first_lanes(count, lanes), zeros.value)
+        arguments = (pointer, _int32(1), first_lanes(count, lanes).value, zeros.value)
         name = f"llvm.masked.load.{zeros.llvm_name}.p0"
         return zeros.holding(call_llvm(self.builder, name, zeros.value.type, *arguments))
 
@@ -59,13 +61,14 @@ class Memory:
         if count is None:
             self.builder.store(vector.value, pointer, align=1)
         else:
-            arguments = (vector.value, pointer, _int32(1), _first_lanes(count, vector.lanes))
+            arguments = (vector.value, pointer, _int32(1), first_lanes(count, vector.lanes).value)
             name = f"llvm.masked.store.{vector.llvm_name}.p0"
             call_llvm(self.builder, name, ir.VoidType(), *arguments)
 
-    def atomic_or(self, at: Vector | int, bits: Vector) -> None:
-        """Set bits in one element, even while other threads set others."""
-        self.builder.atomic_rmw("or", self._pointer(at, bits, None), bits.value, "monotonic")
+    def atomic(self, operation: str, at: Vector | int, value: Vector) -> Vector:
+        """Apply "add", "or" or "xchg" to an element that threads share; return its old value."""
+        pointer = self._pointer(at, value, None)
+        return value.holding(self.builder.atomic_rmw(operation, pointer, value.value, "acq_rel"))
 
     def prefetch(self, at: Vector | int) -> None:
         """Ask for a cache line. It may lie outside the array."""
@@ -90,10 +93,6 @@ class Memory:
                 self.context.call_conv.return_user_exc(self.builder, IndexError, message)
         address = self.builder.gep(self.array.data, [index.value])
         return self.builder.bitcast(address, vector.value.type.as_pointer())
-
-
-def _first_lanes(count: Vector, lanes: int) -> Any:
-    return (count.minimum(lanes).maximum(0).astype(np.int32) > tuple(range(lanes))).value
 
 
 class _VectorType(types.Type):

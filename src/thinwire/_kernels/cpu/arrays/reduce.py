@@ -31,7 +31,6 @@ from thinwire._kernels.cpu.arrays.reduce_access import (
     DOUBT_LANES,
     Reader,
     bytes_from,
-    narrowed,
     write,
 )
 from thinwire._kernels.cpu.jit import Kernel
@@ -162,7 +161,7 @@ def along_rows(reader: Reader, result: DType) -> Kernel:
 
     @traced
     def deposit(total: Vector, totals: Memory, index: Vector) -> None:
-        at, total = index * _BATCH_LANES, narrowed(total, _BATCH_LANES, rule.combine)
+        at, total = index * _BATCH_LANES, total.fold(rule.combine, _BATCH_LANES)
         totals.store(at, rule.combine(totals.load(at, _BATCH_LANES), total))
 
     @traced

@@ -11,14 +11,13 @@ from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 
 from thinwire._kernels.cpu.arrays.reduce_rules import Rule
-from thinwire._kernels.cpu.simd import Vector, llvm_type
-from thinwire._kernels.cpu.trace import Memory
+from thinwire._kernels.cpu.simd import Vector, first_lanes, llvm_type
+from thinwire._kernels.cpu.trace import CACHE_LINE, Memory
 from thinwire._kernels.dtypes import INTEGERS, DType, unsigned
 
 # `doubts` is a vector on the kernel's stack, into which it ORs the magnitudes that it watches.
 DOUBT_LANES = 8
 ALL_BITS = 2**64 - 1
-_CACHE_LINE = 64
 _IGNORE_ZEROS = ("sum", "asum", "amax")  # and a partial load gives zeros
 
 
@@ -49,7 +48,7 @@ class Reader:
         `steps` are the bytes to the next lane, and to what is worth prefetching.
         """
         stride, ahead = steps
-        for line in range(0, self.lanes * self.step * self.rule.source.itemsize, _CACHE_LINE):
+        for line in range(0, self.lanes * self.step * self.rule.source.itemsize, CACHE_LINE):
             data.prefetch(at + ahead + line)
         if self.step:
             members = self._deinterleave(data, at, count)
@@ -61,7 +60,7 @@ class Reader:
         total = functools.reduce(self.rule.combine, map(self.rule.lift, members))
         if count is None or (self.step and self.rule.op in _IGNORE_ZEROS):
             return total
-        return _first(count, self.lanes).select(total, self.rule.identity(total))
+        return first_lanes(count, self.lanes).select(total, self.rule.identity(total))
 
     def _deinterleave(self, data: Memory, at: Vector, count: Vector | None) -> list[Vector]:
         length = self.lanes * self.step
@@ -91,15 +90,8 @@ def write(
     if dtype in INTEGERS and not np.can_cast(values.dtype, dtype):
         changed = (stored.astype(values.dtype) != values) | ((stored < 0) ^ (values < 0))
         if count is not None:
-            changed &= _first(count, values.lanes)
+            changed &= first_lanes(count, values.lanes)
         _note(doubts, changed.select(values.full(ALL_BITS, np.uint64), 0))
-
-
-def narrowed(vector: Vector, lanes: int, combine: Any) -> Vector:
-    """Combine the lower half of the lanes with the upper half until `lanes` are left."""
-    while (half := vector.lanes // 2) >= lanes:
-        vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
-    return vector
 
 
 def _copied(data: Memory, at: Vector, lanes: int, dtype: DType, count: Vector) -> Vector:
@@ -114,12 +106,8 @@ def _copied(data: Memory, at: Vector, lanes: int, dtype: DType, count: Vector) -
 
 
 def _note(doubts: Memory, bits: Vector) -> None:
-    bits = narrowed(bits, DOUBT_LANES, operator.or_).astype(np.uint64)
+    bits = bits.fold(operator.or_, DOUBT_LANES).astype(np.uint64)
     doubts.store(0, doubts.load(0, DOUBT_LANES) | bits)
-
-
-def _first(count: Vector, lanes: int) -> Vector:
-    return count.minimum(lanes).maximum(0).astype(np.int32) > tuple(range(lanes))
 
 
 def _type_bytes_from(typing_context: Any, corner: Any, length: Any) -> Any:

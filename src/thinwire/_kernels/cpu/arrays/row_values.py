@@ -8,13 +8,12 @@ import numpy as np
 
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.scalars import choose, prefetch
-from thinwire._kernels.cpu.trace import stack_array, traced
+from thinwire._kernels.cpu.trace import CACHE_LINE, stack_array, traced
 from thinwire._kernels.dtypes import FLOAT64, FLOATS, Array, DType
 
 CHUNK = 4096  # keys per task
 ROWS_AHEAD = 24  # enough prefetches in flight to hide a read from main memory
 
-_CACHE_LINE = 64
 _PREFETCHED_LINES = 8  # the processor follows a longer row by itself
 _COLUMNS_AT_ONCE = 1024
 
@@ -40,7 +39,7 @@ def _prefetch_coming_row(rows: Array, positions: Array, index: int, line_width: 
 
 def _line_width(dtype: DType, layout: str) -> int:
     """How many columns are sure to share a cache line."""
-    return _CACHE_LINE // dtype.itemsize if layout == "C" else 1
+    return CACHE_LINE // dtype.itemsize if layout == "C" else 1
 
 
 @functools.cache

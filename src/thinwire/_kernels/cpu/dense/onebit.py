@@ -3,8 +3,9 @@
 import numpy as np
 
 from thinwire._kernels.cpu.dense.tiles import LANES, Tile, TileCode
-from thinwire._kernels.cpu.simd import BOOL, Vector
+from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, traced
+from thinwire._kernels.dtypes import BOOL
 
 
 @traced

@@ -15,12 +15,11 @@ from thinwire._kernels.cpu.arrays.reduce_rules import rule_for
 from thinwire._kernels.cpu.jit import Kernel, inline
 from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
 from thinwire._kernels.cpu.simd import Vector, fold
-from thinwire._kernels.cpu.trace import Memory, traced
+from thinwire._kernels.cpu.trace import CACHE_LINE, Memory, traced
 from thinwire._kernels.dtypes import FLOATS, Array, DType, working
 from thinwire._kernels.layout import TILE
 
 LANES = 16
-CACHE_LINE = 64
 _PREFETCH_BYTES = 4096
 Tile: TypeAlias = Sequence[Vector]
 

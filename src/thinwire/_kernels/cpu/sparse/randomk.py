@@ -11,13 +11,13 @@ import numpy as np
 from numba import int64, uint64
 
 from thinwire._kernels.cpu import pool
-from thinwire._kernels.cpu.dense.tiles import CACHE_LINE, random_counter
+from thinwire._kernels.cpu.dense.tiles import random_counter
 from thinwire._kernels.cpu.division import multiply_high
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.sparse.sparse_values import gatherer, task_offsets, task_span
-from thinwire._kernels.cpu.trace import Memory, traced
+from thinwire._kernels.cpu.trace import CACHE_LINE, Memory, traced
 from thinwire._kernels.dtypes import FLOAT64, Array, DType, storage
 from thinwire._kernels.formats import SHARE
 from thinwire._kernels.layout import SEGMENT, Layout
