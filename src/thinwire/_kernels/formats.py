@@ -50,11 +50,22 @@ def onebit(dtype: DType) -> TileFormat:
     return TileFormat("onebit", (), TILE // 8, working(dtype).itemsize, truncates=True)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def dither(levels: int, natural: bool, unbiased: bool, dtype: DType) -> TileFormat:
     bits = (2 * levels).bit_length()
     settings = (levels, bits, natural, unbiased, dtype)
     return TileFormat("dither", settings, 32 * bits, working(dtype).itemsize)
+
+
+def for_decoder(tiles: TileFormat) -> tuple[TileFormat, int]:
+    """What a decoder is compiled for, and the `levels` that it is given when it runs.
+
+    A sender can choose among thousands of levels, and must not cause a compilation with each.
+    """
+    if tiles.kind != "dither":
+        return tiles, 0
+    levels, bits, natural, _, dtype = tiles.settings
+    return tiles._replace(settings=(0, bits, natural, False, dtype)), levels
 
 
 @functools.cache

@@ -71,13 +71,17 @@ class Layout:
     def __init__(self, segments: Array, dtype: DType, between_ranks: bool = False) -> None:
         self.segments = segments = segments.copy()
         self.dtype, self.between_ranks = dtype, between_ranks
-        tasks = -(-segments["count"] // TASK)
-        segments["first_task"] = starts_of(tasks)
+        self._tasks = -(-segments["count"] // TASK)
+        segments["first_task"] = starts_of(self._tasks)
         segments["state"] = starts_of(segments["count"])
-        self.task_segments = np.repeat(np.arange(len(segments)), tasks)
         self.count = int(segments["count"].sum())
         self.nbytes = int((segments["offset"] + segments["nbytes"]).max(initial=0))
         self.keeps_zero_rows = bool(segments["row"].any())
+
+    @functools.cached_property
+    def task_segments(self) -> Array:
+        """Each task's segment. It grows with the values, so a refused packet must not build it."""
+        return np.repeat(np.arange(len(self.segments)), self._tasks)
 
     @functools.cached_property
     def packed(self) -> "Layout":

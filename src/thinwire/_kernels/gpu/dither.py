@@ -47,11 +47,13 @@ def encode(
 
 
 @triton.jit
-def decode(at: tensor, used: tensor, norm: tensor, CODE: constexpr, ALIGN: constexpr) -> tensor:
-    step = unpack(at, used, CODE.bits, ALIGN).to(tl.int32) - CODE.levels
+def decode(
+    at: tensor, used: tensor, norm: tensor, levels: tensor, CODE: constexpr, ALIGN: constexpr
+) -> tensor:
+    step = unpack(at, used, CODE.bits, ALIGN).to(tl.int32) - levels
     if CODE.natural:
-        power = (tl.abs(step) + (127 - CODE.levels) << 23).to(tl.float32, bitcast=True)
+        power = (tl.abs(step) + (127 - levels) << 23).to(tl.float32, bitcast=True)
         level = tl.where(step == 0, 0, flipped(power, step < 0)).to(norm.dtype)
     else:
-        level = divided(step.to(norm.dtype), tl.full([], CODE.levels, norm.dtype))
+        level = divided(step.to(norm.dtype), levels.to(norm.dtype))
     return level * norm if CODE.dtype == norm.dtype else saturated(level * norm, CODE.dtype)

@@ -107,6 +107,7 @@ def decode(
     begin: tensor,
     count: tensor,
     seed: tensor,
+    levels: tensor,
     CODE: constexpr,
     ALIGN: constexpr,
 ) -> tensor:
@@ -117,7 +118,7 @@ def decode(
     if CODE.kind == "rotated":
         return rotated.decode(at, left > 0, counter, CODE, ALIGN)
     elif CODE.kind == "dither":
-        return dither.decode(at, left > 0, norm, CODE, ALIGN)
+        return dither.decode(at, left > 0, norm, levels, CODE, ALIGN)
     elif CODE.kind == "onebit":
         byte = 2 * row + (column >> 3)
         return flipped(norm, tl.load(at + byte, 8 * byte < left, 0).to(tl.int32) >> (column & 7))

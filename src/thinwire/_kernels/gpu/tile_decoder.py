@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from thinwire._kernels.dtypes import Array
-from thinwire._kernels.formats import TileFormat
+from thinwire._kernels.formats import TileFormat, for_decoder
 from thinwire._kernels.gpu import row_masks, tile_codes
 from thinwire._kernels.gpu.launch import (
     BLOCK,
@@ -45,16 +45,17 @@ def _decode_one(
     begin: tensor,
     count: tensor,
     seed: tensor,
+    levels: tensor,
     CODE: constexpr,
     MASKED: constexpr,
     ALIGN: constexpr,
 ) -> tensor:
-    x = tile_codes.decode(payload, segment, begin, count, seed, CODE, ALIGN)
+    x = tile_codes.decode(payload, segment, begin, count, seed, levels, CODE, ALIGN)
     return row_masks.hide(x, payload, segment, begin, count) if MASKED else x
 
 
 @triton.jit(
-    do_not_specialize=["stride", "sources", "seed", "reply_seed"],
+    do_not_specialize=["stride", "sources", "seed", "reply_seed", "levels"],
     do_not_specialize_on_alignment=["payloads"],
 )
 def _decode_kernel(
@@ -69,6 +70,7 @@ def _decode_kernel(
     out: tensor,
     reply_seed: tl.uint64,
     finite: tensor,
+    levels: tl.int32,
     CODE: constexpr,
     AVERAGES: constexpr,
     ACTION: constexpr,
@@ -87,7 +89,9 @@ def _decode_kernel(
             for source in tl.range(sources, disable_licm=True):  # hoisting would spill
                 own_seed = seed.to(tl.uint64) + tl.load(seed_steps + source).to(tl.uint64)
                 payload = payloads + source * stride.to(tl.int64)
-                sent = _decode_one(payload, segment, begin, count, own_seed, CODE, MASKED, ALIGN)
+                sent = _decode_one(
+                    payload, segment, begin, count, own_seed, levels, CODE, MASKED, ALIGN
+                )
                 x += sent * (tl.load(weights + 2 + source).to(WORK) * shrink)
             # Where a tile's sum overflowed, its mean may yet fit.
             retried = (tries == 2) & ~is_finite(largest_magnitude(x))
@@ -95,7 +99,7 @@ def _decode_kernel(
             tries = any_true(retried).to(tl.int32)
         x = divided(x, tl.load(weights).to(WORK) * shrink)
     else:
-        x = _decode_one(payloads, segment, begin, count, seed, CODE, MASKED, ALIGN)
+        x = _decode_one(payloads, segment, begin, count, seed, levels, CODE, MASKED, ALIGN)
 
     row, tile, column = axes()
     index, result = 256 * tile + 16 * row + column, rounded(x, CODE.dtype)
@@ -119,6 +123,7 @@ def _run(
     out: torch.Tensor,
     reply_seed: int = 0,
 ) -> torch.Tensor:
+    tiles, levels = for_decoder(tiles)
     tables = tables_of(layout, out.device)
     finite = out.new_empty(len(tables.blocks), dtype=torch.bool)
     reply_address = out.data_ptr() if action == "reply" else 0
@@ -126,7 +131,7 @@ def _run(
         _decode_kernel,
         len(finite),
         *(payloads, payloads.stride(0), *senders(sources, out.device)),
-        *(tables.segments, tables.blocks, out, reply_seed, finite),
+        *(tables.segments, tables.blocks, out, reply_seed, finite, levels),
         tile_codes.tile_code(tiles, layout.dtype),
         *(len(sources) > 1, action, layout.keeps_zero_rows),
         alignment(payloads, tables.offset_bits, tiles.nbytes, reply_address),

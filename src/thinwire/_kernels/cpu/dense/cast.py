@@ -12,7 +12,7 @@ def tile_code(stored: DType, dtype: DType) -> TileCode:
         store_tile(payload, [vector.astype(stored) for vector in tile])
 
     @traced
-    def decode(payload: Memory, counter: Vector, norm: Vector) -> Tile:
+    def decode(payload: Memory, counter: Vector, norm: Vector, levels: Vector) -> Tile:
         return [vector.astype(working(dtype)) for vector in load_tile(payload, stored)]
 
     return TileCode(encode, decode)

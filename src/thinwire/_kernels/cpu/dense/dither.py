@@ -50,7 +50,7 @@ def tile_code(levels: int, bits: int, natural: bool, unbiased: bool, dtype: DTyp
         pack(codes, bits, payload)
 
     @traced
-    def decode(payload: Memory, counter: Vector, norm: Vector) -> Tile:
+    def decode(payload: Memory, counter: Vector, norm: Vector, levels: Vector) -> Tile:
         tile = []
         for code in unpack(payload, bits):
             step = (code & 2**bits - 1).view(np.int32) - levels

@@ -15,7 +15,7 @@ def _encode(tile: Tile, payload: Memory, counter: Vector, norm: Vector) -> None:
 
 
 @traced
-def _decode(payload: Memory, counter: Vector, norm: Vector) -> Tile:
+def _decode(payload: Memory, counter: Vector, norm: Vector, levels: Vector) -> Tile:
     signs = [payload.load(2 * i, 1, np.uint16).view(BOOL) for i in range(LANES)]
     return [negative.select(-norm, norm) for negative in signs]
 

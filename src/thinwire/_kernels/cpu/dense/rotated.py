@@ -132,12 +132,12 @@ def tile_code(bits: int, dtype: DType) -> TileCode:
         payload.store(32 * bits, scale.astype(stored))
 
     @traced
-    def decode(payload: Memory, counter: Vector, norm: Vector) -> Tile:
+    def decode(payload: Memory, counter: Vector, norm: Vector, levels: Vector) -> Tile:
         mask = 2 ** (bits - 1) - 1
-        levels = [
+        rotated = [
             _flip(_level(code & mask, bits), code, bits - 1) for code in unpack(payload, bits)
         ]
-        tile = _unrotate(levels, random_lanes(counter))
+        tile = _unrotate(rotated, random_lanes(counter))
 
         # The scale may lie outside the dtype's range, so it is applied in two halves.
         scale = payload.load(32 * bits, 1, stored).astype(np.int64)

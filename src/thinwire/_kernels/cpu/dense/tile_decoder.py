@@ -25,7 +25,7 @@ from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import Array, DType, storage, working
-from thinwire._kernels.formats import TileFormat
+from thinwire._kernels.formats import TileFormat, for_decoder
 from thinwire._kernels.layout import SEGMENT, SOURCE, TASK, TILE, Layout
 
 
@@ -73,7 +73,7 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
 
     @kernel(
         *(reads(np.uint8, 2), reads(SOURCE), reads(SEGMENT), reads(np.int64)),
-        *(writes(target), boolean, int64, int64),
+        *(writes(target), int64, boolean, int64, int64),
     )
     def decode_tiles(
         payloads: Array,
@@ -81,6 +81,7 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
         segments: Array,
         task_segments: Array,
         out: Array,
+        levels: int,
         watches: bool,
         first: int,
         last: int,
@@ -106,7 +107,7 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
                     if hides:
                         row_masks.expand(hidden, mask, span[0], span[1], span[2])
                     counter = random_counter(source.seed, segment.tensor, segment.position + i)
-                    tile = decode(stored, counter, load_norm(payload, segment.offset))
+                    tile = decode(stored, counter, load_norm(payload, segment.offset), levels)
                     if hides:
                         tile = row_masks.hide(tile, hidden)
                     if not averages:
@@ -135,11 +136,12 @@ def decode(
     tiles: TileFormat, payloads: Array, sources: Array, layout: Layout, out: Array, subtract: bool
 ) -> bool:
     """Write or subtract the weighted mean of `payloads`; return whether the result is finite."""
+    tiles, levels = for_decoder(tiles)
     finite = pool.run(
         _decoder(layout.dtype, tiles, len(sources) > 1, subtract),
         len(layout.task_segments),
         layout.count * 4 * len(sources),
-        *(payloads, sources, layout.segments, layout.task_segments, storage(out)),
+        *(payloads, sources, layout.segments, layout.task_segments, storage(out), levels),
         subtract or layout.between_ranks,  # a lone packet's decoder has no state to protect
     )
     return all(finite)

@@ -28,7 +28,7 @@ class TileCode(NamedTuple):
     """The kernel code for one `TileFormat`."""
 
     encode: Kernel  # traced (tile, payload, counter, norm)
-    decode: Kernel  # traced (payload, counter, norm) -> tile, in the working dtype
+    decode: Kernel  # traced (payload, counter, norm, levels) -> tile, in the working dtype
 
 
 def load_tile(memory: Memory, dtype: DType) -> Tile:
