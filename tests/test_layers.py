@@ -6,7 +6,17 @@ from pathlib import Path
 import thinwire
 
 PACKAGE = Path(thinwire.__file__).parent
-LAYERS = ["errors", "_kernels", "arrays", "codecs", "collectives", "pytorch", "integrations", "cli"]
+LAYERS = [
+    "errors",
+    "extras",
+    "_kernels",
+    "arrays",
+    "codecs",
+    "collectives",
+    "pytorch",
+    "integrations",
+    "cli",
+]
 
 
 def imported_layers(source):

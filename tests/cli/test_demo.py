@@ -48,7 +48,7 @@ def test_without_namespaces_or_matplotlib_the_demo_says_what_it_computed(tmp_pat
     assert "computed, not measured" in output
     assert figures(output, "Sent per rank")[0] == 3.0
     assert figures(output, "Training time (computed)")[0] >= 24
-    assert "pip install 'thinwire[plot]'" in output
+    assert "pip install 'matplotlib>=" in output
 
 
 def living(session):
@@ -129,7 +129,7 @@ def test_without_torch_the_demo_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     result = CliRunner().invoke(app, ["demo"])
     assert result.exit_code == 1
-    assert "pip install 'thinwire[torch]'" in result.output
+    assert "pip install 'torch>=" in result.output
 
 
 @pytest.mark.parametrize("option", [("--steps", "0"), ("--mbit", "0"), ("--codec", "zip")])

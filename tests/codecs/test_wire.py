@@ -7,6 +7,7 @@ import xxhash
 from support.codecs import assert_same_bits, normal
 
 import thinwire as tw
+from thinwire._kernels.cpu.dense import tile_decoder
 
 STORED = bytes(tw.encode(normal((3, 40)), tw.Rotated(4), seed=9))
 
@@ -25,7 +26,8 @@ def test_a_packet_built_from_the_specification_decodes():
 
 
 def test_any_buffer_will_do():
-    for buffer in bytearray(STORED), memoryview(STORED), np.frombuffer(STORED, np.uint8):
+    array = np.frombuffer(STORED, np.uint8)
+    for buffer in bytearray(STORED), memoryview(STORED), array, array.repeat(2)[::2]:
         assert_same_bits(tw.decode(buffer), tw.decode(STORED))
 
 
@@ -81,3 +83,31 @@ def test_the_limit_is_adjustable():
     assert tw.decode(STORED, max_values=120).shape == (3, 40)
     with pytest.raises(tw.DecodeError, match=r"limit of 119 values.*max_values"):
         tw.decode(STORED, max_values=119)
+    for no_limit in None, np.inf, 1e9:
+        assert tw.decode(STORED, max_values=no_limit).shape == (3, 40)
+    for nonsense in -1, np.nan, "many":
+        with pytest.raises(ValueError, match="max_values must be"):
+            tw.decode(STORED, max_values=nonsense)
+
+
+def test_refused_packets_leave_little_behind():
+    tracemalloc.start()
+    try:
+        for count in range(2**30 - 200, 2**30):
+            with pytest.raises(tw.DecodeError, match="has 4 bytes"):
+                tw.decode(forged(shape=(count,)))
+        assert tracemalloc.get_traced_memory()[0] < 2_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_sender_cannot_cause_a_compilation_with_each_number_of_levels():
+    def decode(levels):
+        stored = forged(str(tw.Dither(levels)).encode(), payload=b"\0\0\x80\x3f" + b"\xff" * 256)
+        assert tw.decode(stored) == np.float32(255 - levels) / np.float32(levels)
+
+    decode(64)
+    compiled = tile_decoder._decoder.cache_info().currsize
+    for levels in range(65, 128):
+        decode(levels)
+    assert tile_decoder._decoder.cache_info().currsize == compiled

@@ -43,9 +43,3 @@ def test_a_forked_child_does_not_leave_on_its_parents_behalf():
         return group.sum(1)
 
     assert run_mpi(run, 2) == [2, 2]
-
-
-def test_a_missing_mpi4py_names_the_install_command(monkeypatch):
-    monkeypatch.setitem(sys.modules, "mpi4py", None)
-    with pytest.raises(ImportError, match=r'pip install "thinwire\[mpi\]"'):
-        tw.Group.mpi()

@@ -4,11 +4,13 @@ import functools
 import os
 import shutil
 import sys
+import warnings
 from importlib import metadata
 from typing import Any, cast
 
 import numpy as np
 
+from thinwire import extras
 from thinwire._kernels.cpu.host import Host
 from thinwire._kernels.device import Device
 from thinwire._kernels.dtypes import Buffer
@@ -36,9 +38,15 @@ def _triton_works() -> bool:
     try:
         release = tuple(map(int, metadata.version("triton").split(".")[:2]))
     except metadata.PackageNotFoundError:
-        return False
-    compilers = (os.environ.get("CC", "gcc"), "clang")
-    return release >= _OLDEST_TRITON and any(map(shutil.which, compilers))
+        release = ()
+    if release < _OLDEST_TRITON:
+        lack = extras.advice("triton", "Work on the GPU itself")
+    elif not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+        lack = "Triton needs a C compiler: install gcc or clang."
+    else:
+        return True
+    warnings.warn(f"thinwire copies CUDA tensors to the host and back. {lack}", stacklevel=1)
+    return False
 
 
 @functools.cache

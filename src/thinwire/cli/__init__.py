@@ -1,14 +1,15 @@
 """The `thinwire` command. Each subcommand imports what it needs, so that help is instant."""
 
+import json
 import signal
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
 import thinwire as tw
+from thinwire import extras
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -34,8 +35,8 @@ def demo(
     """Train a small model over a slow link, with plain DDP and with thinwire, and compare."""
     from thinwire.cli.demo import run_demo
 
-    if find_spec("torch") is None:
-        _fail("the demo needs PyTorch. Install it with: pip install 'thinwire[torch]'")
+    if not extras.is_installed("torch"):
+        _fail(extras.advice("torch", "the demo"))
     if codec is not None:
         try:
             tw.codec(codec)
@@ -47,6 +48,23 @@ def demo(
         run_demo(steps, mbit, codec, picture)
     except tw.ThinwireError as error:
         _fail(str(error))
+
+
+@app.command()
+def inspect(
+    file: Annotated[Path, typer.Argument(readable=False, help="A file of bytes(packet).")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+) -> None:
+    """Show a stored packet's codec, shape, dtype, size and bits per value."""
+    from thinwire.cli.inspection import as_text, facts_of
+
+    try:
+        facts = facts_of(file)
+    except OSError as error:
+        _fail(f"{file}: {error.strerror}")
+    except tw.DecodeError as error:
+        _fail(f"{file}: {error}")
+    typer.echo(json.dumps(facts) if as_json else as_text(facts))
 
 
 def _fail(message: str) -> NoReturn:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 from contextlib import ExitStack
-from importlib.util import find_spec
 from pathlib import Path
 
 import rich.progress
 from rich.console import Console
 
+from thinwire import extras
 from thinwire.cli.network import ShapingError, shaped_machines, this_machine
 from thinwire.cli.ranks import run_ranks
 from thinwire.cli.results import PLAIN, THINWIRE, Progress, comparison, save_chart
@@ -44,8 +44,8 @@ def run_demo(steps: int, mbit: int, codec: str | None, picture: Path) -> None:
 
     time_label = "Training time" if shaped else "Training time (computed)"
     console.print(comparison(runs[PLAIN][-1], runs[THINWIRE][-1], time_label))
-    if find_spec("matplotlib") is None:
-        console.print("For a chart of loss against time: pip install 'thinwire[plot]'")
+    if not extras.is_installed("matplotlib"):
+        console.print(extras.advice("matplotlib", "A chart of loss against time"), soft_wrap=True)
     else:
         save_chart(runs, f"The same {steps} steps over a {mbit} Mbit/s link", time_label, picture)
         console.print(f"Chart of loss against time: {picture}", soft_wrap=True)

@@ -70,11 +70,11 @@ def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = "
     return Packet(used, dtype, shape, seed, payload, device)
 
 
-def decode(packet: Any, out: Any = None, *, max_values: int = MAX_VALUES) -> Any:
+def decode(packet: Any, out: Any = None, *, max_values: int | None = MAX_VALUES) -> Any:
     """Decode a packet to the kind of array that it came from, or its bytes to a NumPy array.
 
     Bytes that are malformed, or that claim more than `max_values` values, raise `DecodeError`
-    before anything is allocated or written.
+    before anything is allocated or written. `max_values=None` lifts the limit, for trusted bytes.
     """
     if not isinstance(packet, Packet):
         packet = wire.read(packet, max_values)

@@ -4,7 +4,7 @@ import functools
 import math
 import struct
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import xxhash
@@ -14,6 +14,7 @@ from thinwire._kernels.dtypes import FLOATS, INTEGERS, Buffer, DType
 from thinwire._kernels.layout import Layout, row_length, segment_table
 from thinwire.codecs import parse
 from thinwire.codecs.base import Codec
+from thinwire.codecs.settings import number
 from thinwire.errors import DecodeError
 
 MAX_VALUES = 2**30
@@ -75,13 +76,27 @@ def blank(codec: Codec, dtype: DType, shape: tuple[int, ...], seed: int) -> Pack
     return Packet(codec, dtype, shape, seed, payload)
 
 
-def read(stored: Any, max_values: int = MAX_VALUES) -> Packet:
+def receive(stream: BinaryIO) -> bytes:
+    """The rest of a stream. One that is no packet, however long, is refused by its first bytes."""
+    start = stream.read(len(_MAGIC) + 1)
+    _check_start(memoryview(start))
+    return start + stream.read()
+
+
+def read(stored: Any, max_values: int | None = MAX_VALUES) -> Packet:
     """Check stored bytes in full, and return the packet; its payload shares their memory."""
-    try:
-        data = memoryview(stored).cast("B")
-    except TypeError:
-        raise TypeError(f"expected a packet or its bytes, not {type(stored).__name__}") from None
-    dtype_code, axes, name_length, seed = _read_frame(data)
+    packet = read_frame(stored, max_values)
+    packet.codec.check(packet.payload, format_of(packet.codec, packet.dtype, packet.shape).layout)
+    return packet
+
+
+def read_frame(stored: Any, max_values: int | None) -> Packet:
+    """As `read`, but of the payload only the length is checked, so no kernel runs."""
+    limit = math.inf if max_values is None else number("max_values", max_values)
+    if not limit >= 0:
+        raise ValueError(f"max_values must be at least 0, or None for no limit, not {max_values}")
+    data = _as_bytes(stored)
+    dtype_code, axes, name_length, seed = _read_header(data)
     name_at = _HEADER.size + 8 * axes
     payload_at, end = name_at + name_length, len(data) - _CHECKSUM.size
     if axes > _MAX_AXES or payload_at > end:
@@ -93,9 +108,11 @@ def read(stored: Any, max_values: int = MAX_VALUES) -> Packet:
         raise DecodeError(f"{codec.name} does not encode {dtype}")
 
     shape = struct.unpack_from(f"<{axes}Q", data, _HEADER.size)
-    if math.prod(shape) > max_values or math.prod(filter(None, shape)) > _ADDRESSABLE_VALUES:
+    if math.prod(filter(None, shape)) > _ADDRESSABLE_VALUES:
+        raise DecodeError(f"the packet claims shape {shape}, past the limit of any array")
+    if math.prod(shape) > limit:
         raise DecodeError(
-            f"the packet claims shape {shape}, past the limit of {max_values:,} values; "
+            f"the packet claims shape {shape}, past the limit of {int(limit):,} values; "
             "raise max_values= if you trust it"
         )
     layout, payload = format_of(codec, dtype, shape).layout, data[payload_at:end]
@@ -104,17 +121,27 @@ def read(stored: Any, max_values: int = MAX_VALUES) -> Packet:
             f"the payload has {len(payload)} bytes, but {codec} with shape {shape} "
             f"takes {layout.nbytes}"
         )
-    packet = Packet(codec, dtype, shape, seed, np.frombuffer(payload, np.uint8))
-    codec.check(packet.payload, layout)
-    return packet
+    return Packet(codec, dtype, shape, seed, np.frombuffer(payload, np.uint8))
 
 
-def _read_frame(data: memoryview) -> tuple[int, int, int, int]:
+def _as_bytes(stored: Any) -> memoryview:
+    try:
+        data = memoryview(stored)
+    except TypeError:
+        raise TypeError(f"expected a packet or its bytes, not {type(stored).__name__}") from None
+    return data.cast("B") if data.c_contiguous else memoryview(data.tobytes())
+
+
+def _check_start(data: memoryview) -> None:
     if data[:4] != _MAGIC[: len(data)]:
         raise DecodeError(f"not a thinwire packet: it begins with {bytes(data[:4])!r}")
     if len(data) > 4 and data[4] != _VERSION:
         advice = "it needs a newer thinwire" if data[4] > _VERSION else "it is corrupted"
         raise DecodeError(f"the packet has format version {data[4]}, not {_VERSION}: {advice}")
+
+
+def _read_header(data: memoryview) -> tuple[int, int, int, int]:
+    _check_start(data)
     if len(data) < _HEADER.size + _CHECKSUM.size:
         raise DecodeError(f"the packet is truncated: it has only {len(data)} bytes")
     _, _, dtype_code, axes, name_length, length, seed = _HEADER.unpack_from(data)

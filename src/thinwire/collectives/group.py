@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any, Self
 
+from thinwire import extras
 from thinwire.arrays.integers import whole_number
 from thinwire.codecs.parse import CodecLike
 from thinwire.collectives import aggregators, labels
@@ -36,6 +37,7 @@ class Group:
 
         Every member must call this. `timeout`, in seconds, replaces the process group's own.
         """
+        extras.require("torch", "Group.torch")
         from thinwire.collectives.torch_transport import open_transport
 
         return cls(open_transport(process_group, timeout))
@@ -46,6 +48,7 @@ class Group:
 
         Every member must call this. A rank waits up to `timeout` seconds for its peers.
         """
+        extras.require("mpi4py", "Group.mpi")
         from thinwire.collectives.mpi_transport import MpiTransport
 
         return cls(MpiTransport(comm, timeout))

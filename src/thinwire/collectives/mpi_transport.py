@@ -15,17 +15,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from mpi4py import MPI
 
 from thinwire._kernels.dtypes import Array
 from thinwire.collectives.agreement import name_ranks
 from thinwire.collectives.transport import Transport, Wait, check_timeout
 from thinwire.errors import PeerError
-
-try:
-    from mpi4py import MPI
-except ModuleNotFoundError as error:
-    advice = 'Group.mpi needs mpi4py: pip install "thinwire[mpi]", and mpich if you have no MPI'
-    raise ModuleNotFoundError(advice, name="mpi4py") from error
 
 _LONGEST_MESSAGE = 1 << 30  # before MPI 4, a count is a C int
 _DATA_TAG, _GOODBYE_TAG = 0, 1

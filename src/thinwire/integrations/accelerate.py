@@ -4,6 +4,10 @@ import itertools
 import weakref
 from collections.abc import Iterator
 
+from thinwire import extras
+
+extras.require("accelerate", __name__)
+
 from accelerate import Accelerator
 from torch import nn
 

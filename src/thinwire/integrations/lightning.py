@@ -1,5 +1,9 @@
 """Lightning, for scripts that import `lightning`."""
 
+from thinwire import extras
+
+extras.require("lightning", __name__)
+
 from lightning.pytorch import Callback
 
 from thinwire.integrations.lightning_events import LightningEvents

@@ -1,5 +1,9 @@
 """Lightning, for scripts that import `pytorch_lightning`."""
 
+from thinwire import extras
+
+extras.require("pytorch_lightning", __name__)
+
 from pytorch_lightning import Callback
 
 from thinwire.integrations.lightning_events import LightningEvents

@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from thinwire import extras
+
+extras.require("transformers", __name__)
+
 from transformers import Trainer, TrainerCallback
 
 from thinwire.codecs.parse import CodecLike
