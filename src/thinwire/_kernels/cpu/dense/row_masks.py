@@ -11,14 +11,18 @@ import numpy as np
 from numba import int64
 
 from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu.bits import READ_BITS, count_ones, read_bits
 from thinwire._kernels.cpu.dense.tiles import LANES, Tile
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.trace import Memory, traced
+from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import BOOL, FLOATS, Array, DType, storage, unsigned
-from thinwire._kernels.layout import SEGMENT, TASK, Layout
+from thinwire._kernels.layout import SEGMENT, TASK, TILE, Layout
 
 _NO_PAYLOADS = np.empty((0, 0), np.uint8)
+_WORD = 32  # values that are tested, or hidden, at once
+_NARROW = 16  # up to this length, rows are tested eight at a time
+_FRACTION_BITS = 20  # of the fixed-point row numbers within a tile
 
 
 @inline
@@ -30,44 +34,37 @@ def locate(segment: Any) -> tuple[int, int]:
     return segment.offset + segment.nbytes + (phase + segment.count) // -(8 * segment.row), phase
 
 
-@inline
-def _rows(row: int, begin: int, end: int) -> tuple[int, int]:
-    # Unsigned division spares the correction that flooring needs.
-    first, last = np.uint64(begin) // np.uint64(row), np.uint64(end - 1) // np.uint64(row)
-    return int64(first), int64(last) + 1
+@traced
+def _spread(rows: Vector, fraction: Vector, step: Vector) -> Vector:
+    """A bit for each of 32 values, from the bits of their rows."""
+    index = (step.astype(np.uint32) * tuple(range(_WORD)) + fraction) >> _FRACTION_BITS
+    return ((rows.astype(np.uint32) >> index) & 1 != 0).view(np.uint32)
 
 
 @inline
-def may_hide(mask: Array, row: int, begin: int, end: int) -> bool:
-    """Whether a bit is set near those of the values from `begin` to `end`."""
-    first, last = _rows(row, begin, end)
-    byte = first >> 3
-    while byte * 8 < last and mask[byte] == 0:
-        byte += 1
-    return byte * 8 < last
-
-
-@inline
-def expand(words: Array, mask: Array, row: int, begin: int, end: int) -> None:
-    """Set a bit in `words` for each masked value of the tile that runs from `begin` to `end`."""
-    index = _rows(row, begin, end)[0]
+def expand(words: Array, mask: Array, row: int, begin: int) -> bool:
+    """If the tile at `begin` has masked values, set their bits in `words` and return True."""
+    first = int64(np.uint64(begin) // np.uint64(row))  # unsigned, so that nothing is floored
+    # To a tile, all rows that are longer than itself look alike.
+    length = min(row, TILE)
+    step = int64(np.uint32(1 << _FRACTION_BITS) // np.uint32(length)) + 1
+    at = (length - min((first + 1) * row - begin, length)) * step
+    index, last = first, first + ((at + (TILE - 1) * step) >> _FRACTION_BITS)
+    while read_bits(mask, index, min(last + 1 - index, READ_BITS)) == 0:
+        index += READ_BITS
+        if index > last:
+            return False
     for word in range(len(words)):
-        low = at = begin + 64 * word
-        bits, high = np.uint64(0), min(low + 64, end)
-        while at < high:
-            # Each row overwrites the bits from its start up. A branch would be unpredictable.
-            above = ~np.uint64(0) << np.uint64(at - low)
-            is_zero = np.uint64((mask[index >> 3] >> (index & 7)) & 1)
-            bits = bits & ~above | above * is_zero
-            at = (index + 1) * row
-            index += at <= high
-        words[word] = bits
+        rows = read_bits(mask, first + (at >> _FRACTION_BITS), _WORD)
+        words[word] = _spread(rows, at & ((1 << _FRACTION_BITS) - 1), step)
+        at += _WORD * step
+    return True
 
 
 @traced
 def hide(tile: Tile, words: Memory) -> Tile:
     """Clear the values whose bits `expand` has set."""
-    hidden = [(words.load(i // 4) >> LANES * (i % 4)).astype(np.uint16) for i in range(LANES)]
+    hidden = [(words.load(i // 2) >> LANES * (i % 2)).astype(np.uint16) for i in range(LANES)]
     return [bits.view(BOOL).select(0, vector) for bits, vector in zip(hidden, tile, strict=True)]
 
 
@@ -77,30 +74,47 @@ def count_shown(payload: Array, segment: Any) -> int:
     if segment.row == 0:
         return segment.count
     at, phase = locate(segment)
-    shown, end = 0, phase + segment.count
-    for index in range(-(-end // segment.row)):
-        length = min((index + 1) * segment.row, end) - max(index * segment.row, phase)
-        shown += length * (1 - ((payload[at + (index >> 3)] >> (index & 7)) & 1))
-    return shown
+    mask, end = payload[at : segment.offset + segment.nbytes], phase + segment.count
+    rows = 0
+    for bit in range(0, 8 * len(mask), READ_BITS):
+        rows += count_ones(read_bits(mask, bit, READ_BITS))
+    before = phase * read_bits(mask, 0, 1)
+    after = -end % segment.row * read_bits(mask, (end - 1) // segment.row, 1)
+    return segment.count - (rows * segment.row - before - after)
 
 
 @functools.cache
-def _zero_test(dtype: DType) -> Kernel:
+def _zero_tests(dtype: DType) -> tuple[Kernel, Kernel]:
     @traced
-    def any_nonzero(values: Memory, at: Vector, count: Vector) -> Vector:
-        bits = values.load(at, 2 * LANES, unsigned(dtype), count)
-        return ((bits << 1 if dtype in FLOATS else bits) != 0).view(np.uint32) != 0
+    def nonzero(values: Memory, at: Vector, count: Vector) -> Vector:
+        bits = values.load(at, _WORD, unsigned(dtype), count)
+        return ((bits << 1 if dtype in FLOATS else bits) != 0).view(np.uint32)
 
     @inline
     def all_zero(values: Array, begin: int, end: int) -> bool:
         # A short row takes no branch on its values.
-        while end - begin > 2 * LANES:
-            if any_nonzero(values, begin, 2 * LANES):
+        while end - begin > _WORD:
+            if nonzero(values, begin, _WORD):
                 return False
-            begin += 2 * LANES
-        return not any_nonzero(values, begin, end - begin)
+            begin += _WORD
+        return not nonzero(values, begin, end - begin)
 
-    return all_zero
+    return nonzero, all_zero
+
+
+@traced
+def _mark_narrow_rows(flags: Memory, at: Vector, row: Vector) -> Vector:
+    """A mask's byte, from the `row` bytes that hold a bit for each nonzero value of its rows."""
+    # Four rows fit in a word. The second four begin on a byte, or in the middle of one.
+    low, high = (flags.load(start, 1, np.int64).repeat(8) for start in (at, at + (row >> 1)))
+    shifts = row * (0, 1, 2, 3, 0, 1, 2, 3) + (row & 1) * (0, 0, 0, 0, 4, 4, 4, 4)
+    words = low.shuffle((0, 1, 2, 3, 8, 9, 10, 11), high)
+    return (words & (((row.full(1) << row) - 1) << shifts) == 0).view(np.uint8)
+
+
+@traced
+def _store_flags(flags: Memory, at: Vector, word: Vector) -> None:
+    flags.store(at, word.astype(np.uint32))
 
 
 @traced
@@ -112,7 +126,21 @@ def _fetch_row(values: Memory, at: Vector) -> None:
 
 @functools.cache
 def _marker(dtype: DType) -> Kernel:
-    all_zero = _zero_test(dtype)
+    nonzero, all_zero = _zero_tests(dtype)
+    new_flags = stack_array(np.uint8, TASK // 8 + 4 * _NARROW)
+
+    @inline
+    def flag_nonzero(flags: Array, values: Array, phase: int) -> None:
+        """A bit per value, after `phase` clear ones."""
+        _store_flags(flags, 0, nonzero(values, 0, len(values)) << phase)
+        at, byte = _WORD - phase, _WORD // 8
+        while at + _WORD <= len(values):
+            _fetch_row(values, at + 1024)
+            _store_flags(flags, byte, nonzero(values, at, _WORD))
+            at, byte = at + _WORD, byte + _WORD // 8
+        for extra in range(0, 2 * _WORD, _WORD):  # the tail, and the rest of its row
+            word = nonzero(values, at + extra, len(values) - at - extra)
+            _store_flags(flags, byte + extra // 8, word)
 
     @kernel(
         *(reads(dtype), reads(SEGMENT), reads(np.int64)),
@@ -127,26 +155,40 @@ def _marker(dtype: DType) -> Kernel:
         first: int,
         last: int,
     ) -> None:
+        flags = new_flags()
         for task in range(first, last):
             segment = segments[task_segments[task]]
             if segment.row == 0:
                 continue
             at, phase = locate(segment)
             origin, end, row = segment.start - phase, phase + segment.count, segment.row
-            ahead = row * max(16, 1024 // row)
             # A task writes the bytes whose first row begins in it.
             begin = phase + (task - segment.first_task) * TASK
             first_byte = -(-begin // (8 * row)) if begin > phase else 0
-            for byte in range(first_byte, -(-min(begin + TASK, end) // (8 * row))):
-                bits = 0
-                for bit in range(8):
-                    low, high = (8 * byte + bit) * row, min((8 * byte + bit + 1) * row, end)
-                    if low < high:
-                        _fetch_row(values, origin + low + ahead)
-                        bits |= all_zero(values, origin + max(low, phase), origin + high) << bit
-                for source in range(len(merged)):
-                    bits &= merged[source, at + byte]
-                payload[at + byte] = bits
+            last_byte = -(-min(begin + TASK, end) // (8 * row))
+            mask = payload[at + first_byte : at + last_byte]
+            low, high = 8 * row * first_byte, min(8 * row * last_byte, end)
+            if row <= _NARROW and low < high:
+                own = values[origin + max(low, phase) : origin + high]
+                flag_nonzero(flags, own, max(phase - low, 0))
+                for byte in range(len(mask)):
+                    mask[byte] = _mark_narrow_rows(flags, byte * row, row)
+                mask[-1] &= 0xFF >> (8 * row * last_byte - high) // row
+            else:
+                ahead = row * max(16, 1024 // row)
+                for byte in range(len(mask)):
+                    bits = 0
+                    for bit in range(8):
+                        if low < end:
+                            _fetch_row(values, origin + low + ahead)
+                            start, stop = origin + max(low, phase), origin + min(low + row, end)
+                            bits |= all_zero(values, start, stop) << bit
+                        low += row
+                    mask[byte] = bits
+            for source in range(len(merged)):
+                theirs = merged[source, at + first_byte :]
+                for byte in range(len(mask)):
+                    mask[byte] &= theirs[byte]
 
     return mark
 
@@ -161,7 +203,7 @@ def write(values: Array, layout: Layout, payload: Array, merged: Array | None) -
 
 @functools.cache
 def _idle_finder(dtype: DType) -> Kernel:
-    all_zero = _zero_test(dtype)
+    _, all_zero = _zero_tests(dtype)
 
     @kernel(reads(dtype), reads(SEGMENT), writes(np.bool_))
     def find(values: Array, segments: Array, idle: Array) -> None:

@@ -51,7 +51,7 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
     decode, (tile_bytes, norm_bytes, truncates) = tile_code(tiles).decode, tiles[2:]
     load_norm, is_finite = norm_loader(norm_bytes, dtype), traced(_is_finite)
     work_tile, short_output = stack_array(work, TILE), stack_array(target, TILE)
-    short_input, tile_bits = stack_array(np.uint8, tile_bytes), stack_array(np.uint64, TILE // 64)
+    short_input, tile_bits = stack_array(np.uint8, tile_bytes), stack_array(np.uint32, TILE // 32)
     stores_as_computed = dtype == work and not subtracts
 
     @traced
@@ -91,21 +91,19 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
         (weight, safe), finite = total_weight(sources), True
         for task in range(first, last):
             segment = segments[task_segments[task]]
-            mask_at, phase = row_masks.locate(segment)
+            (mask_at, phase), row = row_masks.locate(segment), segment.row
+            end = segment.offset + segment.nbytes
             begin = (task - segment.first_task) * TASK
             for i in range(begin, min(begin + TASK, segment.count), TILE):
                 count = min(segment.count - i, TILE)
                 at = segment.offset + norm_bytes + i // TILE * tile_bytes
-                span = (segment.row, phase + i, phase + i + count)
                 index, shrink, known_finite = 0, 1.0, False
                 while True:
                     payload, source = payloads[index], sources[index]
-                    stored, mask = payload[at:], payload[mask_at:]
+                    stored, mask = payload[at:], payload[mask_at:end]
                     if truncates and count < TILE:
                         stored = padded(spare_input, stored, -(-count * tile_bytes // TILE))
-                    hides = segment.row > 0 and row_masks.may_hide(mask, span[0], span[1], span[2])
-                    if hides:
-                        row_masks.expand(hidden, mask, span[0], span[1], span[2])
+                    hides = row > 0 and row_masks.expand(hidden, mask, row, phase + i)
                     counter = random_counter(source.seed, segment.tensor, segment.position + i)
                     tile = decode(stored, counter, load_norm(payload, segment.offset), levels)
                     if hides:
