@@ -4,6 +4,7 @@ import gc
 import os
 import random
 import signal
+import sys
 import time
 import tracemalloc
 from datetime import timedelta
@@ -42,6 +43,14 @@ def test_a_fault_in_mid_step_ends_every_rank(fault, outcome, codec):
     assert list(map(type, results)) == [tw.PeerError, outcome, tw.PeerError]
 
 
+def bytes_held():
+    # PyTorch makes a new string for each lookup of some attributes, and the interpreter's method
+    # cache keeps up to 4,096 of them, depending on their addresses.
+    sys._clear_type_cache()
+    gc.collect()
+    return tracemalloc.get_traced_memory()[0]
+
+
 @pytest.mark.parametrize("codec", ddp.BOTH_KINDS)
 def test_a_long_run_with_uneven_delays_stays_in_step_and_does_not_grow(codec):
     def check(rank):
@@ -54,11 +63,12 @@ def test_a_long_run_with_uneven_delays_stays_in_step_and_does_not_grow(codec):
             return start(*buffers)
 
         hook._transport.start = slow_start
-        ddp.train(model, optimizer, range(1500))
+        ddp.train(model, optimizer, range(1400))
         tracemalloc.start()
+        ddp.train(model, optimizer, range(100))  # now whatever a step replaces is traced
+        before = bytes_held()
         ddp.train(model, optimizer, range(500))
-        gc.collect()
-        assert tracemalloc.get_traced_memory()[0] < 20 * 500  # one object a step would be more
+        assert bytes_held() - before < 4 * 500  # half of what one pointer a step would take
         ddp.assert_same_on_all_ranks(ddp.weights(model))
 
     run_ranks(check, 3, timeout=200)
