@@ -1,6 +1,7 @@
 """Small, real training jobs, each tuned on plain DDP to finish in about ten seconds."""
 
 import gzip
+import random
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from thinwire.cli.text_job import text_job
 from thinwire.cli.training import Job
 
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+WORDNET = Path("/usr/share/wordnet")
+BERT = "google/bert_uncased_L-2_H-128_A-2"
 
 
 def text():
@@ -92,10 +95,86 @@ def ratings():
     )
 
 
+class Classifier(nn.Module):
+    """A pretrained BERT (Turc, Chang, Lee and Toutanova) under a new output layer."""
+
+    def __init__(self, classes):
+        from transformers import BertModel
+
+        super().__init__()
+        self.bert = BertModel.from_pretrained(
+            BERT, hidden_dropout_prob=0, attention_probs_dropout_prob=0
+        ).train()
+        self.head = nn.Linear(self.bert.config.hidden_size, classes)
+
+    def forward(self, tokens):
+        return self.head(self.bert(tokens, attention_mask=tokens != 0).pooler_output)
+
+
+def fine_tuning():
+    """All of a small BERT learns the topic of a definition in WordNet (Princeton), with AdamW."""
+    from transformers import AutoTokenizer  # slow to load, and only this job needs it
+
+    topics, glosses = zip(*random.Random(0).sample(_wordnet(), 24_000), strict=True)
+    tokens = AutoTokenizer.from_pretrained(BERT)(
+        list(glosses), max_length=16, truncation=True, padding=True, return_tensors="pt"
+    )["input_ids"]
+    topics = torch.tensor(topics)
+    return Job(
+        model=lambda: Classifier(int(topics.max()) + 1),
+        optimizer=lambda parameters, momentum: torch.optim.AdamW(
+            parameters, 1.5e-3, betas=(momentum, 0.999), fused=True
+        ),
+        loss=F.cross_entropy,
+        examples=TensorDataset(tokens[6000:], topics[6000:]),
+        held_out=TensorDataset(tokens[:6000], topics[:6000]),
+        batch=64,
+    )
+
+
+def _wordnet():
+    """Each gloss, after the number of the lexicographer file that it was written in."""
+    if not WORDNET.exists():
+        raise FileNotFoundError("the definitions come from `apt-get install wordnet-base`")
+    return [
+        (int(line.split(maxsplit=2)[1]), line.partition("| ")[2].strip())
+        for part in sorted(WORDNET.glob("data.*"))
+        for line in part.read_text().splitlines()
+        if not line.startswith(" ")  # the licence
+    ]
+
+
+def autoencoder():
+    """A wide perceptron squeezes Fashion-MNIST through 32 numbers, with Adam.
+
+    Nothing in thinwire is tuned on this job: it shows whether the tuning carries over.
+    """
+
+    def half(inputs, outputs):
+        return nn.Linear(inputs, 600), nn.GELU(), nn.Linear(600, outputs)
+
+    def pictures(part):
+        pixels = _fashion_mnist(part).tensors[0].flatten(1)
+        return TensorDataset(pixels, pixels)
+
+    return Job(
+        model=lambda: nn.Sequential(*half(784, 32), *half(32, 784)),
+        optimizer=lambda parameters, momentum: torch.optim.Adam(
+            parameters, 5e-3, betas=(momentum, 0.999), fused=True
+        ),
+        loss=F.mse_loss,
+        examples=pictures("train"),
+        held_out=pictures("t10k"),
+        batch=128,
+    )
+
+
 # Each job's maker and its number of steps.
 JOBS = {
     "text": (text, 1000),
     "large-batches": (large_batches, 300),
     "images": (images, 1200),
     "ratings": (ratings, 500),
+    "fine-tuning": (fine_tuning, 150),
+    "autoencoder": (autoencoder, 500),
 }
