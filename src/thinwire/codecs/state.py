@@ -12,11 +12,15 @@ import numpy as np
 
 from thinwire._kernels.device import Device, Flags
 from thinwire._kernels.devices import HOST
-from thinwire._kernels.dtypes import FLOAT64, Buffer, DType, working
+from thinwire._kernels.dtypes import FLOAT64, FLOATS, Buffer, DType, working
 from thinwire._kernels.layout import Blend, Layout
 from thinwire.arrays.interop import as_numpy
 
 Piece: TypeAlias = tuple[int, int, int]  # tensor, position, count
+
+_LARGEST_UNIT = 1e100  # far past any rate over any loss scale, yet safe to divide by another
+# What using a foreign object as saved state can raise; PyTorch's errors are RuntimeErrors.
+_MALFORMED = (AttributeError, LookupError, OverflowError, RuntimeError, TypeError, ValueError)
 
 
 class Entry(NamedTuple):
@@ -71,6 +75,8 @@ class Store:
         for index, piece in enumerate(self.pieces):
             if piece in loose:
                 values, units[index] = loose.pop(piece)
+                if values.itemsize > self._dtype.itemsize:  # infinite state would never recover
+                    values = values.clip(np.finfo(self._dtype).min, np.finfo(self._dtype).max)
                 self.values[self._layout.state_spans[index]] = self.device.put(values)
         self.units = self.device.put(units)
 
@@ -142,13 +148,16 @@ class State:
         state = cls()
         try:
             for role, entries in saved.items():
+                if not isinstance(role, str):
+                    raise TypeError(f"{role!r} names no kind of state")
                 loose = state._loose[role] = {}
-                for entry in entries:
+                for entry in map(dict, entries):
                     values, unit = as_numpy(entry["values"]).copy(), float(entry["unit"])
-                    if values.ndim != 1 or not (np.isfinite(values).all() and np.isfinite(unit)):
-                        raise ValueError(f"{role} is not a finite vector")
+                    is_vector = values.ndim == 1 and values.dtype in FLOATS
+                    if not (is_vector and np.isfinite(values).all() and abs(unit) < _LARGEST_UNIT):
+                        raise ValueError(f"{role} is not a vector of finite floats")
                     piece = (int(entry["tensor"]), int(entry["position"]), values.size)
                     loose[piece] = Entry(values, unit)
-        except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+        except _MALFORMED as error:
             raise ValueError(f"this is not saved codec state: {error!r}") from error
         return state

@@ -20,6 +20,10 @@ class _Tracked:
     state: State
 
 
+def _load_tracked(what: object, state: object) -> _Tracked:
+    return _Tracked(str(what), State.load(state))
+
+
 class Stateful:
     """A codec with state, which `encode` and `Group.mean` keep here under their `key`.
 
@@ -83,13 +87,11 @@ class Stateful:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Continue from `state_dict`."""
         try:
+            saved = {**saved}  # refuses all but mappings
             for name, expected in (("version", _STATE_VERSION), ("codec", str(self))):
-                if saved[name] != expected:
+                if repr(saved[name]) != repr(expected):
                     raise ValueError(f"the state has {name} {saved[name]}, not {expected}")
-            self._tracked = {
-                key: _Tracked(str(entry["what"]), State.load(entry["state"]))
-                for key, entry in saved["tensors"].items()
-            }
+            self._tracked = {key: _load_tracked(**entry) for key, entry in saved["tensors"].items()}
         except (AttributeError, LookupError, TypeError) as error:
             raise ValueError(f"this is not a codec's state_dict: {error!r}") from error
 
@@ -117,9 +119,11 @@ class Nesterov(Stateful):
 
     def __init__(self, codec: Any, momentum: float | None = None) -> None:
         super().__init__(codec, feedback=False, momentum=True)
-        self.momentum = None if momentum is None else float(number("momentum", momentum))
-        if self.momentum is not None and not 0 <= self.momentum < 1:
-            raise ValueError(f"momentum must be at least 0 and below 1, not {momentum!r}")
+        self.momentum = None
+        if momentum is not None:
+            if not 0 <= (parsed := number("momentum", momentum)) < 1:
+                raise ValueError(f"momentum must be at least 0 and below 1, not {momentum!r}")
+            self.momentum = float(parsed)
 
     def __repr__(self) -> str:
         return f"Nesterov({self.inner!r}, momentum={self.momentum})"

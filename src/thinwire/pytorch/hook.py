@@ -97,7 +97,7 @@ class Hook:
             raise ValueError(f"the hook's state has {state['steps']!r} steps")
         carried = State.load(state["carried"])
         # Loaders that fill in a template find no place for them in a new hook's state.
-        if strict and state.get("has carried") and not state["carried"] and not self._steps:
+        if strict and state.get("has carried") is True and not state["carried"] and not self._steps:
             raise ValueError(
                 "the state has lost its residuals and momentum, as happens in "
                 "torch.distributed.checkpoint; save each rank's with torch.save"
