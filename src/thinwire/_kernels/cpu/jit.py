@@ -80,6 +80,10 @@ class _VariantCache(FunctionCache):
 
         return filelock.FileLock(index.with_suffix(".lock"), timeout=20)
 
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba would first import all that it can compile, SciPy included: a third of a second.
+        return self._load_overload(signature, context)
+
     def _index_key(self, signature: Any, codegen: Any) -> str:
         # The default key pickles the closure, and that differs between processes.
         return str(signature)
