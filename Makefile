@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TORCH := torch==2.13.0
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test lint bench fuzz check-wheel check-installs check-oldest
 
 setup: .venv/installed
 
 .venv/installed: pyproject.toml Makefile
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[dev]"
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[dev]"
 	touch $@
 
 demo: setup
@@ -23,5 +24,13 @@ lint: setup
 
 # `make bench ONLY="ddp loss"` runs some of them.
 bench: setup
-	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[bench]"
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[bench]"
 	$(BIN)/python -m benchmarks $(ONLY)
+
+# `make fuzz ARGS="packets --seed 1"` runs one fuzzer on other cases.
+fuzz: setup
+	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
+
+# Each installs into fresh environments outside the checkout; see docs/install.md.
+check-wheel check-installs check-oldest:
+	PYTHON=$(PYTHON) TORCH=$(TORCH) tests/install/check $(@:check-%=%)
