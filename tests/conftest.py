@@ -1,6 +1,25 @@
 import os
 import shutil
 
+import hypothesis
+import pytest
+from support.seeding import seed_everything
+
+# Nothing that passes on a fast machine may fail on a slow one, or on the next run.
+hypothesis.settings.register_profile(
+    "repeatable",
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("repeatable")
+
+
+@pytest.fixture(autouse=True)
+def _seeded(monkeypatch):
+    seed_everything(monkeypatch.setattr)
+
 
 def _has_gpu():
     if not shutil.which("nvidia-smi"):

@@ -48,7 +48,7 @@ def test_index_hash_equals_caffe2():
 
 
 @pytest.mark.parametrize("width", [4, 8])
-@settings(max_examples=200, derandomize=True, deadline=None)
+@settings(max_examples=200)
 @given(data=st.data(), seed=st.integers(-(2**63), 2**63 - 1))
 def test_hashes_equal_their_definitions(width, data, seed):
     top = 2 ** (8 * width - 1) - 1

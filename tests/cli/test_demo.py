@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from support.cli import needs_shaping, refuse
+from support.ranks import PATIENCE
 from typer.testing import CliRunner
 
 from thinwire.cli import app
@@ -63,7 +64,7 @@ def living(session):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
@@ -113,7 +114,7 @@ def test_a_stopped_demo_is_quiet_and_leaves_nothing_behind(running_demo, send, n
     demo, ranks = running_demo
     assert len(ranks) == 2
     send(demo.pid, number)
-    assert demo.communicate(timeout=30)[1].strip() == ""
+    assert demo.communicate()[1].strip() == ""
     assert demo.returncode == code
 
 
@@ -121,7 +122,7 @@ def test_a_stopped_demo_is_quiet_and_leaves_nothing_behind(running_demo, send, n
 def test_a_killed_rank_ends_the_demo_with_a_clear_error(running_demo):
     demo, ranks = running_demo
     os.kill(ranks[0], signal.SIGKILL)
-    assert re.match(r"thinwire: rank \d was stopped \(Killed\)", demo.communicate(timeout=30)[1])
+    assert re.match(r"thinwire: rank \d was stopped \(Killed\)", demo.communicate()[1])
     assert demo.returncode == 1
 
 

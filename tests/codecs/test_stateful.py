@@ -18,7 +18,7 @@ def send(x, codec, **options):
 
 
 @pytest.mark.parametrize(("inner", "dtype"), CASES, ids=str)
-@settings(max_examples=15, deadline=None, derandomize=True, database=None)
+@settings(max_examples=15)
 @given(rows=st.integers(1, 300), width=st.integers(1, 90), seed=st.integers(0, 2**32))
 def test_output_plus_residual_equals_input(inner, dtype, rows, width, seed):
     codec, residual = tw.ErrorFeedback(inner), 0

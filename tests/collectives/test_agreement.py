@@ -14,7 +14,7 @@ def complaint(*settings):
         agree(group.transport, {})
         return str(caught.value).removeprefix("ranks disagree on ")
 
-    [message] = set(tw.run_local(run, len(settings), timeout=20))
+    [message] = set(tw.run_local(run, len(settings)))
     return message
 
 

@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 from support.launchers import LAUNCHERS, mpiexec
-from support.ranks import RankDied, run_ranks
+from support.ranks import PATIENCE, RankDied, run_ranks
 
 import thinwire as tw
 
@@ -29,24 +29,26 @@ def test_a_rank_that_returns_early_is_noticed_long_before_the_timeout(transport)
         assert group.sum(1) == 3
         return 0 if group.rank == 1 else seconds_until_peer_error(group, r"ranks? .*1.* left")
 
-    assert max(LAUNCHERS[transport](run, 3, timeout=100)) < 30
+    assert max(LAUNCHERS[transport](run, 3)) < PATIENCE / 2
 
 
 @pytest.mark.parametrize(
     "ending", [lambda: os._exit(0), lambda: os.kill(os.getpid(), signal.SIGKILL)]
 )
-def test_a_gloo_rank_that_ends_is_noticed_long_before_the_timeout(ending):
+def test_a_gloo_rank_that_ends_is_noticed_long_before_the_timeout(ending, tmp_path):
     def run(rank):
         group = tw.Group.torch()
         assert group.sum(1) == 3
+        (tmp_path / f"rank {rank} has its sum").touch()
         if rank == 1:
-            time.sleep(0.3)  # lets the others finish the first sum
+            while len(list(tmp_path.iterdir())) < 3:
+                time.sleep(0.02)
             ending()
         return seconds_until_peer_error(group, "rank 1 died, left")
 
     first, dead, last = run_ranks(run, 3, raising=False)
     assert isinstance(dead, RankDied)
-    assert max(first, last) < 30
+    assert max(first, last) < PATIENCE / 2
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -61,7 +63,7 @@ def test_a_stalled_rank_times_out(transport, tmp_path):
         while not done.exists():
             time.sleep(0.02)
 
-    assert 2 <= LAUNCHERS[transport](run, 2, timeout=2)[0] < 30
+    assert 2 <= LAUNCHERS[transport](run, 2, timeout=2)[0] < PATIENCE / 2
 
 
 @pytest.mark.parametrize("ending", ["sys.exit()", "1 / 0", "MPI.Finalize(); sys.exit()"])
@@ -77,20 +79,23 @@ try:
 except tw.PeerError as error:
     print(repr(error), flush=True)
 """
-    assert "PeerError('rank 1 left the group')" in mpiexec(2, "-c", program, timeout=60).stdout
+    assert "PeerError('rank 1 left the group')" in mpiexec(2, "-c", program).stdout
 
 
 _KILLED_RANK = """
 import os, pathlib, signal, sys, time
 timeout, report, hidden = sys.argv[1:]
 if hidden and os.fork():
-    time.sleep(60)  # mpiexec watches this process, and so misses the death of its child
+    time.sleep(200)  # mpiexec watches this process, and so misses the death of its child
     sys.exit()
 import thinwire as tw
+tw.Group.mpi()  # waits for a rank that is slow to start
 group = tw.Group.mpi(timeout=float(timeout))
-if group.sum(1) and group.rank == 1:
-    time.sleep(0.3)  # lets the other finish the first sum
+if group.rank == 1:
+    while not os.path.exists(report):
+        time.sleep(0.02)
     os.kill(os.getpid(), signal.SIGKILL)
+pathlib.Path(report).touch()
 try:
     group.max(1)
 except tw.PeerError as error:
@@ -100,12 +105,12 @@ except tw.PeerError as error:
 
 
 def test_a_killed_mpi_rank_ends_the_job(tmp_path):
-    ended = mpiexec(2, "-c", _KILLED_RANK, "1000", tmp_path / "report", "", timeout=60)
+    ended = mpiexec(2, "-c", _KILLED_RANK, "1000", tmp_path / "report", "")
     assert ended.returncode == signal.SIGKILL
 
 
 def test_a_death_that_mpiexec_misses_times_out(tmp_path):
-    mpiexec(2, "-c", _KILLED_RANK, "3", tmp_path / "report", "hidden", timeout=50)
+    mpiexec(2, "-c", _KILLED_RANK, "3", tmp_path / "report", "hidden")
     assert (tmp_path / "report").read_text() == "a rank died or did not answer within 3 s"
 
 
@@ -131,7 +136,7 @@ def test_messages_move_while_both_ranks_compute(transport):
     def run(group):
         inbox, peer = np.zeros(1 << 24, np.uint8), 1 - group.rank
         wait = group.transport.start({peer: np.ones_like(inbox)}, {peer: inbox})
-        deadline = time.monotonic() + 20
+        deadline = time.monotonic() + PATIENCE / 2
         while not (arrived := inbox.all()) and time.monotonic() < deadline:
             time.sleep(0.01)
         wait()

@@ -22,7 +22,7 @@ def received(fn, **options):
         assert group.sum(1) == 3
         return outcome
 
-    return tw.run_local(run, 3, timeout=20)[0]
+    return tw.run_local(run, 3)[0]
 
 
 NESTED = np.dtype([("id", "u1"), ("box", [("xy", ">f4", (2,)), ("tag", "S3")])], align=True)
@@ -105,4 +105,4 @@ def test_the_same_exception_object_is_relayed_each_time():
                 view.apply_with_labels(failed.result)
         return group.sum(1)
 
-    assert tw.run_local(run, 2, timeout=20) == [2, 2]
+    assert tw.run_local(run, 2) == [2, 2]

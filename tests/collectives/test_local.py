@@ -43,4 +43,4 @@ import sys, thinwire as tw
 assert tw.run_local(lambda group: group.sum([1.0])[0], 2) == [2, 2]
 assert not {"torch", "mpi4py"} & set(sys.modules)
 """
-    assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -13,7 +13,7 @@ def mean_of(xs, codec=None, machines=None, seed=0):
     def run(group):
         return group.mean(xs[group.rank], codec, seed=seed)
 
-    results = tw.run_local(run, len(xs), machines=machines, timeout=100)
+    results = tw.run_local(run, len(xs), machines=machines)
     for result in results:
         assert_same_bits(result, results[0])
     return results[0]

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 import torch
@@ -43,6 +44,17 @@ def test_other_traffic_on_the_process_group_stays_apart():
 
     counts = [list(range(0, 200 * step, 2 * step)) for step in (1, 1000)]
     assert run_ranks(run, 2) == [(counts, [7, 7, 7], 2)] * 2
+
+
+def test_the_process_groups_own_timeout_applies():
+    def run(rank):
+        impatient = dist.new_group(timeout=timedelta(seconds=8))
+        if rank == 0:
+            with pytest.raises(tw.PeerError, match="did not answer in time"):
+                tw.Group.torch(impatient).sum(1)
+        dist.barrier()
+
+    run_ranks(run, 2)
 
 
 def test_a_process_group_must_exist():

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from support import ddp
 from support.codecs import normal
 from support.gpu import INTERPRETED, MARKS, PLACE, assert_same_values, gpu_path, on_gpu
-from support.ranks import run_ranks
+from support.ranks import PATIENCE, run_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -128,7 +128,7 @@ def job_over_nccl(rank, codec):
     if not INTERPRETED:
         torch.cuda.set_device(rank)
         return Job(codec, f"cuda:{rank}", dist.new_group(backend="nccl"))
-    transport = torch_transport.StagedTransport(dist.group.WORLD, 60)
+    transport = torch_transport.StagedTransport(dist.group.WORLD, PATIENCE)
     transport.device = torch.device("cpu")
     with mock.patch.object(torch_transport, "open_transport", return_value=transport):
         return Job(codec, "cpu")

@@ -50,7 +50,7 @@ def test_every_kind_of_codec_trains():
             ddp.assert_same_on_all_ranks(ddp.weights(model))
             assert loss < 0.01, codec
 
-    run_ranks(check, 2, timeout=200)
+    run_ranks(check, 2)
 
 
 def test_messages_follow_buckets_and_start_during_backward():

@@ -11,7 +11,6 @@ from datetime import timedelta
 
 import pytest
 import torch
-import torch.distributed as dist
 from support import ddp
 from support.ranks import RankDied, run_ranks
 
@@ -28,15 +27,18 @@ def fail():
 
 @pytest.mark.parametrize("codec", ddp.BOTH_KINDS)
 @pytest.mark.parametrize(("fault", "outcome"), [(kill, RankDied), (fail, ArithmeticError)])
-def test_a_fault_in_mid_step_ends_every_rank(fault, outcome, codec):
+def test_a_fault_in_mid_step_ends_every_rank(fault, outcome, codec, tmp_path):
     def check(rank):
-        for seconds in 80, 3:  # kernels compile under the long limit
-            group = dist.new_group(timeout=timedelta(seconds=seconds))
-            model, _ = ddp.hooked(ddp.mlp(), codec, bucket_cap_mb=0.01, process_group=group)
-            optimizer = torch.optim.SGD(model.parameters(), 0.1)
-            ddp.train(model, optimizer, range(2))
+        model, hook = ddp.hooked(ddp.mlp(), codec, bucket_cap_mb=0.01)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        ddp.train(model, optimizer, range(2))
+        (tmp_path / f"rank {rank} is ready").touch()
+        while len(list(tmp_path.iterdir())) < 3:
+            time.sleep(0.02)
         if rank == 1:
             model.module[0].weight.register_hook(lambda _: fault())
+        else:
+            hook._transport._timeout = timedelta(seconds=2)  # only now, as compiling is slow
         ddp.train(model, optimizer, range(2, 4))
 
     results = run_ranks(check, 3, raising=False)
@@ -71,4 +73,4 @@ def test_a_long_run_with_uneven_delays_stays_in_step_and_does_not_grow(codec):
         assert bytes_held() - before < 4 * 500  # half of what one pointer a step would take
         ddp.assert_same_on_all_ranks(ddp.weights(model))
 
-    run_ranks(check, 3, timeout=200)
+    run_ranks(check, 3)

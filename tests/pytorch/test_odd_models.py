@@ -99,7 +99,7 @@ def test_odd_models(codec):
         compiled = lambda model: torch.compile(model, backend="aot_eager")  # noqa: E731
         assert_follows_plain(ddp.mlp, codec, {}, wrap=compiled)
 
-    run_ranks(check, 2, timeout=200)
+    run_ranks(check, 2)
 
 
 def test_zero_gradients_on_all_ranks_stay_zero():

@@ -54,7 +54,7 @@ def test_one_bad_value_on_one_rank_skips_the_step_everywhere(size):
                 assert not torch.equal(ddp.weights(model), before[0])
                 ddp.assert_same_on_all_ranks(ddp.weights(model))
 
-    run_ranks(check, size, timeout=200)
+    run_ranks(check, size)
 
 
 def test_a_changing_scale_does_not_distort_state():
@@ -70,7 +70,7 @@ def test_a_changing_scale_does_not_distort_state():
                 results.append(ddp.weights(model))
             assert torch.equal(*results)  # the scales are powers of two
 
-    run_ranks(check, 2, timeout=200)
+    run_ranks(check, 2)
 
 
 def test_state_without_the_scaler_is_refused():

@@ -43,7 +43,7 @@ def test_a_resumed_run_equals_an_unbroken_one(size, tmp_path):
             ddp.train(model, optimizer, range(4, 8))
             yield ddp.weights(model)
 
-    expected = run_ranks(lambda rank: torch.cat([*unbroken(rank)]), size, timeout=200)
+    expected = run_ranks(lambda rank: torch.cat([*unbroken(rank)]), size)
     for weights in run_ranks(lambda rank: torch.cat([*resumed(rank)]), size):
         assert torch.equal(weights, expected[0])
 

@@ -55,7 +55,7 @@ def test_sparse_gradients_stay_sparse_and_match_the_dense_mean(size):
                     assert gradient._nnz() <= 48 * size
                     torch.testing.assert_close(gradient.to_dense(), dense.get_parameter(name).grad)
 
-    run_ranks(check, size, timeout=200)
+    run_ranks(check, size)
 
 
 def test_sparse_gradients_under_join():

@@ -70,7 +70,7 @@ def test_nothing_is_lost_or_applied_twice(codec):
             for i, part in enumerate(module.parts):
                 torch.testing.assert_close(part - owed(hook, i, 3), exact[i], atol=1e-5, rtol=0)
 
-    run_ranks(lambda rank: [check(rank, False), check(rank, True)], 3, timeout=200)
+    run_ranks(lambda rank: [check(rank, False), check(rank, True)], 3)
 
 
 def test_rows_that_no_rank_uses_do_not_move_under_adam():
@@ -87,7 +87,7 @@ def test_rows_that_no_rank_uses_do_not_move_under_adam():
             assert not moved[1::3].any(), codec
             assert not moved[2::3].any(), codec
 
-    run_ranks(check, 3, timeout=200)
+    run_ranks(check, 3)
 
 
 def test_momentum_and_weight_decay_follow_byteps():
@@ -116,7 +116,7 @@ def test_momentum_and_weight_decay_follow_byteps():
             small -= 0.1 * (mean + 0.9 * small_momentum + 0.05 * small)
             torch.testing.assert_close([part.detach() for part in module.parts], [large, small])
 
-    run_ranks(check, 3, timeout=200)
+    run_ranks(check, 3)
 
 
 def test_momentum_is_never_applied_twice():

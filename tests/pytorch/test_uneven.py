@@ -41,7 +41,7 @@ def test_a_joined_rank_counts_as_zero_gradients(size):
                 assert hook.stats()["steps"] == 8 // every
                 assert torch.equal(joined, run(rank, codec, every, pad=True)[0])
 
-    run_ranks(check, size, timeout=200)
+    run_ranks(check, size)
 
 
 def test_the_mean_can_be_over_the_remaining_ranks():

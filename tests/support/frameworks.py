@@ -30,7 +30,7 @@ def launch(fn, size, folder):
         warnings.filterwarnings("error", "thinwire")
         return fn(folder)
 
-    return run_ranks(serve, size, timeout=200)
+    return run_ranks(serve, size)
 
 
 def weights(model):

@@ -6,7 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from support.ranks import pickled_by_value, run_ranks
+from support.ranks import PATIENCE, pickled_by_value, run_ranks
+from support.seeding import seed_everything
 
 import thinwire as tw
 
@@ -22,7 +23,7 @@ with open(f"{folder}/{rank}", "wb") as file:
 """
 
 
-def mpiexec(size, *arguments, timeout=120):
+def mpiexec(size, *arguments, timeout=PATIENCE):
     """Run Python with these arguments on `size` ranks of a real MPI."""
     program = Path(sys.executable).with_name("mpiexec")
     command = [program, "-n", str(size), sys.executable, *arguments]
@@ -44,15 +45,15 @@ def run_mpi(fn, size, *args):
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(size)]
 
 
-def _on_threads(fn, size, timeout=60):
+def _on_threads(fn, size, timeout=PATIENCE):
     return tw.run_local(fn, size, timeout=timeout)
 
 
-def _on_gloo(fn, size, timeout=60):
+def _on_gloo(fn, size, timeout=PATIENCE):
     return run_ranks(lambda rank: fn(tw.Group.torch(timeout=timeout)), size)
 
 
-def _staged_on_gloo(fn, size, timeout=60):
+def _staged_on_gloo(fn, size, timeout=PATIENCE):
     """The code for NCCL, with the CPU in place of the CUDA device."""
 
     def run(rank):
@@ -67,8 +68,13 @@ def _staged_on_gloo(fn, size, timeout=60):
     return run_ranks(run, size)
 
 
-def _on_mpi(fn, size, timeout=60):
-    return run_mpi(lambda: fn(tw.Group.mpi(timeout=timeout)), size)
+def _on_mpi(fn, size, timeout=PATIENCE):
+    def run():
+        seed_everything()
+        tw.Group.mpi()  # waits for ranks that are slow to start, as `timeout` may be short
+        return fn(tw.Group.mpi(timeout=timeout))
+
+    return run_mpi(run, size)
 
 
 LAUNCHERS = {"threads": _on_threads, "gloo": _on_gloo, "staged": _staged_on_gloo, "mpi": _on_mpi}

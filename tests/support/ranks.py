@@ -11,6 +11,10 @@ import traceback
 from datetime import timedelta
 
 import cloudpickle
+from support.seeding import seed_everything
+
+# Seconds. Only a hang may take this long: a loaded machine compiling every kernel must not.
+PATIENCE = 240
 
 # Ranks are forked from a server that has paid for these imports once. DDP and the optimizers
 # import torch._dynamo.
@@ -22,7 +26,7 @@ class RankDied(Exception):
     """A rank's process ended without a result."""
 
 
-def run_ranks(fn, size, *args, timeout=90, raising=True):
+def run_ranks(fn, size, *args, timeout=PATIENCE, raising=True):
     """Call `fn(rank, *args)` in `size` processes of one gloo group; return the results by rank.
 
     The first exception is raised here, with the rank and its traceback. With `raising=False`
@@ -82,6 +86,7 @@ def _serve(pipe, call, rank, size, folder, timeout, environment):
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
+    seed_everything()
     try:
         store = dist.FileStore(f"{folder}/store", size)
         limit = timedelta(seconds=timeout)

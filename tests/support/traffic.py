@@ -20,6 +20,6 @@ def bytes_sent(fn, ranks):
         group.transport.start = record
         fn(group)
 
-    tw.run_local(run, ranks, timeout=60)
+    tw.run_local(run, ranks)
     totals = [sum(message.nbytes for message in sent) for sent in messages]
     return SimpleNamespace(totals=totals, rounds=rounds, messages=messages)

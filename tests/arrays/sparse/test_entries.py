@@ -45,7 +45,7 @@ def check_against_lexsort(coords, values):
     assert_entries(coalesce(coords, values), (rows[starts], np.add.reduceat(addends, starts)))
 
 
-@settings(max_examples=250, derandomize=True, deadline=None)
+@settings(max_examples=250)
 @given(
     choices=st.lists(
         st.lists(st.integers(-3, 3) | st.integers(LOW, HIGH), min_size=1, max_size=6),
@@ -244,4 +244,4 @@ def test_every_spelling_of_the_module_works_without_torch():
         "from thinwire.sparse import sort; assert attribute.sort is sort is thinwire.sparse.sort;"
         "assert 'torch' not in sys.modules"
     )
-    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -11,7 +11,7 @@ from thinwire.sparse import ravel, unravel
 
 TOP = 2**63 - 1
 CONFINE = {"clip": lambda at, n: min(max(at, 0), n - 1), "wrap": lambda at, n: at % n}
-quickly = settings(max_examples=150, derandomize=True, deadline=None)
+quickly = settings(max_examples=150)
 
 
 @st.composite
