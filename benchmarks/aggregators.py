@@ -38,14 +38,17 @@ def on_mpi():
     from mpi4py import MPI
 
     x, out, world = np.zeros(8), np.zeros(8), MPI.COMM_WORLD
-    times = time_small_calls(tw.Group.mpi(), x, lambda: world.Allreduce(x, out), 200)
-    if world.rank == 0:
-        print(json.dumps(times))
+    return time_small_calls(tw.Group.mpi(), x, lambda: world.Allreduce(x, out), 200)
 
 
-def launch_mpi(*options):
+def launch_mpi(target="benchmarks.aggregators:on_mpi", arguments=(), options=()):
+    """What the function `target` returns on the first of two ranks."""
     mpiexec = Path(sys.executable).with_name("mpiexec")
-    program = "from benchmarks.aggregators import on_mpi; on_mpi()"
+    program = (
+        "import json, pkgutil; from mpi4py.MPI import COMM_WORLD\n"
+        f"result = pkgutil.resolve_name({target!r})(*{arguments!r})\n"
+        "if COMM_WORLD.rank == 0: print(json.dumps(result))"
+    )
     return json.loads(
         subprocess.check_output([mpiexec, *options, "-n", "2", sys.executable, "-c", program])
     )
@@ -76,7 +79,7 @@ def small_call_rows():
     for name, ranks, measure in (
         ("gloo, 1 Gbit/s", 2, lambda: on_links("benchmarks.aggregators:on_gloo")[0]),
         ("gloo, 1 Gbit/s", 4, lambda: on_links("benchmarks.aggregators:on_gloo", machines=4)[0]),
-        ("MPI, TCP loopback", 2, lambda: launch_mpi(*over_tcp)),
+        ("MPI, TCP loopback", 2, lambda: launch_mpi(options=over_tcp)),
         ("MPI, shared memory", 2, launch_mpi),
         ("threads", 2, lambda: on_threads(2)),
         ("threads", 4, lambda: on_threads(4)),

@@ -64,7 +64,7 @@ def dither_peers(x, tensor, out, target):
 
 def cast_peers(x, tensor, out, target):
     narrow = tensor.bfloat16()
-    return [tensor.bfloat16], [lambda: target.copy_(narrow)]
+    return [lambda: tensor.to(torch.bfloat16, copy=True)], [lambda: target.copy_(narrow)]
 
 
 def rotated_peers(x, tensor, out, target):

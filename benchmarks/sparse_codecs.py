@@ -7,6 +7,7 @@ import torch
 
 import thinwire as tw
 from benchmarks.timing import best_times, print_table, verdict
+from thinwire.arrays.interop import as_tensor
 
 LARGE = 2**24
 TARGETS = {tw.TopK: (2.0, 0.6), tw.RandomK: (0.2, 0.6)}  # encode and decode, in copies
@@ -20,7 +21,7 @@ def normal(size=LARGE, dtype=np.float32):
 
 def encoding_peers(codec, x, kept):
     """Each returns positions and values, unsorted and unpacked."""
-    tensor = torch.from_numpy(x)
+    tensor = as_tensor(x)
 
     def with_numpy():
         if isinstance(codec, tw.TopK):
@@ -48,7 +49,7 @@ def encoding_peers(codec, x, kept):
 def decoding_peers(x, positions, out):
     """Given ascending positions, which is their best case."""
     values = x[positions]
-    out_tensor, index, source = map(torch.from_numpy, (out, positions, values))
+    out_tensor, index, source = map(as_tensor, (out, positions, values))
 
     def with_numpy():
         out.fill(0)
