@@ -72,3 +72,14 @@ def test_short_calls_shared_with_lingering_threads_stay_right():
     if (child := os.fork()) == 0:
         os._exit(not sums(5))
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("place", [0, 2**19, -1])
+def test_a_flag_from_any_thread_reaches_the_caller(place):
+    x, codec = normal(2**20), tw.ErrorFeedback(tw.Cast("float16"))
+    tw.encode(x, codec)
+    residual = codec.residual()
+    assert residual.any()
+    x[place] = 1e6  # finite, until it is decoded
+    tw.encode(x, codec)
+    np.testing.assert_array_equal(codec.residual(), residual)

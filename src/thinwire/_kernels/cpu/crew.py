@@ -8,13 +8,12 @@ whatever shares are left, and so never waits for a thread that has not started o
 import functools
 import os
 import threading
-from typing import Any, NamedTuple
+from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import int64
-from numba.core import cgutils, types
+from numba.core import cgutils, config, types
 from numba.extending import intrinsic
 
 from thinwire._kernels.cpu import pool
@@ -28,7 +27,7 @@ MIN_BYTES_PER_THREAD = 1 << 19
 _LINGER = 500  # looks at the board: one or two tenths of a millisecond
 
 # The board. A thread reads the call only after claiming a share, while its caller must wait.
-_UNCLAIMED, _UNFINISHED, _LINGERING, _BITS, _CODE, _ARGUMENTS, _TASKS, _SHARES = range(8)
+_UNCLAIMED, _UNFINISHED, _LINGERING, _BITS, _ENTRY, _CALL, _TASKS, _SHARES = range(8)
 
 _yield = types.ExternalFunction("sched_yield", types.int32())
 
@@ -50,103 +49,114 @@ def _peek(board: Memory, at: Vector) -> Vector:
     return at.holding(board.builder.load_atomic(pointer, "acquire", 8))
 
 
-def _type_address_of(typing_context: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.ptrtoint(cgutils.alloca_once_value(builder, values[0]), ir.IntType(64))
-
-    return int64(value), emit
+_word = ir.IntType(64)
+# The one form in which helpers see every call: (address of the call, first, last) -> flags.
+_ENTRY_TYPE = ir.FunctionType(_word, [_word] * 3)
 
 
-_address_of = intrinsic(_type_address_of)
+@traced
+def _enter(entry: Vector, call: Vector, first: Vector, last: Vector) -> Vector:
+    callee = entry.builder.inttoptr(entry.value, _ENTRY_TYPE.as_pointer())
+    return entry.holding(entry.builder.call(callee, [call.value, first.value, last.value]))
 
 
-def _caller(signature: Any) -> Kernel:
-    """Calls the kernel at an address, with the arguments at another."""
+def _packer(signature: Any) -> Kernel:
+    """Puts a kernel's address and arguments on the stack. Gives an entry, and the call for it."""
     result, operands = signature.return_type, signature.args
 
-    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        code, address, first, last = values
-        held = context.get_value_type(types.Tuple(operands[:-2])).as_pointer()
-        arguments = cgutils.unpack_tuple(builder, builder.load(builder.inttoptr(address, held)))
+    def emit(context: Any, outer: Any, types_: Any, values: Any) -> Any:
+        call = cgutils.alloca_once_value(outer, cgutils.make_anonymous_struct(outer, values))
+        entry = ir.Function(outer.module, _ENTRY_TYPE, "entry")
+        entry.linkage = "internal"
+        builder, (address, first, last) = ir.IRBuilder(entry.append_basic_block()), entry.args
+        code, held = cgutils.unpack_tuple(
+            builder, builder.load(builder.inttoptr(address, call.type))
+        )
         kind = context.call_conv.get_function_type(result, operands)
         callee = builder.inttoptr(code, ir.PointerType(kind))
-        call = (builder, callee, result, operands, [*arguments, first, last])
-        return context.call_conv.call_function(*call)[1]
+        arguments = [*cgutils.unpack_tuple(builder, held), first, last]
+        _, flags = context.call_conv.call_function(builder, callee, result, operands, arguments)
+        builder.ret(_word(0) if result == types.none else builder.zext(flags, _word))
+        addresses = [outer.ptrtoint(each, _word) for each in (entry, call)]
+        return context.make_tuple(outer, types_.return_type, addresses)
 
-    def type_call(typing_context: Any, code: Any, address: Any, first: Any, last: Any) -> Any:
-        return int64(int64, int64, int64, int64), emit
+    def type_call(typing_context: Any, code: Any, arguments: Any) -> Any:
+        return types.UniTuple(int64, 2)(code, arguments), emit
 
     compiled = intrinsic(type_call)
     compiled.py_func = str(signature)
     return compiled
 
 
-class _Crew(NamedTuple):
-    lead: Kernel
-    linger: Kernel
-    board: Array
-    in_use: threading.Lock
+@inline
+def _take_shares(board: Array) -> bool:
+    took = False
+    while _peek(board, _UNCLAIMED) > 0:
+        share = _add(board, _UNCLAIMED, -1)
+        if share <= 0:
+            break
+        tasks, shares, took = board[_TASKS], board[_SHARES], True
+        first, last = tasks * (share - 1) // shares, tasks * share // shares
+        _or(board, _BITS, _enter(board[_ENTRY], board[_CALL], first, last))
+        _add(board, _UNFINISHED, -1)
+    return took
 
 
 @functools.cache
-def _crew(signature: Any) -> _Crew:
-    call = _caller(signature)
-
-    @inline
-    def take_shares(board: Array) -> bool:
-        took = False
-        while _peek(board, _UNCLAIMED) > 0:
-            share = _add(board, _UNCLAIMED, -1)
-            if share <= 0:
-                break
-            tasks, shares, took = board[_TASKS], board[_SHARES], True
-            first, last = tasks * (share - 1) // shares, tasks * share // shares
-            _or(board, _BITS, call(board[_CODE], board[_ARGUMENTS], first, last))
-            _add(board, _UNFINISHED, -1)
-        return took
+def _leader(signature: Any) -> Kernel:
+    pack = _packer(signature)
 
     @kernel(writes(np.int64), int64, types.Tuple(signature.args[:-2]), int64, int64, int64)
     def lead(board: Array, code: int, arguments: Any, tasks: int, shares: int, woken: int) -> Any:
         _add(board, _LINGERING, woken)
-        board[_CODE], board[_ARGUMENTS], board[_BITS] = code, _address_of(arguments), 0
-        board[_TASKS], board[_SHARES], board[_UNFINISHED] = tasks, shares, shares
+        board[_ENTRY], board[_CALL] = pack(code, arguments)
+        board[_TASKS], board[_SHARES], board[_UNFINISHED], board[_BITS] = tasks, shares, shares, 0
         _exchange(board, _UNCLAIMED, shares)
-        take_shares(board)
+        _take_shares(board)
         while _peek(board, _UNFINISHED):
             _yield()
         return np.uint64(board[_BITS])
 
-    @kernel(writes(np.int64))
-    def linger(board: Array) -> None:
-        looks = 0
-        while looks < _LINGER:
-            looks = 0 if take_shares(board) else looks + 1
-            _yield()
-        _add(board, _LINGERING, -1)
-
-    return _Crew(lead, linger, np.zeros(8, np.int64), threading.Lock())
+    return lead
 
 
 @functools.cache
-def _crew_and_code(work: Any) -> tuple[_Crew, int]:
+def _crew() -> tuple[Kernel, Array, threading.Lock]:
+    @kernel(writes(np.int64), writes(np.int64), int64)
+    def linger(board: Array, pool_calls: Array, seen: int) -> None:
+        looks = 0
+        while looks < _LINGER and _peek(pool_calls, 0) == seen:
+            looks = 0 if _take_shares(board) else looks + 1
+            _yield()
+        _add(board, _LINGERING, -1)
+
+    return linger, np.zeros(8, np.int64), threading.Lock()
+
+
+os.register_at_fork(after_in_child=_crew.cache_clear)
+
+
+@functools.cache
+def _leader_and_code(work: Any) -> tuple[Kernel, int]:
     [compiled] = work.overloads.values()
     code = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
-    return _crew(compiled.signature), code
-
-
-for _cached in (_crew, _crew_and_code):
-    os.register_at_fork(after_in_child=_cached.cache_clear)
+    return _leader(compiled.signature), code
 
 
 def run(work: Kernel, tasks: int, nbytes: int, *arguments: Any) -> int:
-    """As `pool.run`, for a kernel that returns uint64 flags. Returns their union."""
-    threads = min(tasks, nbytes // MIN_BYTES_PER_THREAD, pool.thread_count())
-    if threads > 1 and not numba.config.BOUNDSCHECK:  # only a direct call can raise
-        crew, code = _crew_and_code(work)
-        if not crew.in_use.locked():
-            with crew.in_use:
-                woken = max(threads - 1 - crew.board.item(_LINGERING), 0)
+    """As `pool.run`, for a kernel that returns flags or nothing. Returns their union."""
+    threads = min(tasks, nbytes // MIN_BYTES_PER_THREAD)
+    # Only a direct call can raise.
+    if (
+        threads > 1
+        and (threads := min(threads, pool.thread_count())) > 1
+        and not config.BOUNDSCHECK
+    ):
+        (lead, code), (linger, board, in_use) = _leader_and_code(work), _crew()
+        if not in_use.locked():
+            with in_use:
+                woken = max(threads - 1 - board.item(_LINGERING), 0)
                 if woken:
-                    pool.start(woken, crew.linger, crew.board)
-                return crew.lead(crew.board, code, arguments, tasks, threads, woken)
+                    pool.start(woken, linger, board, pool.calls, pool.calls.item())
+                return lead(board, code, arguments, tasks, threads, woken)
     return work(*arguments, 0, tasks)

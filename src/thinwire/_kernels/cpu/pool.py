@@ -11,6 +11,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
+
 # Waking a thread costs about as much as streaming this many bytes.
 MIN_BYTES_PER_THREAD = 1 << 20
 
@@ -100,6 +102,8 @@ class _Workers:
 
 
 _workers = _Workers()
+# Counts the calls of `run` that wanted help, so that threads which only linger can make way.
+calls = np.zeros(1, np.int64)
 os.register_at_fork(after_in_child=_workers.forget)
 
 
@@ -122,6 +126,7 @@ def run(kernel: Callable[..., Any], tasks: int, nbytes: int, *arguments: Any) ->
         for i in range(threads)
     ]
     _workers.offer(shares[1:])
+    calls[0] += 1
     for wait in (False, True):
         for share in shares:
             share.finish(wait)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numba
 import numpy as np
 
-from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.division import multiply_high, reciprocal, remainder
 from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
 from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
@@ -77,5 +77,5 @@ def hash_ids(ids: Array, dtype: DType, mixes: bool, modulo: int, seed: int) -> A
         ids = out = ids.astype(dtype)  # gathered into the result, and hashed there
     settings = (seed, modulo, *reciprocal(modulo, 8 * dtype.itemsize))
     hash_range = hasher(mixed_buckets if mixes else caffe2_buckets, dtype)
-    pool.run(hash_range, out.size, 2 * out.nbytes, ids.ravel("K"), out.ravel("K"), *settings)
+    crew.run(hash_range, out.size, 2 * out.nbytes, ids.ravel("K"), out.ravel("K"), *settings)
     return out

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba import int64
 
-from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.bits import READ_BITS, count_ones, read_bits
 from thinwire._kernels.cpu.dense.tiles import LANES, Tile
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
@@ -198,7 +198,7 @@ def write(values: Array, layout: Layout, payload: Array, merged: Array | None) -
     tables = (layout.segments, layout.task_segments)
     merged = _NO_PAYLOADS if merged is None else merged
     kernel_ = _marker(values.dtype)
-    pool.run(kernel_, len(tables[1]), layout.count, storage(values), *tables, payload, merged)
+    crew.run(kernel_, len(tables[1]), layout.count, storage(values), *tables, payload, merged)
 
 
 @functools.cache

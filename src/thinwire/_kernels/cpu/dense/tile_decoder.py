@@ -6,7 +6,7 @@ import math
 import numpy as np
 from numba import boolean, int64
 
-from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.dense import row_masks
 from thinwire._kernels.cpu.dense.tile_codes import tile_code
 from thinwire._kernels.cpu.dense.tiles import (
@@ -125,7 +125,7 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
                     finite &= is_finite(written)
                 if count < TILE:
                     copy(out[segment.start + i :], output, count)
-        return finite
+        return not finite
 
     return decode_tiles
 
@@ -135,11 +135,10 @@ def decode(
 ) -> bool:
     """Write or subtract the weighted mean of `payloads`; return whether the result is finite."""
     tiles, levels = for_decoder(tiles)
-    finite = pool.run(
+    return not crew.run(
         _decoder(layout.dtype, tiles, len(sources) > 1, subtract),
         len(layout.task_segments),
         layout.count * 4 * len(sources),
         *(payloads, sources, layout.segments, layout.task_segments, storage(out), levels),
         subtract or layout.between_ranks,  # a lone packet's decoder has no state to protect
     )
-    return all(finite)

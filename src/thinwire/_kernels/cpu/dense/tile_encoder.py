@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numba import int64, uint64
 
-from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.dense.norms import rules
 from thinwire._kernels.cpu.dense.tile_codes import tile_code
 from thinwire._kernels.cpu.dense.tiles import (
@@ -117,7 +117,7 @@ def scan(
 ) -> Array:
     """In one pass: apply `blend`, store `tiles`, and return each task's part of `norm`."""
     measured = np.empty(len(layout.task_segments))
-    pool.run(
+    crew.run(
         _scanner(values.dtype, tiles, norm, blend is not None),
         len(measured),
         layout.count * 4,

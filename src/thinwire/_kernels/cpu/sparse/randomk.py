@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numba import int64, uint64
 
-from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.dense.tiles import random_counter
 from thinwire._kernels.cpu.division import multiply_high
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
@@ -133,7 +133,7 @@ def encode(
 ) -> None:
     """Store the values at the positions that `seed` draws."""
     tasks = len(layout.task_segments)
-    pool.run(
+    crew.run(
         _encoder(values.dtype, stored),
         tasks,
         min(layout.count * values.itemsize, layout.nbytes // stored.itemsize * CACHE_LINE),

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from numba import int64
 
-from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.dense.tile_decoder import total_weight
 from thinwire._kernels.cpu.dense.tiles import LANES, prefetch_ahead, rounded, saturated
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
@@ -145,7 +145,7 @@ def _decoder(dtype: DType, sent_as: SparseFormat, averages: bool, subtracts: boo
             if averages:
                 for i in range(0, len(output), LANES):
                     finite &= put_mean(output, i, len(output) - i, sums, weight * shrink, scale)
-        return finite
+        return not finite
 
     return decode_tasks
 
@@ -162,10 +162,9 @@ def decode(
     """Write or subtract the weighted mean of `payloads`; return whether the result is finite."""
     tasks = len(layout.task_segments)
     cursors = np.empty((tasks, len(sources), 2), np.int64)
-    finite = pool.run(
+    return not crew.run(
         _decoder(layout.dtype, sent_as, len(sources) > 1, subtract),
         tasks,
         layout.count * out.itemsize,
         *(payloads, sources, layout.segments, layout.task_segments, shares, cursors, storage(out)),
     )
-    return all(finite)

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 from numba import int64
 
-from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.bits import append_ones
 from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
 from thinwire._kernels.cpu.sparse.elias_fano import task_bytes, write
@@ -62,7 +62,7 @@ def _encoder(dtype: DType, stored: DType) -> Kernel:
 def encode(values: Array, layout: Layout, shares: Array, stored: DType, payload: Array) -> None:
     """Store the values of largest magnitude in each segment, and their positions."""
     cuts = find_cuts(values, layout, shares, payload)
-    pool.run(
+    crew.run(
         _encoder(values.dtype, stored),
         len(cuts),
         layout.count * values.itemsize,

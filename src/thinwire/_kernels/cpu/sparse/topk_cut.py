@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numba import float64, int64
 
-from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.bits import append_ones, count_ones
 from thinwire._kernels.cpu.division import multiply_high
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
@@ -243,12 +243,12 @@ def find_cuts(values: Array, layout: Layout, shares: Array, payload: Array) -> A
         fences = np.empty((len(segments), _FENCES), np.int64)
         tallies = np.empty((tasks, _FENCES), np.int64)
         band = np.empty(layout.count // _VALUES_PER_SLOT, values.dtype)
-        pool.run(_sampler(dtype), len(segments), nbytes, values, segments, shares, MARGIN, fences)
+        crew.run(_sampler(dtype), len(segments), nbytes, values, segments, shares, MARGIN, fences)
         tables = (segments, layout.task_segments)
-        pool.run(_surveyor(dtype), tasks, nbytes, values, *tables, fences, tallies, band)
+        crew.run(_surveyor(dtype), tasks, nbytes, values, *tables, fences, tallies, band)
     cuts = np.empty(tasks, CUT)
     records = (fences, tallies, band)
-    pool.run(
+    crew.run(
         _cutter(dtype), len(segments), nbytes, values, segments, shares, *records, cuts, payload
     )
     return cuts
