@@ -1,5 +1,6 @@
 """Encoding one array to a packet, and back."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -15,10 +16,34 @@ from thinwire.codecs.settings import whole_setting
 from thinwire.codecs.stateful import Stateful
 from thinwire.codecs.wire import MAX_VALUES, Packet
 
+_PLAIN = frozenset((str, int, float, bool, type(None)))
+
+
+@functools.lru_cache(maxsize=256)
+def _reusable(text: str | None, settings: tuple[tuple[str, Any, type], ...] = ()) -> Codec | None:
+    """The codec that a string or a dict's settings name, unless it changes from call to call."""
+    codec = parse.codec({key: value for key, value, _ in settings} if text is None else text)
+    return (
+        codec
+        if isinstance(codec, Codec) and not (codec.is_random and codec.seed is not None)
+        else None
+    )
+
+
+def _parsed(spec: CodecLike) -> Codec | Stateful:
+    if type(spec) is str:
+        return _reusable(spec) or parse.codec(spec)
+    if type(spec) is dict and _PLAIN.issuperset(types := [*map(type, spec.values())]):
+        # 1, 1.0 and True are equal as keys, but not as settings.
+        return _reusable(None, tuple(zip(spec, spec.values(), types, strict=True))) or parse.codec(
+            spec
+        )
+    return parse.codec(spec)
+
 
 def for_one_call(spec: CodecLike, dtype: DType) -> Codec | Stateful:
     """The codec that `spec` names, if it can encode `dtype`."""
-    codec = parse.codec(spec)
+    codec = _parsed(spec)
     if isinstance(codec, Codec):
         if dtype not in codec.dtypes:
             interop.check_dtype(dtype, codec.dtypes, f"the dtype for {codec.name}")

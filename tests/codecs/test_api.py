@@ -1,0 +1,24 @@
+import pytest
+from support.codecs import normal
+
+import thinwire as tw
+
+
+@pytest.mark.parametrize("spec", ["topk:k=0.1", {"name": "topk", "k": 0.1}], ids=str)
+def test_a_plain_spelling_is_parsed_once(spec):
+    assert tw.encode(normal(50), spec).codec is tw.encode(normal(50), spec).codec
+
+
+def test_equal_settings_of_another_type_are_parsed_anew():
+    spec = {"name": "topk", "k": 1}
+    assert tw.encode(normal(50), spec).codec == tw.TopK(1)
+    spec["k"] = 1.0
+    with pytest.raises(ValueError, match="one value or all"):
+        tw.encode(normal(50), spec)
+
+
+@pytest.mark.parametrize("spec", ["topk:k=3,ef=vanilla", {"name": "randomk", "k": 3, "seed": 1}])
+def test_a_spelling_never_carries_state_from_call_to_call(spec):
+    with pytest.warns(UserWarning, match="this call starts"):
+        packets = {bytes(tw.encode(normal(50), spec)) for _ in range(3)}
+    assert len(packets) == 1
