@@ -80,12 +80,16 @@ def _check_output(out: Any, shape: tuple[int, ...], dtype: DType) -> None:
         raise TypeError(f"out must be a NumPy array or a torch tensor, not {type(out).__name__}")
     if tuple(out.shape) != shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, but the result has shape {shape}")
-    if as_dtype(out.dtype) != dtype:
+    if out.dtype is not dtype and as_dtype(out.dtype) != dtype:
         raise TypeError(f"out has dtype {out.dtype}, but the result has dtype {dtype}")
 
 
 def _refuse_broadcast(shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
-    if all(shape) and any(n > 1 and not step for n, step in zip(shape, strides, strict=True)):
+    if (
+        0 in strides
+        and all(shape)
+        and any(n > 1 and not s for n, s in zip(shape, strides, strict=True))
+    ):
         raise ValueError("out is broadcast: several of its elements share memory")
 
 
