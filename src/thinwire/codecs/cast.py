@@ -38,6 +38,7 @@ class Uncompressed(DenseCodec):
     """Send values as they are."""
 
     name = "none"
+    two_way = False
 
     def tile_format(self, dtype: DType) -> TileFormat:
         return formats.cast(dtype, dtype)

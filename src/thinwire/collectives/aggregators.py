@@ -140,17 +140,22 @@ def _aggregate_array(transport: Transport, plan: _Plan, array: Array) -> Array:
 def _aggregate_in_shares(transport: Transport, plan: _Plan, flat: Array) -> Array:
     rank, peers = transport.rank, transport.peers
     shares = split(flat, transport.size)
-    parts = np.empty((transport.size, len(shares[rank])), flat.dtype)
+    parts = [shares[i] if i == rank else np.empty_like(shares[rank]) for i in range(transport.size)]
     wait = transport.start(
         {peer: as_bytes(shares[peer]) for peer in peers},
         {peer: as_bytes(parts[peer]) for peer in peers},
     )
-    parts[rank] = shares[rank]
     result = np.empty(len(flat), plan.result)
     mine = split(result, transport.size)[rank]
     wait()
-    for start in range(0, len(mine), _FOLDED_AT_ONCE):
-        block = slice(start, start + _FOLDED_AT_ONCE)
-        mine[block] = plan.ufunc.reduce(parts[:, block], 0, plan.accumulator)
+    if len(parts) == 2:  # one addition rounds once, however wide it is
+        plan.ufunc(*parts, out=mine, dtype=plan.result)
+    else:
+        for start in range(0, len(mine), _FOLDED_AT_ONCE):
+            block = slice(start, start + _FOLDED_AT_ONCE)
+            total = parts[0][block].astype(plan.accumulator)
+            for part in parts[1:]:
+                plan.ufunc(total, part[block], out=total)
+            mine[block] = total
     gather_shares(transport, result)
     return result
