@@ -39,7 +39,10 @@ def sort_pairs(keys: Array, key_bits: int, payloads: Array) -> tuple[Array, Arra
 
 
 def _ascend(keys: Array) -> bool:
-    return bool((keys[:-1] <= keys[1:]).all())
+    def ascend(first: int, last: int) -> bool:
+        return bool((keys[first:last] <= keys[first + 1 : last + 1]).all())
+
+    return all(pool.run(ascend, len(keys) - 1, keys.nbytes))
 
 
 def _deal(keys: Array, key_bits: int, payloads: Array, *outputs: Array) -> Array:

@@ -34,17 +34,13 @@ def field_planner(dtype: DType) -> Kernel:
 
     @kernel(reads(dtype, 2, "A"), writes(np.uint64, 2))
     def plan_fields(coords: Array, fields: Array) -> int:
-        for row in range(len(coords)):
-            for axis in range(len(fields)):
-                field, coordinate = fields[axis], coords[row, axis]
-                if row == 0 or coordinate < scalar(field[_LOWEST]):
-                    field[_LOWEST] = _u(coordinate)
-                if row == 0 or coordinate > scalar(field[_SPAN]):
-                    field[_SPAN] = _u(coordinate)
         total = 0
         for axis in range(len(fields)):
-            field = fields[axis]
-            low, high = field[_LOWEST], field[_SPAN]
+            field, column = fields[axis], coords[:, axis]
+            least = most = column[0] if len(column) else scalar(0)
+            for coordinate in column:
+                least, most = min(least, coordinate), max(most, coordinate)
+            low, high = _u(least), _u(most)
             low &= ~(_ones(bit_length(high - low)) >> _u(3))
             needed = bit_length(high - low)
             kept = min(needed, max(64 - total, 0))
