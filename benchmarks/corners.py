@@ -74,18 +74,19 @@ def codec_calls(direction, text, how, size):
         both = dense_codecs.PEERS[codec.name](flat, as_tensor(flat), spare, as_tensor(spare))
         peers = both[direction == "decode"]
     elif direction == "encode":
-        peers = sum(sparse_codecs.encoding_peers(codec, flat, size // 100), [])
+        peers = itertools.chain(*sparse_codecs.encoding_peers(codec, flat, size // 100))
     else:
         positions = np.sort(np.random.default_rng(0).choice(size, size // 100, replace=False))
-        peers = sum(sparse_codecs.decoding_peers(flat, positions, spare), [])
+        peers = itertools.chain(*sparse_codecs.decoding_peers(flat, positions, spare))
     if array.flags.c_contiguous:
         yield from peers
         return
     # The peers work on flat arrays, so they copy too.
     ordered = spare.reshape(array.shape)
     pair = (ordered, array) if direction == "encode" else (out, ordered)
-    for copy in partial(np.copyto, *pair), partial(torch.Tensor.copy_, *map(as_tensor, pair)):
-        yield from (lambda copy=copy, peer=peer: (copy(), peer()) for peer in peers)
+    copies = partial(np.copyto, *pair), partial(torch.Tensor.copy_, *map(as_tensor, pair))
+    for copy, peer in itertools.product(copies, peers):
+        yield lambda copy=copy, peer=peer: (copy(), peer())
 
 
 def reduce_calls(op, axis, how, size):
@@ -150,7 +151,7 @@ def local_gaps(pattern):
     for (case, calls), (label, size) in itertools.product(cases(), SIZES.items()):
         if re.search(pattern, name := f"{case} {label}"):
             ours, *peers = calls(size)
-            ours = reductions.quiet_times({name: ours}, 0.004)[name]
+            ours = reductions.quiet_times({name: ours}, 0.008)[name]
             yield name, ours, min(best_times(dict(enumerate(peers)), 0.003, rounds=2).values())
 
 
