@@ -97,9 +97,13 @@ def test_equal_byteps_seeds_give_equal_sequences():
     assert len({*sequence(0), *sequence(1)}) == 6
 
 
-def test_a_seed_that_restarts_on_each_call_is_not_silent():
-    with pytest.warns(UserWarning, match="draws what the last call drew"):
-        tw.encode(normal(300), {"compressor": "dithering", "k": 7, "seed": 1})
+@pytest.mark.parametrize("inner", [tw.OneBit(), tw.TopK(0.1, dtype="fp16"), tw.Dither(3)], ids=str)
+def test_a_repr_is_read_back(inner):
+    fed_back = tw.ErrorFeedback(inner)
+    nested = tw.Nesterov(inner), tw.Nesterov(fed_back, 0.5), tw.ErrorFeedback(tw.Nesterov(inner))
+    for codec in inner, fed_back, *nested:
+        assert tw.codec(repr(codec)) == codec
+    assert tw.codec(f" nesterov (error_feedback({inner}), 0.5 )") == nested[1]
 
 
 def test_a_pickled_codec_goes_on_with_its_seeds():

@@ -98,8 +98,22 @@ def test_misuse_is_named():
         send(normal(3), tw.Nesterov("onebit"))
     with pytest.raises(TypeError, match="not int64"):
         send(np.arange(3), tw.ErrorFeedback("onebit"))
-    with pytest.warns(UserWarning, match="from empty state"):
-        send(normal(3), "onebit:ef=vanilla")
+
+
+@pytest.mark.parametrize(
+    "spec", ["onebit:ef=vanilla", {"compressor": "randomk", "k": 9, "seed": 1}]
+)
+def test_a_string_or_dict_never_starts_over(spec):
+    def means(group, codec):
+        return [group.mean(normal(300, seed=group.rank), codec).tolist() for _ in range(3)]
+
+    x, key = normal(300), "a key that no other test uses"
+    assert (send(x, spec, key=key) == send(x, tw.codec(spec))).all()
+    with pytest.raises(ValueError, match=r"would start over.*tw\.codec"):
+        send(x, spec, key=key)
+    first, second, third = tw.run_local(lambda group: means(group, spec), 2)[0]
+    assert first != second != third
+    assert [first, second, third] == tw.run_local(lambda g: means(g, tw.codec(spec)), 2)[0]
 
 
 @pytest.mark.parametrize("inner", MAIN_CODECS, ids=str)

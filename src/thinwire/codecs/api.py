@@ -1,7 +1,6 @@
 """Encoding one array to a packet, and back."""
 
 import functools
-import warnings
 from typing import Any
 
 from thinwire._kernels.devices import device_of
@@ -13,21 +12,17 @@ from thinwire.codecs import parse, wire
 from thinwire.codecs.base import Codec
 from thinwire.codecs.parse import CodecLike
 from thinwire.codecs.settings import whole_setting
-from thinwire.codecs.stateful import Stateful
+from thinwire.codecs.stateful import Stateful, recipe_of
 from thinwire.codecs.wire import MAX_VALUES, Packet
 
 _PLAIN = frozenset((str, int, float, bool, type(None)))
 
 
 @functools.lru_cache(maxsize=256)
-def _reusable(text: str | None, settings: tuple[tuple[str, Any, type], ...] = ()) -> Codec | None:
+def _reusable(text: str | None, settings: tuple[tuple[str, Any, type], ...] = ()) -> Any:
     """The codec that a string or a dict's settings name, unless it changes from call to call."""
     codec = parse.codec({key: value for key, value, _ in settings} if text is None else text)
-    return (
-        codec
-        if isinstance(codec, Codec) and not (codec.is_random and codec.seed is not None)
-        else None
-    )
+    return None if carries_on(codec) else codec
 
 
 def _parsed(spec: CodecLike) -> Codec | Stateful:
@@ -47,21 +42,28 @@ def for_one_call(spec: CodecLike, dtype: DType) -> Codec | Stateful:
     if isinstance(codec, Codec):
         if dtype not in codec.dtypes:
             interop.check_dtype(dtype, codec.dtypes, f"the dtype for {codec.name}")
-        if codec is not spec and codec.is_random and codec.seed is not None:
-            _warn_of_restart(f"{codec} from its seed, and draws what the last call drew")
         return codec
     interop.check_dtype(dtype, FLOATS, "the dtype for feedback and momentum")
-    if codec is not spec:
-        _warn_of_restart(f"{codec} from empty state")
     return codec
 
 
-def _warn_of_restart(how: str) -> None:
-    warnings.warn(
-        f"this call starts {how}; to carry on from call to call, "
-        "build the codec once with tw.codec(...) and pass that object",
-        stacklevel=4,
-    )
+def carries_on(codec: Codec | Stateful) -> bool:
+    """Whether each call continues from the last: from its state, or from its place after a seed."""
+    return isinstance(codec, Stateful) or (codec.is_random and codec.seed is not None)
+
+
+_started: set[tuple[object, ...]] = set()
+
+
+def _refuse_restart(codec: Codec | Stateful, *tensor: object) -> None:
+    """A string or dict has nowhere to keep what `codec` carries, so only its first use is right."""
+    use = (str(codec), recipe_of(codec).codec.seed, *tensor)
+    if use in _started:
+        raise ValueError(
+            f"{codec} carries on from call to call, but as a string or dict it would start over; "
+            "build it with tw.codec(...) and pass that object"
+        )
+    _started.add(use)
 
 
 def seed_for(codec: Codec, seed: int | None) -> int:
@@ -76,12 +78,14 @@ def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = "
     """Compress a NumPy array or torch tensor. The packet of a tensor on a GPU stays there.
 
     The same `seed` gives the same bytes; by default each call draws a new one. A codec with
-    feedback or momentum keeps separate state for each `key`.
+    feedback or momentum keeps separate state for each `key`, in the codec object.
     """
     array = interop.as_buffer(x)
     dtype, shape = interop.dtype_of(array), tuple(array.shape)
     chosen = for_one_call(codec, dtype)
     used = chosen if isinstance(chosen, Codec) else chosen.recipe.codec
+    if chosen is not codec and carries_on(chosen) and (seed is None or chosen is not used):
+        _refuse_restart(chosen, str(key), dtype, shape)
     seed = seed_for(used, seed)
     layout = wire.format_of(used, dtype, shape).layout
     values, payload = flattened(array), device_of(array).empty(layout.nbytes, BYTE)

@@ -22,6 +22,12 @@ _OTHER_KEYS = {"onebit": {"scaling": "scaled"}, "dither": {"k": "levels"}}
 _COMMON_KEYS = ("ef", "momentum", "fp16")
 # BytePS scripts pass these whatever the compressor, which ignores those it has no use for.
 _BYTEPS_KEYS = ("k", "scaling", "partition", "normalize")
+# As `repr` writes them.
+_WRAPPER = re.compile(
+    r"error[ _-]?feedback\s*\((?P<fed_back>.*)\)"
+    r"|nesterov\s*\((?P<inner>.*?)(,(\s*momentum\s*=)?(?P<momentum>[^,()=]*))?\)",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 def codec(spec: CodecLike) -> Codec | Stateful:
@@ -51,6 +57,11 @@ def codec(spec: CodecLike) -> Codec | Stateful:
 def _from_text(text: str) -> Codec | Stateful:
     if len(text) > _LONGEST:
         raise ValueError(f"a codec string has at most {_LONGEST} characters, not {len(text)}")
+    if wrapper := _WRAPPER.fullmatch(text.strip()):
+        if wrapper["fed_back"] is not None:
+            return ErrorFeedback(wrapper["fed_back"])
+        momentum: Any = wrapper["momentum"]
+        return Nesterov(wrapper["inner"], None if plain_word(momentum) == "none" else momentum)
     parts = re.fullmatch(r"([^:(]*)(?::(.*)|\((.*)\))?", text.strip(), re.DOTALL)
     if parts is None or "=" in parts[1]:
         raise ValueError(f"expected a codec such as 'rotated:bits=2', not {text!r}")

@@ -1,11 +1,13 @@
 """The public face of the collectives."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from thinwire import extras
 from thinwire.arrays.integers import whole_number
+from thinwire.codecs import parse
+from thinwire.codecs.api import carries_on
 from thinwire.codecs.parse import CodecLike
 from thinwire.collectives import aggregators, labels
 from thinwire.collectives.agreement import FailTogether, agree
@@ -28,6 +30,7 @@ class Group:
         self.transport = transport
         self._machines: list[int] = []  # shared with the groups that `with_split` makes
         self._mean = ArrayMean(transport)
+        self._codecs: dict[str, CodecLike] = {}
         self._samples = transport  # reaches the ranks that hold other samples
         self._label_rank: int | None = None
 
@@ -77,15 +80,26 @@ class Group:
             self._machines.extend(find_machines(self.transport, call))
         return tuple(self._machines)
 
+    def _kept(self, spec: CodecLike | None) -> CodecLike | None:
+        """The codec that a string or dict names: the same object each time, if that matters."""
+        if not isinstance(spec, str | Mapping):
+            return spec
+        if (codec := self._codecs.get(repr(spec))) is None:
+            with FailTogether(self.transport):
+                codec = parse.codec(spec)
+            if carries_on(codec):
+                self._codecs[repr(spec)] = codec
+        return codec
+
     def mean(
         self, x: Any, codec: CodecLike | None = None, *, seed: int | None = None, key: object = ""
     ) -> Any:
         """The mean of `x` over all ranks, with the same bits on each; integers give float64.
 
         A rank sends about two payloads of `codec` at most, however many ranks there are. `seed`
-        and `key` are as for `encode`.
+        and `key` are as for `encode`. The group keeps the state of a codec given as a string.
         """
-        return self._mean(self._machines_for("mean"), x, codec, seed, key)
+        return self._mean(self._machines_for("mean"), x, self._kept(codec), seed, key)
 
     def sparse_mean(
         self, coords: Any, values: Any, codec: CodecLike | None = None, *, seed: int | None = None
@@ -96,12 +110,13 @@ class Group:
         rank's own and may be 0. Repeated coordinates add up, and absent ones count as zero.
         Floats keep their dtype, and integers give float64. A stateless `codec` compresses values.
         """
-        return checked_sparse_mean(self.transport, coords, values, codec, seed)
+        return checked_sparse_mean(self.transport, coords, values, self._kept(codec), seed)
 
     def sum(self, x: Any) -> Any:
         """The element-wise sum of `x` over ranks; under a column or vertical split, the local `x`.
 
-        Floats are added in float64. Booleans and integers give int64, except that uint64 stays.
+        Floats are added in float64. Booleans and integers give int64, except that uint64 stays;
+        an array whose sum does not fit raises `OverflowError` on every rank.
         """
         return aggregators.aggregate(self._samples, "sum", x)
 
