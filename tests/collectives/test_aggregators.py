@@ -24,6 +24,23 @@ def test_sums_are_accumulated_widely(n, addends, total):
         np.testing.assert_array_equal(result, np.full(n, total), strict=True)
 
 
+@pytest.mark.parametrize("n", [3, 300, 20_000])
+@pytest.mark.parametrize(
+    ("dtype", "edge"), [("i8", 2**63 - 1), ("i8", -(2**63)), ("u8", 2**64 - 1)]
+)
+def test_an_integer_sum_is_exact_or_raises_on_every_rank(n, dtype, edge):
+    def run(group):
+        x, outward = np.zeros(n, dtype), 1 if edge > 0 else -1
+        x[-1] = [edge - outward, outward, 0][group.rank]
+        total = group.sum(x)[-1]
+        x[-1] = [edge - outward, outward, outward][group.rank]
+        with pytest.raises(OverflowError, match=f"does not fit in {np.dtype(dtype)}"):
+            group.sum(x)
+        return total, group.sum(1)
+
+    assert tw.run_local(run, 3) == [(edge, 3)] * 3
+
+
 @pytest.mark.parametrize("n", [3, 20_000])
 @pytest.mark.filterwarnings("error")
 def test_infinities_and_nan_reach_all_ranks(n):

@@ -41,6 +41,7 @@ class _Plan(NamedTuple):
     ufunc: np.ufunc
     accumulator: DType
     result: DType
+    can_wrap: bool = False
 
 
 @functools.lru_cache(256)
@@ -52,7 +53,7 @@ def _plan(call: str, dtype: DType, shape: tuple[int, ...]) -> _Plan:
         return _Plan(terms, np.maximum, dtype, dtype)
     if dtype.kind in "biu":
         wide = dtype if dtype == np.uint64 else INT64
-        return _Plan(terms, np.add, wide, wide)
+        return _Plan(terms, np.add, wide, wide, can_wrap=dtype.itemsize == 8)
     return _Plan(terms, np.add, np.promote_types(dtype, FLOAT64), dtype)
 
 
@@ -128,13 +129,34 @@ def _aggregate_array(transport: Transport, plan: _Plan, array: Array) -> Array:
     else:
         plan.terms.agree(transport)
         if array.nbytes * transport.size > DIRECT_BYTES:
-            return _aggregate_in_shares(transport, plan, array.ravel()).reshape(array.shape)
+            result = _aggregate_in_shares(transport, plan, flat := array.ravel())
+            if plan.can_wrap and _is_large_anywhere(transport, flat):
+                rough = _plan("sum", FLOAT64, flat.shape)
+                _refuse_wrapped(
+                    result, _aggregate_in_shares(transport, rough, flat.astype(FLOAT64))
+                )
+            return result.reshape(array.shape)
         joined = transport.gather(array.tobytes())
         offset, step = 0, array.nbytes
     shape, strides = (transport.size, array.size), (step, array.itemsize)
     parts = np.ndarray(shape, array.dtype, joined, offset, strides)
     folded = plan.ufunc.reduce(parts, 0, plan.accumulator)
+    if plan.can_wrap:
+        _refuse_wrapped(folded, np.add.reduce(parts, 0, FLOAT64))
     return folded.astype(plan.result, copy=False).reshape(array.shape)
+
+
+def _is_large_anywhere(transport: Transport, integers: Array) -> bool:
+    largest = max(-int(integers.min()), int(integers.max()))
+    return any(transport.gather(bytes([largest * transport.size > INT64_MAX])))
+
+
+def _refuse_wrapped(sums: Array, rough_sums: Array) -> None:
+    """Wrapping moves a sum by a multiple of 2**64, and rounding moves it by far less."""
+    if np.count_nonzero(wrapped := abs(rough_sums - sums) > 2.0**63):
+        raise OverflowError(
+            f"a sum of about {rough_sums[wrapped][0]:.3g} does not fit in {sums.dtype}; pass floats"
+        )
 
 
 def _aggregate_in_shares(transport: Transport, plan: _Plan, flat: Array) -> Array:
