@@ -12,6 +12,8 @@ from support.frameworks import (
 )
 from torch import nn
 
+import thinwire as tw
+
 
 def network():
     return nn.Sequential(nn.Linear(64, 96), nn.Tanh(), nn.Linear(96, 64))
@@ -64,10 +66,21 @@ def check_two_models(folder):
     assert list(map(residual_units, hooks)) == [{0.5}, {0.25, 0.125}]
 
 
+def check_sparse_codec():
+    from accelerate import Accelerator
+
+    from thinwire.integrations.accelerate import register
+
+    accelerator = Accelerator(cpu=True)
+    model = accelerator.prepare(network())
+    assert register(accelerator, model, sparse_codec="onebit")._sparse_codec == tw.OneBit()
+
+
 def test_two_processes_then_one(tmp_path):
     def on_two(folder):
         check_resuming(train, folder)
         check_two_models(folder / "two models")
+        check_sparse_codec()
         _, hook = train(FEEDBACK, folder / "scaled", None, torch.amp.GradScaler("cpu", 128))
         assert hook.stats()["steps"] == STEPS
         assert residual_units(hook) == {1e-3 / 128}

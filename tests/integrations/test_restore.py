@@ -3,7 +3,7 @@ import torch
 from support import ddp
 from support.ranks import run_ranks
 
-from thinwire.integrations.common import restore
+from thinwire.integrations.checkpoints import restore
 
 
 def test_all_ranks_restart_if_one_has_no_state():

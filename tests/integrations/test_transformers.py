@@ -11,6 +11,8 @@ from support.frameworks import (
     weights,
 )
 
+import thinwire as tw
+
 
 def make_trainer(folder):
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
@@ -48,13 +50,14 @@ def test_two_processes(tmp_path):
         check_resuming(train, folder)
         trainer = make_trainer(folder / "scaled")
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", 128)  # as on a GPU with fp16
-        callback = register(trainer, FEEDBACK)
+        callback = register(trainer, FEEDBACK, sparse_codec="onebit")
         with pytest.raises(ValueError, match="register it once"):
             register(trainer)
         trainer.train()
         trainer.train()
         assert callback.hook.stats()["steps"] == 2 * STEPS
         assert residual_units(callback.hook) == {1e-3 / 128}
+        assert callback.hook._sparse_codec == tw.OneBit()
 
         trainer = make_trainer(folder / "evaluated")
         register(trainer)

@@ -75,6 +75,8 @@ def test_ranks_that_disagree_all_learn_the_difference():
         for codec, options, message in [
             (tw.Rotated(2 + rank), {}, "codec: rotated:bits=2 on rank 0, rotated:bits=3 on rank 1"),
             (None, {"bucket_cap_mb": 1 + rank}, "bucket_bytes_cap"),
+            (None, {"bucket_cap_mb": [None, 25][rank]}, "bucket_bytes_cap_default"),
+            (None, {"bucket_cap_mb_list": [1 + rank, 5]}, "bucket_bytes_cap_list"),
             (["rotated:bits=9", None][rank], {}, "bits must be a whole number from 1 to 8"),
         ]:
             with pytest.raises((tw.PeerError, ValueError), match=message):
@@ -156,9 +158,8 @@ def test_buckets_that_travel_in_waves_give_the_same_bits_as_small_ones():
 
 def test_a_lone_script_gets_momentum_back_from_a_distributed_checkpoint():
     model = nn.Linear(4, 4)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
     saved = optimizer.state_dict()
-    saved["param_groups"][0].update(momentum=0, thinwire_momentum=0.8)
-    tw.register(model, tw.Nesterov(tw.OneBit()), optimizer=optimizer)
+    tw.register(model, tw.Nesterov(tw.OneBit(), 0.8), optimizer=optimizer)
     optimizer.load_state_dict(saved)
     assert optimizer.param_groups[0]["momentum"] == 0.8

@@ -1,5 +1,7 @@
 """Loss scaling."""
 
+from unittest import mock
+
 import pytest
 import torch
 from support import ddp
@@ -57,6 +59,27 @@ def test_one_bad_value_on_one_rank_skips_the_step_everywhere(size):
     run_ranks(check, size)
 
 
+def test_a_step_skipped_for_another_models_overflow_leaves_no_trace():
+    def train(fused, overflows):
+        models = [DistributedDataParallel(ddp.mlp()) for _ in range(2)]
+        optimizer = torch.optim.SGD(torch.nn.ModuleList(models).parameters(), 0.1, fused=fused)
+        scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+        hooks = [tw.register(m, CODECS[-1], scaler=scaler, optimizer=optimizer) for m in models]
+        for step, factors in (0, (1, 1)), *[(1, each) for each in overflows], (2, (1, 1)):
+            optimizer.zero_grad()
+            for model, factor in zip(models, factors, strict=True):
+                scaler.scale(factor * ddp.loss_of(model(ddp.batch(step)))).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return torch.cat([*map(ddp.weights, models), *map(ddp.carried, hooks)])
+
+    def check(rank):
+        for fused in False, True:
+            assert torch.equal(train(fused, [(1, torch.inf), (torch.inf, 1)]), train(fused, []))
+
+    run_ranks(check, 2)
+
+
 def test_a_changing_scale_does_not_distort_state():
     def check(rank):
         for codec in ddp.STATEFUL, CODECS[-1]:
@@ -78,9 +101,12 @@ def test_state_without_the_scaler_is_refused():
         disabled = torch.amp.GradScaler("cpu", enabled=False)
         model, _ = ddp.hooked(ddp.mlp(), ddp.STATEFUL)
         disabled.scale(ddp.loss_of(model(ddp.batch(0)))).backward()
-        scaler = torch.amp.GradScaler("cpu")
         warmed_up, _ = ddp.hooked(ddp.mlp(), ddp.STATEFUL)
         ddp.loss_of(warmed_up(ddp.batch(0))).backward()
+        with mock.patch("gc.get_objects", side_effect=AssertionError("a needless search")):
+            ddp.loss_of(warmed_up(ddp.batch(0))).backward()
+        del disabled  # the number of scalers stays the same
+        scaler = torch.amp.GradScaler("cpu")
         for codec, given in (None, None), (ddp.STATEFUL, False):
             model = DistributedDataParallel(ddp.mlp())
             tw.register(model, codec, scaler=given)

@@ -1,7 +1,5 @@
 """Residuals and momentum in the hook, against the formulas that define them."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -163,19 +161,39 @@ def test_parameters_outside_the_model_keep_their_momentum():
     run_ranks(check, 2)
 
 
-def test_momentum_on_accumulated_means_is_not_silent():
+def test_momentum_on_accumulated_or_discarded_means_is_refused():
     def check(rank):
         model = DistributedDataParallel(ddp.mlp())
         optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=True)
-        tw.register(model, "onebit:momentum=0.9", optimizer=optimizer)
-        with warnings.catch_warnings(action="error"):
-            ddp.train(model, optimizer, range(2))
-            (ddp.loss_of(model(ddp.batch(2))) * torch.inf).backward()  # a skipped step
-            with model.join():
-                ddp.train(model, optimizer, range(1 + 3 * rank))
+        hook = tw.register(model, "onebit:momentum=0.9", optimizer=optimizer)
+        ddp.train(model, optimizer, range(2))
+        (ddp.loss_of(model(ddp.batch(2))) * torch.inf).backward()  # a skipped step
+        with model.join():
+            ddp.train(model, optimizer, range(1 + 3 * rank))
+        with model.no_sync():
+            ddp.loss_of(model(ddp.batch(0))).backward()
         ddp.loss_of(model(ddp.batch(0))).backward()
-        with pytest.warns(UserWarning, match="no_sync"):
+        torch.optim.SGD(ddp.mlp().parameters(), 0.1).step()  # another model's
+        before = ddp.carried(hook)
+        with pytest.raises(ValueError, match="no_sync"):
             ddp.loss_of(model(ddp.batch(1))).backward()
+        assert torch.equal(ddp.carried(hook), before)
+
+    run_ranks(check, 2)
+
+
+def test_a_checkpoint_keeps_the_momentum_that_the_hook_took():
+    def check(rank):
+        model = DistributedDataParallel(ddp.mlp())
+        damped = torch.optim.SGD(model.parameters(), 0.1, momentum=0.8, dampening=0.5)
+        with pytest.raises(ValueError, match="no dampening"):
+            tw.register(model, "onebit:momentum=nesterov", optimizer=damped)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.8)
+        tw.register(model, "onebit:momentum=nesterov", optimizer=optimizer)
+        ddp.train(model, optimizer, range(1))
+        without_hook = torch.optim.SGD(ddp.mlp().parameters(), 0.1)
+        without_hook.load_state_dict(optimizer.state_dict())
+        assert [each.param_groups[0]["momentum"] for each in (optimizer, without_hook)] == [0, 0.8]
 
     run_ranks(check, 2)
 

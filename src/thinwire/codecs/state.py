@@ -110,10 +110,6 @@ class State:
         """Whether the current step has been finite so far. This waits for a GPU."""
         return bool(HOST.all_true(self._finite))
 
-    def finite_on(self, device: Device) -> Buffer:
-        """As `is_finite`, but as a boolean on `device`, with no wait."""
-        return device.all_true(self._finite)
-
     def finish_step(self) -> None:
         """Keep the step's state if all of it was finite; otherwise forget the step."""
         finite, self._finite = self._finite, []

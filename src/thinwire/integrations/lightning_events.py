@@ -6,7 +6,8 @@ import torch.distributed as dist
 from torch import nn
 
 from thinwire.codecs.stateful import Stateful
-from thinwire.integrations.common import LateHook, rank_and_size, restore
+from thinwire.integrations.checkpoints import rank_and_size, restore
+from thinwire.integrations.common import LateHook
 
 _KEY = "thinwire"
 
@@ -42,6 +43,7 @@ class LightningEvents(LateHook):
     def on_load_checkpoint(
         self, trainer: Any, module: nn.Module, checkpoint: dict[str, Any]
     ) -> None:
+        """Hold this rank's state until there is a hook to take it."""
         if trainer.state.fn == "fit":
             states, rank = checkpoint.get(_KEY, []), trainer.global_rank
             self._loaded = states[rank : rank + 1] or [None]

@@ -9,14 +9,17 @@ extras.require("transformers", __name__)
 from transformers import Trainer, TrainerCallback
 
 from thinwire.codecs.parse import CodecLike
-from thinwire.integrations.common import LateHook, load_from, save_to
+from thinwire.integrations.checkpoints import load_from, save_to
+from thinwire.integrations.common import LateHook
 
 
 class ThinwireCallback(LateHook, TrainerCallback):
     """What `register` adds to a trainer. `hook` is None until training begins."""
 
-    def __init__(self, trainer: Trainer, codec: CodecLike | None) -> None:
-        super().__init__(codec)
+    def __init__(
+        self, trainer: Trainer, codec: CodecLike | None, sparse_codec: CodecLike | None
+    ) -> None:
+        super().__init__(codec, sparse_codec=sparse_codec)
         self._trainer: Any = trainer
         self._resumed_from: str | None = None
         # Callbacks are not told which folder is written or read, so go with the optimizer.
@@ -26,6 +29,7 @@ class ThinwireCallback(LateHook, TrainerCallback):
         self._trainer._load_optimizer_and_scheduler = self._load
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        """Register the model, which the trainer has wrapped by now."""
         trainer = self._trainer
         scaler = trainer.accelerator.scaler
         try:
@@ -50,12 +54,14 @@ class ThinwireCallback(LateHook, TrainerCallback):
         self._resumed_from = checkpoint
 
 
-def register(trainer: Trainer, codec: CodecLike | None = None) -> ThinwireCallback:
+def register(
+    trainer: Trainer, codec: CodecLike | None = None, *, sparse_codec: CodecLike | None = None
+) -> ThinwireCallback:
     """Compress the gradients in `trainer.train()`, and keep the hook in its checkpoints."""
     if not isinstance(trainer, Trainer):
         raise TypeError(f"expected a transformers.Trainer, not {type(trainer).__name__}")
     if any(isinstance(each, ThinwireCallback) for each in trainer.callback_handler.callbacks):
         raise ValueError("this trainer is registered already; register it once")
-    callback = ThinwireCallback(trainer, codec)
+    callback = ThinwireCallback(trainer, codec, sparse_codec)
     trainer.add_callback(callback)
     return callback

@@ -10,9 +10,7 @@ import numpy as np
 import torch
 from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
 
-from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import FLOATS
 from thinwire.arrays import interop
 from thinwire.codecs.parse import CodecLike
@@ -27,7 +25,16 @@ from thinwire.collectives.sparse_mean import row_codec, sparse_mean
 from thinwire.collectives.transport import Metered, Wait
 from thinwire.pytorch.hook import PLAIN_BELOW, Hook, trainable
 from thinwire.pytorch.streams import OneStream
-from thinwire.pytorch.training import AccumulationWatch
+from thinwire.pytorch.training import in_backward
+
+# These shape the buckets. Older releases of PyTorch have no list of caps.
+_SHARED_OPTIONS = (
+    "bucket_bytes_cap",
+    "bucket_bytes_cap_default",
+    "bucket_bytes_cap_list",
+    "find_unused_parameters",
+    "static_graph",
+)
 
 
 class _Bucket(NamedTuple):
@@ -42,7 +49,7 @@ class DDPHook(Hook):
         model: DistributedDataParallel,
         codec: CodecLike | None,
         scaler: Any,
-        optimizer: Optimizer | None,
+        optimizer: Any,
         sparse_codec: CodecLike | None,
     ) -> None:
         group = Group.torch(model.process_group)
@@ -55,7 +62,6 @@ class DDPHook(Hook):
             super().__init__(named, codec, scaler, optimizer, others)
             self._check_supported(model)
             self._sparse_codec = row_codec(sparse_codec)
-        options = ("bucket_bytes_cap", "find_unused_parameters", "static_graph")
         settings = {
             "call": "register",
             "codec": self.codec,
@@ -63,13 +69,12 @@ class DDPHook(Hook):
             "seed": self._recipe.codec.seed,
             "parameters": self._shapes,
             "dtypes": [parameter.dtype for parameter in named.values()],
-            **{option: getattr(model, option) for option in options},
+            **{option: getattr(model, option, None) for option in _SHARED_OPTIONS},
         }
         agree(self._transport, settings)
         self._rank, self._machines = group.rank, group.machines
         self._indices = {id(parameter): i for i, parameter in enumerate(self._parameters)}
         self._sizes = [_real(each).numel() for each in named.values()] + [0] * len(others)
-        self._watch = AccumulationWatch() if self._recipe.momentum else None
         self._buckets: dict[int, _Bucket] = {}
         self._one_stream = OneStream()
         self._step, self._gain = Step(self._state), 1.0
@@ -119,10 +124,6 @@ class DDPHook(Hook):
             described = self._describe(bucket, buffer)
             self._pipeline.add(self._average(described, buffer, future), described.plan.rounds)
         if bucket.is_last():
-            self._pipeline.finish()
-            if self._watch and _in_backward():
-                device = device_of(interop.as_buffer(_real(buffer)[:0]))
-                self._watch.note_exchange(self._state.finite_on(device))
             self._finish_step()
         return future
 
@@ -138,7 +139,7 @@ class DDPHook(Hook):
                 "under join(), 1-bit with Nesterov cannot keep its weight decay equal on all "
                 "ranks; set weight_decay=0, or use another codec"
             )
-        is_active = _in_backward()
+        is_active = in_backward()
         step, count = self._step, len(self._parameters)
         rates = np.broadcast_to(step.learning_rate, count)
         own = np.hstack([is_active, float(step.loss_scale), rates])
@@ -215,11 +216,6 @@ class DDPHook(Hook):
                 ids, rows, gradient.shape, is_coalesced=True, check_invariants=False
             )
         )
-
-
-def _in_backward() -> bool:
-    """A rank that has joined calls the hook from outside a backward pass."""
-    return torch._C._current_graph_task_id() != -1
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

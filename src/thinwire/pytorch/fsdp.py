@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from thinwire._kernels.dtypes import FLOATS, Array
 from thinwire._kernels.layout import TILE, row_length, segment_table
@@ -37,7 +36,7 @@ class _Plan(NamedTuple):
 
 class FSDPHook(Hook):
     def __init__(
-        self, model: nn.Module, codec: CodecLike | None, scaler: Any, optimizer: Optimizer | None
+        self, model: nn.Module, codec: CodecLike | None, scaler: Any, optimizer: Any
     ) -> None:
         sharded = ShardedModel(model)
         if not sharded.units:

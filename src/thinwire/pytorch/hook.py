@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from thinwire.arrays.interop import as_tensor
 from thinwire.codecs import parse, weight_decay
@@ -33,7 +32,7 @@ class Hook:
         parameters: Mapping[str, torch.Tensor],
         codec: CodecLike | None,
         scaler: Any,
-        optimizer: Optimizer | None,
+        optimizer: Any,
         others: Sequence[torch.Tensor] = (),
     ) -> None:
         """`others` are parameters that are not expected in an exchange, but may turn up in one."""
@@ -71,6 +70,8 @@ class Hook:
         With a stateless codec, any rank's state serves all ranks, at any world size. With
         feedback or momentum each rank saves and loads its own.
         """
+        if self._training:
+            self._training.settle()
         carried = self._state.save()
         for entries in carried.values():
             for entry in entries:
@@ -113,8 +114,10 @@ class Hook:
                 carried = State.load({role: state["carried"][role] for role in shared})
         self._state, self._steps = carried, state["steps"]
 
-    def _follow(self, scaler: Any, optimizer: Optimizer | None) -> None:
+    def _follow(self, scaler: Any, optimizer: Any) -> None:
         """Take each step's settings from these. Trainers make new ones for a second run."""
+        if self._training:
+            self._training.settle()
         if isinstance(self.codec, Stateful):
             self._training = Training(self.codec, self._parameters, optimizer, scaler)
 
@@ -134,24 +137,23 @@ class Hook:
 
     def _finish_step(self) -> None:
         self._pipeline.finish()
-        self._state.finish_step()
+        if self._training:
+            self._training.exchanged(self._state)
+        else:
+            self._state.finish_step()
         self._steps += 1
 
 
 class IdleHook(Hook):
     """Stands in where nothing is exchanged, so that a script also runs on its own."""
 
-    def __init__(
-        self, model: torch.nn.Module, codec: CodecLike | None, optimizer: Optimizer | None
-    ) -> None:
+    def __init__(self, model: torch.nn.Module, codec: CodecLike | None, optimizer: Any) -> None:
         super().__init__(trainable(model), codec, False, optimizer)
 
-    def _follow(self, scaler: Any, optimizer: Optimizer | None) -> None:
+    def _follow(self, scaler: Any, optimizer: Any) -> None:
         super()._follow(False, optimizer)
-        if self._training and self._recipe.momentum:
-            self._training.hand_momentum_back()
-            if isinstance(optimizer, Optimizer):  # a distributed run's checkpoint takes it away
-                optimizer.register_load_state_dict_post_hook(self._training.hand_momentum_back)
+        if self._training and self._training.momentum:
+            self._training.momentum.leave_to_optimizer()
 
 
 def trainable(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -19,7 +19,7 @@ def register(
     codec: CodecLike | None = None,
     *,
     scaler: Any = None,
-    optimizer: Optimizer | None = None,
+    optimizer: Optimizer | list[Optimizer] | None = None,
     sparse_codec: CodecLike | None = None,
 ) -> Hook:
     """Compress the gradients that `model` exchanges. Call it on every rank, before training.

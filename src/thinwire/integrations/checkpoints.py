@@ -1,0 +1,64 @@
+"""Keeping a hook in a framework's checkpoints."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from thinwire.codecs.stateful import Stateful
+from thinwire.pytorch.hook import Hook
+
+
+def rank_and_size() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def _own_file(folder: str, name: str) -> Path:
+    return Path(folder, f"{name}_rank_{rank_and_size()[0]}.pt")
+
+
+def save_to(hook: Hook, folder: str, name: str = "thinwire") -> None:
+    """Write this rank's state to a file of its own, as frameworks do for random states."""
+    file = _own_file(folder, name)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    torch.save(hook.state_dict(), file)
+
+
+def load_from(hook: Hook, folder: str, name: str = "thinwire") -> None:
+    """Undo `save_to`, by the rules of `restore`."""
+    file = _own_file(folder, name)
+    restore(hook, torch.load(file, "cpu", weights_only=True) if file.exists() else None)
+
+
+def restore(hook: Hook, state: Mapping[str, Any] | None) -> None:
+    """Continue from this rank's saved state, if it has one. All ranks must call this.
+
+    A framework's checkpoint should stay usable after a change of codec or world size. So a state
+    that does not fit is not an error here: residuals and momentum restart at zero, with a warning.
+    """
+    problem = "it has no state for some rank"
+    loaded = False
+    if state is not None:
+        try:
+            hook.load_state_dict(state)
+            loaded = True
+        except ValueError as error:
+            problem, *_advice = str(error).split(";")
+    outcomes = [(state and state["steps"], loaded)] * rank_and_size()[1]
+    if len(outcomes) > 1:
+        dist.all_gather_object(outcomes, outcomes[0])
+    steps = next((each for each, _ in outcomes if each is not None), None)
+    # If one rank restarts all do, as some state must be equal on all of them.
+    if set(outcomes) == {(steps, True)}:
+        return
+    fresh: dict[str, Any] = {"steps": steps or 0, "has carried": False, "carried": {}}
+    hook.load_state_dict(hook.state_dict() | fresh)
+    if steps is not None and (isinstance(hook.codec, Stateful) or (state and state["carried"])):
+        warnings.warn(
+            f"thinwire's residuals and momentum restart at zero, as the checkpoint does not fit: "
+            f"{problem}",
+            stacklevel=2,
+        )

@@ -1,0 +1,52 @@
+"""The part of an optimizer, or of several, that concerns one model."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+ParameterGroup: TypeAlias = dict[str, Any]
+
+
+class Optimizers:
+    """`given` is None, an optimizer or a list of them, each perhaps in Accelerate's wrapper."""
+
+    def __init__(self, given: Any, parameters: Sequence[torch.Tensor]) -> None:
+        self.parameters = parameters
+        self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
+        listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
+        for each in listed:
+            if not hasattr(each, "param_groups"):
+                raise TypeError(f"optimizer must be an optimizer, not {type(each).__name__}")
+        self.each: list[Any] = [getattr(each, "optimizer", each) for each in listed if self._updates(each)]
+        if listed and not self.each:
+            raise ValueError("optimizer holds none of this model's parameters")
+
+    def _holds_any(self, group: ParameterGroup) -> bool:
+        return any(id(parameter) in self._indices for parameter in group["params"])
+
+    def _updates(self, optimizer: Optimizer) -> bool:
+        return any(map(self._holds_any, optimizer.param_groups))
+
+    @property
+    def groups(self) -> list[ParameterGroup]:
+        """The groups that hold any of the model's parameters. Loading a state replaces them."""
+        return [g for each in self.each for g in each.param_groups if self._holds_any(g)]
+
+    def members(self, group: ParameterGroup) -> list[int]:
+        """The positions, among the model's parameters, of those in `group`."""
+        return [self._indices[key] for key in map(id, group["params"]) if key in self._indices]
+
+    def after_step(self, method: Callable[[Optimizer], None]) -> None:
+        """Call `method`, while its object lives, when any optimizer updates the model."""
+        alive, updates = weakref.WeakMethod(method), weakref.WeakMethod(self._updates)
+
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def hook(optimizer: Optimizer, *_: object) -> None:
+            if (call := alive()) and (is_ours := updates()) and is_ours(optimizer):
+                call(optimizer)
+
+        weakref.finalize(self, register_optimizer_step_post_hook(hook).remove)
