@@ -118,4 +118,8 @@ def _exit_with(parent: Connection, folder: Path) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    # With no core to spare, gloo's threads preempt one another, and a collective stalls for
+    # milliseconds. A batch thread that wakes waits its turn. Only Linux has the policy.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     _serve(Connection(int(sys.argv[1])))
