@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from thinwire.cli.advise_probes import measure_link
 from thinwire.cli.network import link_bytes_sent
 
 _PROBE = "ip link add name a type veth && tc qdisc add dev a root tbf rate 1mbit burst 9k limit 9k"
@@ -45,3 +46,7 @@ def fail_on_rank_1(how):
         os.kill(os.getpid(), signal.SIGKILL)
     dist.barrier()
     yield
+
+
+def report_link():
+    yield measure_link()

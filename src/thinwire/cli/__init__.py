@@ -1,15 +1,18 @@
 """The `thinwire` command. Each subcommand imports what it needs, so that help is instant."""
 
 import json
+import os
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 import thinwire as tw
 from thinwire import extras
+from thinwire.cli import advise_units
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -46,6 +49,52 @@ def demo(
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         run_demo(steps, mbit, codec, picture)
+    except tw.ThinwireError as error:
+        _fail(str(error))
+
+
+def _quantity(read: Callable[[str], float], metavar: str, meaning: str) -> Any:
+    def parse(text: str) -> float:
+        try:
+            return read(text)
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
+
+    return typer.Option(parser=parse, metavar=metavar, help=meaning)
+
+
+@app.command()
+def advise(
+    parameters: Annotated[
+        int, _quantity(advise_units.parameter_count, "COUNT", "Trained parameters: 350M, 1.3B.")
+    ],
+    step_time: Annotated[
+        float, _quantity(advise_units.seconds, "TIME", "A step on one worker alone: 250ms, 1.2s.")
+    ],
+    workers: Annotated[
+        int | None,
+        typer.Option(min=2, max=10**6, help="Machines, each with a link; torchrun's ranks."),
+    ] = None,
+    link: Annotated[
+        float | None,
+        _quantity(
+            advise_units.bits_per_second, "SPEED", "1Gbit, 100Mbps, 125MB/s; torchrun measures it."
+        ),
+    ] = None,
+    device: Annotated[str, typer.Option(help="Where the gradients are, such as cuda.")] = "cpu",
+) -> None:
+    """Will compression help? Predict the step time with each codec, and the break-even link."""
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    if ranks < 2 and None in (workers, link):
+        _fail("give --workers and --link, or run on two or more ranks of torchrun to measure them")
+    if not extras.is_installed("torch"):
+        _fail(extras.advice("torch", "advise"))
+    if link is not None and int(os.environ.get("RANK", 0)):
+        return  # nothing to measure, and the first rank answers
+    from thinwire.cli.advice import run_advise
+
+    try:
+        run_advise(parameters, step_time, workers or ranks, link, device)
     except tw.ThinwireError as error:
         _fail(str(error))
 

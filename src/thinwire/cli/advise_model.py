@@ -1,0 +1,61 @@
+"""How long a training step takes when its gradients cross a link."""
+
+import bisect
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+# Of an Ethernet frame's 1,514 bytes, TCP leaves 1,448 to the payload.
+PAYLOAD_SHARE = 1448 / 1514
+
+_BUCKET_VALUES = 25 * 2**20 / 4  # DDP's default
+_BACKWARD_SHARE = 2 / 3
+# From 1 kbit/s to 10 Tbit/s, in steps of about 1%.
+_LINKS = [10 ** (exponent / 200) for exponent in range(600, 2601)]
+
+
+class Cost(NamedTuple):
+    """The bits that a way of sending gradients takes per value, and its time for a whole model."""
+
+    bits: float
+    encode_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+
+def payloads_sent(workers: int) -> float:
+    """What a worker sends for one mean, in plain DDP as in thinwire."""
+    return 2 * (workers - 1) / workers
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A job with float32 gradients. Each worker has a link of `link` bit/s in each direction."""
+
+    parameters: int
+    compute_seconds: float
+    workers: int
+    link: float
+
+    def payload_bytes(self, cost: Cost) -> float:
+        """What one worker sends in a step."""
+        return payloads_sent(self.workers) * self.parameters * cost.bits / 8
+
+    def step_seconds(self, cost: Cost) -> float:
+        """Computing, coding, and the traffic that the backward pass does not hide."""
+        # Two workers swap payloads. Among more, each encodes its share of the mean as well.
+        encodings = 1 + (self.workers > 2) / self.workers
+        coding = encodings * cost.encode_seconds + 2 * cost.decode_seconds
+        traffic = 8 * self.payload_bytes(cost) / (self.link * PAYLOAD_SHARE)
+        # Every bucket but the last can travel while later ones are computed.
+        early = 1 - 1 / math.ceil(self.parameters / _BUCKET_VALUES)
+        hidden = early * min(traffic, _BACKWARD_SHARE * self.compute_seconds)
+        return self.compute_seconds + coding + traffic - hidden
+
+    def break_even(self, cost: Cost, plain: Cost) -> float:
+        """The link, in bit/s, above which `cost` gives a slower step than `plain`."""
+
+        def loses(link: float) -> bool:
+            there = replace(self, link=link)
+            return there.step_seconds(cost) >= there.step_seconds(plain)
+
+        return _LINKS[bisect.bisect(_LINKS, False, hi=len(_LINKS) - 1, key=loses)]

@@ -1,0 +1,104 @@
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from support.cli import needs_shaping
+from typer.testing import CliRunner
+
+from thinwire.cli import app
+from thinwire.cli.advice import verdict
+from thinwire.cli.advise_model import PAYLOAD_SHARE, Cost, Setting
+from thinwire.cli.advise_probes import DEFAULT, FP16, PLAIN
+from thinwire.cli.network import shaped_machines
+from thinwire.cli.ranks import run_ranks
+from thinwire.pytorch.hook import DEFAULT_CODEC
+
+JOB = ["advise", "--parameters", "1M", "--step-time", "250 ms"]
+COSTS = {PLAIN: Cost(32), FP16: Cost(16, 0.001, 0.001), DEFAULT: Cost(4, 0.01, 0.01)}
+
+
+def carrying(payload_bits_per_second, parameters=10**6, compute_seconds=0.1, workers=2):
+    return Setting(parameters, compute_seconds, workers, payload_bits_per_second / PAYLOAD_SHARE)
+
+
+def test_a_step_is_computing_and_coding_and_traffic():
+    assert carrying(32e6).step_seconds(COSTS[PLAIN]) == pytest.approx(0.1 + 1)
+    assert carrying(32e6).step_seconds(COSTS[DEFAULT]) == pytest.approx(0.1 + 0.03 + 1 / 8)
+    among_four = carrying(32e6, workers=4).step_seconds(COSTS[DEFAULT])
+    assert among_four == pytest.approx(0.1 + 0.0325 + 1.5 / 8)
+
+
+def test_the_backward_pass_hides_all_buckets_but_the_last():
+    values = 10 * 25 * 2**18
+    quick, slow = (carrying(32 * values / wire, values, compute_seconds=3) for wire in (1, 100))
+    assert quick.step_seconds(COSTS[PLAIN]) == pytest.approx(3.1)
+    assert slow.step_seconds(COSTS[PLAIN]) == pytest.approx(103 - 0.9 * 2)
+
+
+@pytest.mark.parametrize("parameters", [10**6, 10**9])
+def test_the_break_even_link_divides_gain_from_loss(parameters):
+    setting = carrying(1e9, parameters)
+    even = setting.break_even(COSTS[DEFAULT], COSTS[PLAIN])
+    below, above = (replace(setting, link=even * factor) for factor in (0.98, 1.02))
+    assert below.step_seconds(COSTS[DEFAULT]) < below.step_seconds(COSTS[PLAIN])
+    assert above.step_seconds(COSTS[DEFAULT]) > above.step_seconds(COSTS[PLAIN])
+
+
+@pytest.mark.parametrize(
+    ("link", "answer"),
+    [
+        (32e6, r"will help: .* 4\.31x as fast, .* below 9\d\d Mbit/s\.$"),
+        (1e9, r"will not help: coding .* fp16 hook is the better choice here, at 1\.11x\.$"),
+        (32e9, r"will not help: waiting for the link is 1\.0% of a step\.$"),
+    ],
+)
+def test_the_verdict(link, answer):
+    assert re.search(answer, verdict(carrying(link), COSTS))
+
+
+def test_the_command_predicts_each_codec():
+    result = CliRunner().invoke(app, [*JOB, "--workers", "2", "--link", "125 kB/s"])
+    assert result.exit_code == 0, result.output
+    output = " ".join(result.output.split())
+    assert "250 ms of computing per step, 2 workers, 1 Mbit/s each" in output
+    assert "plain DDP 4 MB 33.7 s" in output
+    assert "fp16 hook 2 MB" in output
+    assert f"default ({DEFAULT_CODEC})" in output
+    assert re.search(r"rotated:bits=1 1[34]\d kB", output)
+    assert "Compression will help" in output
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--workers", "2", "--link", "100mb"], "bits or bytes"),
+        (["--workers", "1", "--link", "1Gbit"], "--workers"),
+        (["--workers", "2"], "give --workers and --link"),
+        (["--link", "1Gbit"], "give --workers and --link"),
+        (["--workers", "2", "--link", "1Gbit", "--device", "abacus"], "device 'abacus'"),
+    ],
+)
+def test_bad_options_get_a_message(options, message, monkeypatch):
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    result = CliRunner().invoke(app, [*JOB, *options], env={"COLUMNS": "200"})
+    assert isinstance(result.exception, SystemExit)
+    assert message in result.output
+
+
+def test_under_torchrun_the_ranks_measure_the_link_and_one_answers():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command = [*torchrun, "--local-addr=127.0.0.1", "-m", "thinwire", *JOB]
+    output = subprocess.check_output(command, text=True, timeout=120)
+    assert output.count("Measured the link") == output.count("2 workers") == 1
+
+
+@needs_shaping
+def test_the_measured_link_is_the_shaped_one():
+    with (
+        shaped_machines(2, mbit=4) as machines,
+        run_ranks(machines, "support.cli:report_link") as reports,
+    ):
+        (link,) = reports
+    assert 1e6 < link < 4.4e6  # a busy machine can only make it look slower
