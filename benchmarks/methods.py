@@ -1,0 +1,39 @@
+"""The ways of exchanging gradients that the loss benchmarks compare, each named by a string."""
+
+import dataclasses
+
+import thinwire as tw
+from benchmarks import powersgd
+from benchmarks.links import HOOKS
+from thinwire.cli.training import Training
+
+NO_OP, PLAIN, FP16, DEFAULT, AUTO = "no-op", "plain", "fp16", "default", "auto"
+
+
+def start(job, method, steps, seed=0):
+    """A training and its hook: thinwire's, PowerSGD's state, or `None`.
+
+    `method` is one of the names above, one like "powersgd:rank=4", or a codec.
+    """
+    if powersgd.is_named_by(method):
+        training = Training(job, steps, seed, powersgd.in_one_bucket)
+        return training, powersgd.register(training.model, method, steps)
+    if "nesterov" in method.lower():  # brings its own momentum, in place of the optimizer's
+        job = dataclasses.replace(job, momentum=0.0)
+    training = Training(job, steps, seed)
+    if not is_thinwire(method):
+        HOOKS[method](training.model)
+        return training, None
+    codec = None if method == DEFAULT else method
+    return training, tw.register(training.model, codec, optimizer=training.optimizer)
+
+
+def is_thinwire(method):
+    return method not in (NO_OP, PLAIN, FP16) and not powersgd.is_named_by(method)
+
+
+def saving(method, hook):
+    """How many times fewer bytes than plain DDP's a run has sent."""
+    if is_thinwire(method):
+        return hook.stats()["bytes_plain"] / hook.stats()["bytes_sent"]
+    return {PLAIN: 1.0, FP16: 2.0}.get(method) or powersgd.saving(hook)

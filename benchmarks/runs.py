@@ -1,0 +1,56 @@
+"""Whole training runs in real processes, and a log that lets a long study resume."""
+
+import json
+
+from benchmarks import methods
+from benchmarks.jobs import JOBS
+from benchmarks.links import on_links
+from thinwire.cli.network import this_machine
+from thinwire.cli.ranks import run_ranks
+
+
+def train(name, runs):
+    """On each rank: train job `name` once for each method, seed and length of the schedule."""
+    make, usual_steps = JOBS[name]
+    job = make()
+    for method, seed, stretch in runs:
+        steps = round(usual_steps * stretch)
+        training, hook = methods.start(job, method, steps, seed)
+        for _ in range(steps):
+            training.step()
+        yield {"loss": training.held_out_loss(), "saving": methods.saving(method, hook)}
+
+
+class Results(dict):
+    """Finished measurements by key. With a log file they outlast the process."""
+
+    def __init__(self, log):
+        lines = log.read_text().splitlines() if log and log.exists() else []
+        super().__init__((tuple(key), result) for key, result in map(json.loads, lines))
+        self._log = log
+
+    def __setitem__(self, key, result):
+        super().__setitem__(key, result)
+        if self._log:
+            with self._log.open("a") as log:
+                print(json.dumps([key, result]), file=log)
+
+    def runs(self, name, method, seeds, *, ranks=2, stretch=1, mbit=None):
+        """One result per seed, trained now unless it is known. `mbit` shapes the links."""
+        variation = () if (stretch, mbit) == (1, None) else (stretch, mbit)
+        keys = {seed: (name, ranks, method, seed, *variation) for seed in seeds}
+        if missing := [seed for seed in seeds if keys[seed] not in self]:
+            runs = [(method, seed, stretch) for seed in missing]
+            results = launch("benchmarks.runs:train", name, runs, ranks=ranks, mbit=mbit)
+            for seed, result in zip(missing, results, strict=True):
+                self[keys[seed]] = result
+        return [self[key] for key in keys.values()]
+
+
+def launch(*call, ranks=2, mbit=None):
+    """What rank 0 yields, on shaped links or else over loopback."""
+    if mbit:
+        yield from on_links(*call, mbit=mbit, machines=ranks)
+    else:
+        with run_ranks([this_machine()] * ranks, *call) as results:
+            yield from results

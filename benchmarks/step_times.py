@@ -1,0 +1,72 @@
+"""The time of one training step under each method, all measured in one run."""
+
+import time
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from benchmarks import methods, powersgd
+from benchmarks.jobs import JOBS
+from thinwire.cli.advise_probes import measure_costs
+
+_AUTO_STEPS = 60  # by which "auto" has made its choice
+_SECONDS_EACH = 0.8
+_FEWEST_TURNS, _MOST_TURNS = 3, 150
+
+
+def measure(name, compared):
+    """On each rank: each method's step, and what `thinwire advise` would know of this job."""
+    job = JOBS[name][0]()
+    started = {method: _settled(job, method) for method in compared}
+    hooks = {method: hook for method, (_, hook) in started.items() if methods.is_thinwire(method)}
+    before = {method: hook.stats() for method, hook in hooks.items()}
+    seconds = _take_turns({method: training.step for method, (training, _) in started.items()})
+    parameters = sum(each.numel() for each in started[methods.NO_OP][0].model.parameters())
+    yield {
+        "seconds": seconds,
+        "shares": {method: _share(before[method], hook.stats()) for method, hook in hooks.items()},
+        "parameters": parameters,
+        "costs": measure_costs(parameters),
+    }
+
+
+def _settled(job, method):
+    """A training that has compiled its kernels, rearranged its buckets and chosen its codec."""
+    training, hook = methods.start(job, method, steps=10_000)
+    if powersgd.is_named_by(method):
+        hook.iter = hook.start_powerSGD_iter  # its plain steps are charged apart
+    # On a slow link a plain step takes seconds, and the first timed one is left out anyway.
+    for _ in range(_AUTO_STEPS if method == methods.AUTO else 1):
+        training.step()
+    return training, hook
+
+
+def _share(before, after):
+    """The bytes sent between two readings of `stats`, as a share of plain DDP's."""
+    sent, plain = (after[key] - before[key] for key in ("bytes_sent", "bytes_plain"))
+    return sent / plain
+
+
+def _take_turns(steps):
+    """Median seconds. A method that waits long for the link is steady, and sits out some rounds."""
+    dist.barrier()
+    first = torch.tensor([_time(step) for step in steps.values()])
+    dist.broadcast(first, 0)
+    rounds = int((_SECONDS_EACH / first.min()).clamp(5 * _FEWEST_TURNS, _MOST_TURNS))
+    turns = (2 * rounds * first.min() / first).clamp(_FEWEST_TURNS, rounds).int().tolist()
+    times = {method: [] for method in steps}
+    order = np.random.default_rng(0)  # a step inherits the caches that the one before it left
+    for number in range(rounds):
+        for i in order.permutation(len(steps)):
+            if number * turns[i] % rounds < turns[i]:
+                method = list(steps)[i]
+                times[method].append(_time(steps[method]))
+    return {method: float(np.median(each)) for method, each in times.items()}
+
+
+def _time(step):
+    start = time.perf_counter()
+    step()
+    dist.barrier()  # a rank can finish while its own bytes are still queued
+    return time.perf_counter() - start
