@@ -52,7 +52,7 @@ class LossScale:
         return sum(map(sys.getrefcount, _family(GradScaler))), len(self._others)
 
 
-def _family(cls: type) -> Iterator[type]:
+def _family(cls: type[GradScaler]) -> Iterator[type]:
     yield cls
-    for subclass in type.__subclasses__(cls):
+    for subclass in cls.__subclasses__():
         yield from _family(subclass)

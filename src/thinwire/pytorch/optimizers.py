@@ -21,7 +21,9 @@ class Optimizers:
         for each in listed:
             if not hasattr(each, "param_groups"):
                 raise TypeError(f"optimizer must be an optimizer, not {type(each).__name__}")
-        self.each: list[Any] = [getattr(each, "optimizer", each) for each in listed if self._updates(each)]
+        self.each: list[Any] = [
+            getattr(each, "optimizer", each) for each in listed if self._updates(each)
+        ]
         if listed and not self.each:
             raise ValueError("optimizer holds none of this model's parameters")
 
