@@ -7,6 +7,7 @@ such as "topk.*transposed", "gloo" or "growth".
 import itertools
 import math
 import re
+import statistics
 import sys
 import threading
 import time
@@ -148,11 +149,17 @@ def cases():
 
 
 def local_gaps(pattern):
-    for (case, calls), (label, size) in itertools.product(cases(), SIZES.items()):
-        if re.search(pattern, name := f"{case} {label}"):
-            ours, *peers = calls(size)
-            ours = reductions.quiet_times({name: ours}, 0.008)[name]
-            yield name, ours, min(best_times(dict(enumerate(peers)), 0.003, rounds=2).values())
+    for case, calls in cases():
+        behind = set()  # peers that sit out the large size
+        for label, size in SIZES.items():
+            if re.search(pattern, name := f"{case} {label}"):
+                ours, *peers = calls(size)
+                ours = reductions.quiet_times({name: ours}, 0.008)[name]
+                peers = {i: peer for i, peer in enumerate(peers) if i not in behind}
+                times = best_times(peers, 0.003, rounds=2)
+                if label == "medium":
+                    behind = {i for i in times if times[i] > 3 * min(times.values())}
+                yield name, ours, min(times.values())
 
 
 def group_gaps(group, transport, pattern, all_reduce, sparse_all_reduce):
@@ -241,18 +248,37 @@ def transport_gaps(pattern):
 def growth(pattern):
     """Time and peak memory at ten times the size."""
     chosen = r"^codec.*float32|encode rotated.*transposed|sum \w+ float32|sparse.* int64|hash int64"
-    for case, calls in cases():
-        if re.search(chosen, case) and re.search(pattern, f"growth {case}"):
+    copy = "PyTorch's copy", lambda n: iter([partial(torch.empty(n).copy_, torch.ones(n))])
+    for case, calls in [copy, *cases()]:
+        if re.search(f"copy|{chosen}", case) and re.search(pattern, f"growth {case}"):
             figures = []
             for size in GROWTH:
                 call = next(calls(size))
                 seconds = best_times({case: call}, 0.02, rounds=2)[case]
                 tracemalloc.start()
                 call()
-                figures.append((seconds, tracemalloc.get_traced_memory()[1]))
+                figures.append((seconds, max(tracemalloc.get_traced_memory()[1], 1)))
                 tracemalloc.stop()
             ratios = [after / before for before, after in zip(*figures, strict=True)]
             yield case, *ratios, verdict(max(ratios), at_most=13)
+
+
+def summary(gaps):
+    """Per feature and size: the geometric mean of the speed-ups, and the cases that are behind."""
+    features = {}
+    for gain, name, *_ in gaps:
+        words = name.split(":")[0].split()
+        feature = " ".join(words[: {"codec": 3, "sparse": 2, "group": 2}.get(words[0], 1)])
+        features.setdefault(feature, {size: [] for size in SIZES})[name.split()[-1]].append(gain)
+    for feature, sizes in sorted(features.items()):
+        cells = (
+            f"{statistics.geometric_mean(gains):.2f}x; "
+            f"{sum(gain < 1 for gain in gains)} of {len(gains)} slower; least {min(gains):.2f}x"
+            if gains
+            else ""
+            for gains in sizes.values()
+        )
+        yield feature, *cells
 
 
 def main(pattern=""):
@@ -265,6 +291,7 @@ def main(pattern=""):
         for gain, name, *times in gaps
     )
     print_table("Worst first", ("Case", "thinwire, µs", "Peer, µs", "Speed-up", "Target"), rows)
+    print_table("Speed-up by feature", ("Feature", *SIZES), summary(gaps))
     print_table("Ten times the size", ("Case", "Time", "Memory", "Target"), growth(pattern))
 
 
