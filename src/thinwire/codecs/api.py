@@ -8,7 +8,7 @@ from thinwire._kernels.dtypes import BYTE, FLOATS, DType
 from thinwire._kernels.layout import one_source
 from thinwire.arrays import interop
 from thinwire.arrays.copying import copy_into, flattened
-from thinwire.codecs import parse, wire
+from thinwire.codecs import parse, slabs, wire
 from thinwire.codecs.base import Codec
 from thinwire.codecs.parse import CodecLike
 from thinwire.codecs.settings import whole_setting
@@ -88,13 +88,15 @@ def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = "
         _refuse_restart(chosen, str(key), dtype, shape)
     seed = seed_for(used, seed)
     layout = wire.format_of(used, dtype, shape).layout
-    values, payload = flattened(array), device_of(array).empty(layout.nbytes, BYTE)
-    if isinstance(chosen, Codec):
-        used.encode(values, layout, payload, seed)
-    else:
+    payload = device_of(array).empty(layout.nbytes, BYTE)
+    if not isinstance(chosen, Codec):
         step = chosen.begin_step(str(key), f"{dtype} of shape {shape}")
-        chosen.recipe.encode(values, layout, payload, seed, step)
+        chosen.recipe.encode(flattened(array), layout, payload, seed, step)
         step.state.finish_step()
+    elif slabs.suit(used, array):
+        slabs.encode(used, array, layout, payload, seed)
+    else:
+        used.encode(flattened(array), layout, payload, seed)
     device = None if array is x or not interop.is_tensor(x) else x.device
     return Packet(used, dtype, shape, seed, payload, device)
 
@@ -113,10 +115,14 @@ def decode(packet: Any, out: Any = None, *, max_values: int | None = MAX_VALUES)
     else:
         result = interop.output_buffer(out, shape, dtype)
     device, layout = device_of(result), wire.format_of(codec, dtype, shape).layout
-    direct = interop.is_contiguous(result)
-    values = result.ravel() if direct else device.empty(layout.count, dtype)
-    codec.decode(device.put(packet.payload)[None], one_source(packet.seed), layout, values)
-    if not direct:
+    payload = device.put(packet.payload)
+    if interop.is_contiguous(result):
+        codec.decode(payload[None], one_source(packet.seed), layout, result.ravel())
+    elif slabs.suit(codec, result):
+        slabs.decode(codec, result, layout, payload, packet.seed)
+    else:
+        values = device.empty(layout.count, dtype)
+        codec.decode(payload[None], one_source(packet.seed), layout, values)
         copy_into(result, values.reshape(shape))
     if out is not None:
         return interop.finish_output(result, out)
