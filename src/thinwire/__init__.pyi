@@ -13,6 +13,7 @@ from .codecs.parse import codec as codec
 from .codecs.randomk import RandomK as RandomK
 from .codecs.rotated import Rotated as Rotated
 from .codecs.stateful import ErrorFeedback as ErrorFeedback
+from .codecs.stateful import LowRank as LowRank
 from .codecs.stateful import Nesterov as Nesterov
 from .codecs.topk import TopK as TopK
 from .codecs.wire import Packet as Packet

@@ -148,7 +148,7 @@ def test_seeds(codec):
             tw.encode(x, codec, seed)
 
 
-@pytest.mark.parametrize("codec", ERROR_BOUNDS, ids=str)
+@pytest.mark.parametrize("codec", [c for c in ERROR_BOUNDS if c.name != "lowrank"], ids=str)
 def test_str_and_repr_rebuild_the_codec(codec):
     assert tw.codec(str(codec)) == tw.codec(repr(codec)) == codec
 

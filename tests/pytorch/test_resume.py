@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import thinwire as tw
 
-CODECS = [None, "onebit:ef=vanilla,momentum=nesterov"]
+CODECS = [None, "onebit:ef=vanilla,momentum=nesterov", "lowrank:rank=2"]
 STORED = Path(__file__).parents[1] / "vectors" / "hook-v1.pt"
 
 
@@ -23,7 +23,7 @@ def job(codec):
 @pytest.mark.parametrize("size", [2, 3])
 def test_a_resumed_run_equals_an_unbroken_one(size, tmp_path):
     def path(codec, rank):
-        return tmp_path / (f"stateful{rank}.pt" if codec else "rank0.pt")
+        return tmp_path / (f"{codec[:6]}{rank}.pt" if codec else "rank0.pt")
 
     def unbroken(rank):
         for codec in CODECS:

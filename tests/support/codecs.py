@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 
 import thinwire as tw
+from thinwire.codecs.factors import Factors
 
 FLOATS = [np.dtype(each) for each in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)]
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
@@ -16,6 +17,7 @@ MAIN_CODECS = {
     tw.Dither(7): 0.08,
     tw.TopK(0.1): 0.58,
     tw.RandomK(0.25): 3.3,
+    Factors(2): 0.0105,  # for a vector
 }
 OTHER_SETTINGS = {
     tw.Rotated(1): 0.6,
@@ -42,6 +44,10 @@ INTEGER_CASES = [
 
 def normal(shape, dtype=np.float32, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def low_rank(shape, rank, seed=0):
+    return normal((shape[0], rank), seed=seed + 100) @ normal((rank, shape[1]), seed=seed + 200)
 
 
 def round_trip(x, codec, seed=0):

@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeAlias
 from thinwire._kernels.dtypes import Array, Buffer, DType
 from thinwire._kernels.formats import Norm, SparseFormat, TileFormat
 from thinwire._kernels.layout import Blend, Layout
+from thinwire._kernels.matrices import Matrices, Side
 
 # A bool, or a flat buffer of them that must all be true.
 Flags: TypeAlias = Any
@@ -130,6 +131,24 @@ class Device(Protocol):
         subtract: bool,
     ) -> Flags:
         """As `decode_tiles`."""
+
+    def project_rows(
+        self, values: Buffer, blend: Blend, matrices: Matrices, right: Buffer, left: Buffer
+    ) -> None:
+        """Apply `blend`; write its result @ right.T, but zeros where a row of `values` is zero."""
+
+    def project_columns(
+        self, state: Buffer, matrices: Matrices, left: Buffer, right: Buffer
+    ) -> None:
+        """Write left.T @ the matrices in a state buffer."""
+
+    def orthonormalise(self, factors: Buffer, matrices: Matrices, side: Side) -> Buffer:
+        """Orthonormal vectors that span what each factor's do, with the same bits everywhere."""
+
+    def expand(
+        self, left: Buffer, right: Buffer, matrices: Matrices, out: Buffer, subtract: bool
+    ) -> Flags:
+        """Write left @ right, or subtract it from a state buffer, as `decode_tiles` does."""
 
     def hash_ids(self, ids: Buffer, dtype: DType, mixes: bool, modulo: int, seed: int) -> Buffer:
         """Buckets in `dtype`, by SplitMix64 if `mixes`, or else by Caffe2's hash."""

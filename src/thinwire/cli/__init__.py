@@ -37,12 +37,13 @@ def demo(
 ) -> None:
     """Train a small model over a slow link, with plain DDP and with thinwire, and compare."""
     from thinwire.cli.demo import run_demo
+    from thinwire.codecs.parse import codec_or_mode
 
     if not extras.is_installed("torch"):
         _fail(extras.advice("torch", "the demo"))
     if codec is not None:
         try:
-            tw.codec(codec)
+            codec_or_mode(codec)
         except (TypeError, ValueError) as error:
             raise typer.BadParameter(str(error), param_hint="--codec") from None
     # Unwind as Ctrl-C does, which restores the cursor and removes temporary files.

@@ -4,18 +4,27 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from thinwire.codecs.base import REGISTRY, Codec
 from thinwire.codecs.cast import Cast, Uncompressed
+from thinwire.codecs.factors import Factors
 from thinwire.codecs.settings import choice, flag, number, plain_word
-from thinwire.codecs.stateful import ErrorFeedback, Nesterov, Stateful
+from thinwire.codecs.stateful import ErrorFeedback, LowRank, Nesterov, Stateful
 
 CodecLike: TypeAlias = Codec | Stateful | str | Mapping[str, Any]
+# Ways for a hook to choose codecs itself.
+Mode: TypeAlias = Literal["default", "auto"]
 
+_MODES: tuple[Mode, ...] = ("default", "auto")
 _LONGEST = 1000
 _OFF = ("none", "false", "no", "off", "0", "")
-_OTHER_NAMES = {"1bit": "onebit", "dithering": "dither", "uncompressed": "none"}
+_OTHER_NAMES = {
+    "1bit": "onebit",
+    "dithering": "dither",
+    "uncompressed": "none",
+    "powersgd": "lowrank",
+}
 _FLOAT_NAMES = ("fp16", "float16", "bf16", "bfloat16", "fp32", "float32")
 # BytePS's names for settings, by codec.
 _OTHER_KEYS = {"onebit": {"scaling": "scaled"}, "dither": {"k": "levels"}}
@@ -54,6 +63,20 @@ def codec(spec: CodecLike) -> Codec | Stateful:
     raise TypeError(f"expected a codec, a string or a dict, not {spec!r}{hint}")
 
 
+def codec_or_mode(spec: CodecLike | None) -> Codec | Stateful | Mode:
+    """What `register` accepts."""
+    if spec is None:
+        return "default"
+    if isinstance(spec, str) and plain_word(spec) in _MODES:
+        return choice("the codec", spec, _MODES)
+    return _whole(codec(spec))
+
+
+def _whole(built: Codec | Stateful) -> Codec | Stateful:
+    """Factors are just what `LowRank` puts in a packet; training needs its state too."""
+    return LowRank(built.rank, built.bits, seed=built.seed) if isinstance(built, Factors) else built
+
+
 def _from_text(text: str) -> Codec | Stateful:
     if len(text) > _LONGEST:
         raise ValueError(f"a codec string has at most {_LONGEST} characters, not {len(text)}")
@@ -85,6 +108,8 @@ def _by_plain_key(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
 
 
 def _codec_class(name: object) -> type[Codec]:
+    if plain_word(name) in _MODES:
+        raise ValueError(f"{name!r} is for register alone, and has no settings; name a codec here")
     return REGISTRY[choice("the codec", _OTHER_NAMES.get(plain_word(name), name), REGISTRY)]
 
 
@@ -122,7 +147,7 @@ def _build(name: object, given: dict[str, Any], is_byteps: bool) -> Codec | Stat
             spelled = {ours: theirs for theirs, ours in other_keys.items() if is_byteps}
             raise ValueError(f"{cls.name} needs the setting {spelled.get(key, key)!r}")
     built = cls(**{key: value for key, value in settings.items() if key in fields})
-    return _wrapped(Cast("float16") if half and cls is Uncompressed else built, settings)
+    return _wrapped(Cast("float16") if half and cls is Uncompressed else _whole(built), settings)
 
 
 def _wrapped(built: Codec | Stateful, settings: dict[str, Any]) -> Codec | Stateful:

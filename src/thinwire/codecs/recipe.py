@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from thinwire._kernels.device import Device
 from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import BOOL, FLOAT16, Array, Buffer
 from thinwire._kernels.layout import Blend, Layout, one_source
@@ -63,14 +64,11 @@ class Recipe(NamedTuple):
             blend = _look_ahead(values, layout, step, idle)
             self.codec.encode(values, layout, payload, seed, blend)
             return
-        store = step.state.store("residual" if merged is None else "reply residual", layout, device)
+        role = "residual" if merged is None else "reply residual"
+        blend = feedback_blend(role, layout, device, step, idle)
         if self.momentum:
-            blend = _look_ahead(values, layout, step, idle, store.next_values)
-            device.scan(values, layout, blend=blend)
-            values, layout = store.next_values, layout.packed
-        # A residual is a step that is owed to the weights; at a rate of zero none can be paid.
-        units = device.put(per_segment(step.learning_rate, layout)) / device.put(step.loss_scale)
-        blend = store.blend(units, held=idle | (units == 0))
+            device.scan(values, layout, blend=_look_ahead(values, layout, step, idle, blend.result))
+            values, layout = blend.result, layout.packed
         if layout.dtype == FLOAT16:
             values, in_place = _within_float16(values, layout, blend)
             self.codec.encode(values, layout.packed, payload, seed, in_place, merged)
@@ -101,6 +99,13 @@ class Recipe(NamedTuple):
 def per_segment(setting: Array | float, layout: Layout) -> Array:
     tensors = layout.segments["tensor"]
     return setting[tensors] if isinstance(setting, np.ndarray) else np.full(len(tensors), setting)
+
+
+def feedback_blend(role: str, layout: Layout, device: Device, step: Step, idle: Buffer) -> Blend:
+    """Begin a step of the residual in `role`, and return the blend that adds it."""
+    # A residual is a step that is owed to the weights; at a rate of zero none can be paid.
+    units = device.put(per_segment(step.learning_rate, layout)) / device.put(step.loss_scale)
+    return step.state.store(role, layout, device).blend(units, held=idle | (units == 0))
 
 
 def _within_float16(values: Buffer, layout: Layout, blend: Blend) -> tuple[Buffer, Blend | None]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from thinwire._kernels.dtypes import Array
 from thinwire.codecs.base import Codec
+from thinwire.codecs.factors import Factors
 from thinwire.codecs.recipe import Recipe, Step
 from thinwire.codecs.settings import number
 from thinwire.codecs.state import State
@@ -31,9 +32,7 @@ class Stateful:
     """
 
     def __init__(self, codec: Any, feedback: bool, momentum: bool) -> None:
-        from thinwire.codecs.parse import codec as parse  # which builds these classes in turn
-
-        inner = self.inner = parse(codec)
+        inner = self.inner = self._parse(codec)
         wrapped = recipe_of(inner)
         if (feedback and wrapped.feedback) or (momentum and wrapped.momentum):
             raise ValueError(f"{inner!r} already includes {type(self).__name__}")
@@ -43,6 +42,16 @@ class Stateful:
         used = self.base.under_feedback() if feedback else self.base
         self.recipe = Recipe(used, feedback, momentum or wrapped.momentum)
         self._tracked: dict[str, _Tracked] = {}
+
+    def _parse(self, codec: Any) -> "Codec | Stateful":
+        from thinwire.codecs.parse import codec as parse  # which builds these classes in turn
+
+        if isinstance(parsed := parse(codec), LowRank):
+            raise ValueError(
+                f"{parsed!r} has its own feedback, and leaves momentum to the optimizer; "
+                f"use it without {type(self).__name__}"
+            )
+        return parsed
 
     def __str__(self) -> str:
         extras = ["ef=vanilla"] * self.recipe.feedback
@@ -127,6 +136,28 @@ class Nesterov(Stateful):
 
     def __repr__(self) -> str:
         return f"Nesterov({self.inner!r}, momentum={self.momentum})"
+
+
+class LowRank(Stateful):
+    """PowerSGD (arXiv 1905.13727): send each matrix as two factors of rank `rank`, up to 128.
+
+    What the factors miss is fed back, and a mean starts from the factors of the step before.
+    Unlike in the paper, the factors travel in `Rotated(bits)`. So do vectors, and matrices whose
+    factors would not be under half their size.
+    """
+
+    def __init__(self, rank: int, bits: int = 4, *, seed: int | None = None) -> None:
+        self._factors = Factors(rank, bits, seed=seed)
+        super().__init__(self._factors, feedback=True, momentum=False)
+
+    def _parse(self, codec: Any) -> Codec:
+        return self._factors
+
+    def __str__(self) -> str:
+        return str(self._factors)
+
+    def __repr__(self) -> str:
+        return f"LowRank(rank={self._factors.rank}, bits={self._factors.bits})"
 
 
 def recipe_of(codec: Codec | Stateful) -> Recipe:

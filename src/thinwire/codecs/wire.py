@@ -160,6 +160,7 @@ def _read_codec(name: bytes) -> Codec:
         codec = parse.codec(name.decode("ascii"))
     except ValueError as error:
         raise DecodeError(f"unknown codec {name!r}: {error}") from None
-    if not isinstance(codec, Codec) or str(codec).encode() != name:
+    stored = codec if isinstance(codec, Codec) else codec.base
+    if str(stored).encode() != name:
         raise DecodeError(f"the codec {name!r} is not in its stored spelling")
-    return codec
+    return stored

@@ -14,11 +14,13 @@ from thinwire.codecs.api import for_one_call, seed_for
 from thinwire.codecs.base import Codec
 from thinwire.codecs.cast import Uncompressed
 from thinwire.codecs.parse import CodecLike
+from thinwire.codecs.policy import Policy
 from thinwire.codecs.recipe import Recipe, Step
 from thinwire.codecs.state import State
 from thinwire.codecs.stateful import recipe_of
 from thinwire.collectives.agreement import FailTogether, agree_and_share
 from thinwire.collectives.exchange import Round
+from thinwire.collectives.low_rank import LowRankPlan, plan_mean
 from thinwire.collectives.mean import MeanPlan
 from thinwire.collectives.shards import Placed
 from thinwire.collectives.transport import Transport
@@ -61,6 +63,6 @@ def _plan(
     recipe: Recipe,
     dtype: DType,
     shape: tuple[int, ...],
-) -> MeanPlan:
+) -> MeanPlan | LowRankPlan:
     placed = [Placed(0, 0, shape)]
-    return MeanPlan(transport, machines, recipe, dtype, placed, [int(np.prod(shape))])
+    return plan_mean(transport, machines, Policy(recipe), dtype, placed, [int(np.prod(shape))])

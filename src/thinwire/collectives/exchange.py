@@ -16,7 +16,7 @@ from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA
 from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import BYTE, Array, Buffer, DType
 from thinwire._kernels.layout import SOURCE, Layout, one_source, starts_of
-from thinwire.codecs.cast import Uncompressed
+from thinwire.codecs.policy import Policy
 from thinwire.codecs.recipe import Recipe, Step
 from thinwire.collectives.transport import Transport, Wait
 from thinwire.errors import PeerError
@@ -42,20 +42,15 @@ class Exchange:
         transport: Transport,
         ranks: Sequence[int],
         shards: Sequence[Array],
-        recipe: Recipe,
+        policy: Policy,
         dtype: DType,
-        *,
-        plain_below: int = 0,
         weights: Sequence[int] | None = None,
     ) -> None:
-        """`shards` has each rank's segments; or just one table, which every rank then averages.
-
-        Tensors with fewer than `plain_below` values travel uncompressed.
-        """
-        self._transport, self._recipe, self._dtype = transport, recipe, dtype
+        """`shards` has each rank's segments; or just one table, which every rank then averages."""
+        self._transport, self._policy, self._dtype = transport, policy, dtype
         self._ranks, self._me = ranks, ranks.index(transport.rank)
         self._others = [(self._me + i) % len(ranks) for i in range(1, len(ranks))]
-        self._weights, self._plain_below = weights or [1] * len(ranks), plain_below
+        self._weights = weights or [1] * len(ranks)
         self._has_owners = len(shards) > 1
 
         tables = [self._message(shard) for shard in shards]
@@ -75,26 +70,23 @@ class Exchange:
         self.gather_bytes = self._own_nbytes * len(self._others) * self._has_owners
 
     def _message(self, shard: Array) -> Array:
-        table, codec = shard.copy(), self._recipe.codec
-        plain = table["total"] < self._plain_below
-        table["row"] *= ~plain & codec.needs_row_mask
-        table["nbytes"] = table["count"] * self._dtype.itemsize
-        table["nbytes"][~plain] = codec.sizes(table[~plain], self._dtype)
+        table = shard.copy()
+        for recipe, chosen in self._policy.divide(table):
+            table["row"][chosen] *= recipe.codec.needs_row_mask
+            table["nbytes"][chosen] = recipe.codec.sizes(table[chosen], self._dtype)
         table["offset"] = _SEED.itemsize + starts_of(table["nbytes"])
         return table
 
     def _parts(self, table: Array) -> list[tuple[Recipe, Layout]]:
-        plain = table["total"] < self._plain_below
-        uncompressed = Recipe(Uncompressed(), momentum=self._recipe.momentum)
         return [
             (recipe, Layout(table[chosen], self._dtype, between_ranks=True))
-            for recipe, chosen in ((self._recipe, ~plain), (uncompressed, plain))
-            if chosen.any()
+            for recipe, chosen in self._policy.divide(table)
         ]
 
     def _seed_of(self, sender: int, seed: int) -> int:
         """Senders' errors are independent, and average out. The reply's sender is -1."""
-        return (seed * GOLDEN_GAMMA + (0 if self._recipe.codec.shares_seed else sender)) % 2**64
+        is_shared = self._policy.recipe.codec.shares_seed
+        return (seed * GOLDEN_GAMMA + (0 if is_shared else sender)) % 2**64
 
     def scatter(self, this: Round) -> Iterator[Wait]:
         """Write the mean of this rank's segments to `out`."""

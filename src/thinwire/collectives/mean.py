@@ -7,6 +7,7 @@ result at home. So a value crosses the slow link equally often however many rank
 A large buffer goes in several waves, so that one travels while the next is encoded or decoded.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ import numpy as np
 from thinwire._kernels.dtypes import Array, DType
 from thinwire._kernels.layout import segment_table
 from thinwire.codecs.cast import Uncompressed
+from thinwire.codecs.policy import UNCOMPRESSED, Policy
 from thinwire.codecs.recipe import Recipe
 from thinwire.collectives.exchange import Exchange, Round
 from thinwire.collectives.pipeline import Midway
@@ -28,6 +30,16 @@ _MOST_WAVES = 8
 
 def _no_wait() -> None:
     pass
+
+
+def _as_counted(machines: Sequence[int]) -> Sequence[int]:
+    """Whoever runs on one machine still wants to see the codec at work: each rank counts as one."""
+    return machines if max(machines) else range(len(machines))
+
+
+def quantisations(machines: Sequence[int]) -> int:
+    """How often `Rotated` codes a value on its way to the mean."""
+    return min(max(_as_counted(machines)), 2)
 
 
 class _Wave(NamedTuple):
@@ -44,16 +56,14 @@ class MeanPlan:
         self,
         transport: Transport,
         machines: Sequence[int],
-        recipe: Recipe,
+        policy: Policy,
         dtype: DType,
         placed: Sequence[Placed],
         model: Sequence[int],
-        plain_below: int = 0,
     ) -> None:
         if transport.size == 1:
-            recipe = Recipe(Uncompressed(), momentum=recipe.momentum)
-        if max(machines) == 0:  # whoever runs on one machine still wants to see the codec at work
-            machines = range(transport.size)
+            policy = Policy(Recipe(Uncompressed(), momentum=policy.recipe.momentum))
+        machines = _as_counted(machines)
         homes: list[list[int]] = [[] for _ in range(max(machines) + 1)]
         for rank, machine in enumerate(machines):
             homes[machine].append(rank)
@@ -65,23 +75,22 @@ class MeanPlan:
             if len(home) > 1:
                 by_lane = [np.concatenate(shards[i::lanes]) for i in range(lanes)]
                 by_lane += [segment_table([])] * (len(home) - lanes)
-                inside = Exchange(transport, home, by_lane, Recipe(Uncompressed()), dtype)
+                inside = Exchange(transport, home, by_lane, UNCOMPRESSED, dtype)
             if lane < lanes:
                 between = Exchange(
                     transport,
                     [ranks[lane] for ranks in homes],
                     shards[lane::lanes],
-                    recipe,
+                    policy,
                     dtype,
-                    plain_below=plain_below,
                     weights=list(map(len, homes)),
                 )
             return _Wave(inside, between)
 
         # Two ranks can swap payloads for the same traffic, and spare a second quantisation.
-        owners = 1 if len(homes) == 2 and not recipe.codec.two_way else len(homes)
+        owners = 1 if len(homes) == 2 and not policy.recipe.codec.two_way else len(homes)
         shards = cut(placed, model, lanes * owners)
-        count = sum(model[each.tensor] for each in placed)
+        count = sum(math.prod(each.shape) for each in placed)
         waves = min(count // _SMALLEST_WAVE, _MOST_WAVES, max(map(len, shards)))
         # A GPU codes too fast to gain from waves.
         waves = 1 if transport.reaches_devices else max(waves, 1)

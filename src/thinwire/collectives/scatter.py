@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from thinwire._kernels.dtypes import Array, DType
-from thinwire.codecs.cast import Uncompressed
-from thinwire.codecs.recipe import Recipe
+from thinwire.codecs.policy import UNCOMPRESSED, Policy
 from thinwire.collectives.exchange import Exchange, Round
 from thinwire.collectives.transport import Transport, Wait
 
@@ -22,10 +21,9 @@ class ScatterPlan:
         self,
         transport: Transport,
         machines: Sequence[int],
-        recipe: Recipe,
+        policy: Policy,
         dtype: DType,
         shards: Sequence[Array],
-        plain_below: int = 0,
     ) -> None:
         ranks, sizes = np.argsort(machines, kind="stable"), np.bincount(machines)
         # On one machine, as on unequal ones, every rank counts as a machine.
@@ -37,11 +35,10 @@ class ScatterPlan:
         self.bytes_sent = 0  # per run, apart from the traffic inside this rank's machine
         if len(home) > 1:
             by_lane = [np.concatenate([shards[rank] for rank in owners]) for owners in grid.T]
-            plain = Recipe(Uncompressed())
-            self._exchanges.append(Exchange(transport, home, by_lane, plain, dtype))
+            self._exchanges.append(Exchange(transport, home, by_lane, UNCOMPRESSED, dtype))
         if len(peers) > 1:
             owned = [shards[rank] for rank in peers]
-            between = Exchange(transport, peers, owned, recipe, dtype, plain_below=plain_below)
+            between = Exchange(transport, peers, owned, policy, dtype)
             self._exchanges.append(between)
             self.bytes_sent = between.scatter_bytes
         self.rounds = len(self._exchanges)

@@ -43,7 +43,7 @@ def _tensor(buffer: Array) -> torch.Tensor:
     return torch.from_numpy(buffer if buffer.flags.writeable else buffer.copy())
 
 
-class _TorchTransport(Transport):
+class TorchTransport(Transport):
     def __init__(self, process_group: Any, timeout: float | None) -> None:
         self.rank, self.size = process_group.rank(), process_group.size()
         self._group = process_group
@@ -55,6 +55,19 @@ class _TorchTransport(Transport):
         self._failure: str | None = None
         self._abandoned: list[object] = []
 
+    def start_sum(self, tensor: torch.Tensor) -> Wait:
+        """The backend's own all-reduce, in place."""
+        self._check_usable()
+        work = self._group.allreduce([tensor])
+
+        def wait() -> None:
+            try:
+                work.wait()
+            except RuntimeError as error:
+                raise self._break(self.peers, error, work) from None
+
+        return wait
+
     def _check_usable(self) -> None:
         if self._failure:
             raise PeerError(f"the group is broken: {self._failure}")
@@ -65,7 +78,7 @@ class _TorchTransport(Transport):
         return PeerError(f"{self._failure} ({cause})")
 
 
-class HostTransport(_TorchTransport):
+class HostTransport(TorchTransport):
     """For gloo, which sends straight from host memory on a thread of its own."""
 
     def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
@@ -96,7 +109,7 @@ class HostTransport(_TorchTransport):
         return wait
 
 
-class StagedTransport(_TorchTransport):
+class StagedTransport(TorchTransport):
     """For NCCL, which sends from device memory, and deadlocks unless an exchange is one batch."""
 
     reaches_devices = True

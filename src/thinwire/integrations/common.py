@@ -31,8 +31,8 @@ class LateHook:
         self, codec: CodecLike | None = None, *, sparse_codec: CodecLike | None = None
     ) -> None:
         self.hook: Hook | None = None
-        self._codec = None if codec is None else parse.codec(codec)
         self._sparse_codec = row_codec(sparse_codec)
+        self._codec = parse.codec_or_mode(codec)
         self._model: weakref.ref[nn.Module] | None = None
 
     def _register(self, model: nn.Module, scaler: Any, optimizers: Iterable[Optimizer]) -> Hook:

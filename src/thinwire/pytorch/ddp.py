@@ -4,7 +4,7 @@
 
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -14,16 +14,20 @@ from torch.nn.parallel import DistributedDataParallel
 from thinwire._kernels.dtypes import FLOATS
 from thinwire.arrays import interop
 from thinwire.codecs.parse import CodecLike
+from thinwire.codecs.policy import SMALL, Policy
 from thinwire.codecs.recipe import Step
 from thinwire.codecs.weight_decay import add_decay_momentum
 from thinwire.collectives.agreement import FailTogether, agree
 from thinwire.collectives.exchange import Round
 from thinwire.collectives.group import Group
-from thinwire.collectives.mean import MeanPlan
+from thinwire.collectives.low_rank import LowRankPlan, plan_mean
+from thinwire.collectives.mean import MeanPlan, quantisations
 from thinwire.collectives.shards import Placed
 from thinwire.collectives.sparse_mean import row_codec, sparse_mean
+from thinwire.collectives.torch_transport import TorchTransport
 from thinwire.collectives.transport import Metered, Wait
-from thinwire.pytorch.hook import PLAIN_BELOW, Hook, trainable
+from thinwire.pytorch.accumulation import LeftoverCheck
+from thinwire.pytorch.hook import Hook, trainable
 from thinwire.pytorch.streams import OneStream
 from thinwire.pytorch.training import in_backward
 
@@ -40,7 +44,8 @@ _SHARED_OPTIONS = (
 class _Bucket(NamedTuple):
     tensors: list[int]
     placed: list[Placed]
-    plan: MeanPlan
+    policy: Policy
+    plan: MeanPlan | LowRankPlan
 
 
 class DDPHook(Hook):
@@ -53,7 +58,7 @@ class DDPHook(Hook):
         sparse_codec: CodecLike | None,
     ) -> None:
         group = Group.torch(model.process_group)
-        self._transport = group.transport
+        self._transport = cast(TorchTransport, group.transport)
         with FailTogether(self._transport, reveal=True):
             named = trainable(model.module)
             # DDP goes on exchanging parameters that were frozen after it wrapped them.
@@ -64,7 +69,7 @@ class DDPHook(Hook):
             self._sparse_codec = row_codec(sparse_codec)
         settings = {
             "call": "register",
-            "codec": self.codec,
+            "codec": self._asked,
             "sparse_codec": self._sparse_codec,
             "seed": self._recipe.codec.seed,
             "parameters": self._shapes,
@@ -73,6 +78,8 @@ class DDPHook(Hook):
         }
         agree(self._transport, settings)
         self._rank, self._machines = group.rank, group.machines
+        self._connect([self._transport], quantisations(self._machines))
+        self._leftovers: LeftoverCheck | None = None
         self._indices = {id(parameter): i for i, parameter in enumerate(self._parameters)}
         self._sizes = [_real(each).numel() for each in named.values()] + [0] * len(others)
         self._buckets: dict[int, _Bucket] = {}
@@ -120,14 +127,24 @@ class DDPHook(Hook):
         future: torch.futures.Future[torch.Tensor] = torch.futures.Future(devices=devices)
         if buffer.is_sparse:
             self._pipeline.add(self._average_sparse(buffer, future), 0)
+        elif self._auto and not self._auto.compresses:
+            self._pipeline.add(self._all_reduce(buffer, future), 1)
         else:
             described = self._describe(bucket, buffer)
             self._pipeline.add(self._average(described, buffer, future), described.plan.rounds)
         if bucket.is_last():
             self._finish_step()
+            if self._steps == 1 and isinstance(self._asked, str):
+                self._leftovers = LeftoverCheck(self._parameters)
         return future
 
     def _begin_step(self) -> None:
+        check, self._leftovers = self._leftovers, None
+        found = check is not None and check.finish()
+        if self._steps == 1 and isinstance(self._asked, str):
+            self._accumulates = any(self._transport.gather(bytes([found])))
+            if self._accumulates:
+                self._choose_policy()
         self._step, self._gain = self._next_step(), 1.0
         if self._model._join_config.enable:
             self._follow_active_ranks()
@@ -155,17 +172,15 @@ class DDPHook(Hook):
         """DDP rearranges its buckets after the first step."""
         tensors = [self._indices[id(parameter)] for parameter in bucket.parameters()]
         known = self._buckets.get(bucket.index())
-        if known is None or known.tensors != tensors:
+        if known is None or known.tensors != tensors or known.policy is not self._compressing:
             placed, start = [], 0
             for tensor in tensors:
                 in_memory = _in_memory_order(self._parameters[tensor])
                 placed.append(Placed(tensor, start, tuple(in_memory.shape)))
                 start += in_memory.numel()
-            dtype, sizes = interop.as_dtype(_real(buffer).dtype), self._sizes
-            plan = MeanPlan(
-                self._transport, self._machines, self._recipe, dtype, placed, sizes, PLAIN_BELOW
-            )
-            known = self._buckets[bucket.index()] = _Bucket(tensors, placed, plan)
+            dtype, policy = interop.as_dtype(_real(buffer).dtype), self._compressing
+            plan = plan_mean(self._transport, self._machines, policy, dtype, placed, self._sizes)
+            known = self._buckets[bucket.index()] = _Bucket(tensors, placed, policy, plan)
         return known
 
     def _average(
@@ -180,17 +195,28 @@ class DDPHook(Hook):
                     _in_memory_order(self._parameters[tensor])
                 ).ravel()
                 for tensor, start, _ in bucket.placed
-                if self._parameters[tensor].numel() >= PLAIN_BELOW
+                if self._parameters[tensor].numel() >= SMALL
             }
             add_decay_momentum(values, weights, self._step)
         if not flat.is_cpu:
             flat.copy_(interop.as_tensor(values))  # which does nothing unless they were staged
         if self._gain != 1:
             flat *= self._gain
-        size = self._transport.size
         self._bytes_sent += bucket.plan.bytes_sent
-        self._bytes_plain += 2 * values.nbytes * (size - 1) // size
+        self._bytes_plain += self._plain_bytes(buffer)
         future.set_result(buffer)
+
+    def _all_reduce(
+        self, buffer: torch.Tensor, future: torch.futures.Future[torch.Tensor]
+    ) -> Iterator[Wait]:
+        """What DDP does without a hook."""
+        yield self._transport.start_sum(_real(buffer).mul_(self._gain / self._transport.size))
+        self._bytes_sent += self._plain_bytes(buffer)
+        self._bytes_plain += self._plain_bytes(buffer)
+        future.set_result(buffer)
+
+    def _plain_bytes(self, buffer: torch.Tensor) -> int:
+        return 2 * buffer.nbytes * (self._transport.size - 1) // self._transport.size
 
     def _average_sparse(
         self, gradient: torch.Tensor, future: torch.futures.Future[torch.Tensor]

@@ -11,27 +11,29 @@ from torch import Tensor, nn
 from thinwire._kernels.dtypes import FLOATS, Array
 from thinwire._kernels.layout import TILE, row_length, segment_table
 from thinwire.arrays import interop
-from thinwire.codecs.cast import Uncompressed
+from thinwire.codecs.factors import Factors
 from thinwire.codecs.parse import CodecLike
-from thinwire.codecs.recipe import Recipe, Step
+from thinwire.codecs.policy import UNCOMPRESSED, Policy
+from thinwire.codecs.recipe import Step
 from thinwire.collectives.agreement import FailTogether, agree
 from thinwire.collectives.exchange import Round
 from thinwire.collectives.group import Group
-from thinwire.collectives.mean import MeanPlan
+from thinwire.collectives.low_rank import LowRankPlan, plan_mean
+from thinwire.collectives.mean import MeanPlan, quantisations
 from thinwire.collectives.scatter import ScatterPlan
 from thinwire.collectives.shards import Placed
 from thinwire.collectives.transport import Alone, Wait
 from thinwire.pytorch.fsdp_units import Shard, ShardedModel, Unit
-from thinwire.pytorch.hook import PLAIN_BELOW, Hook
+from thinwire.pytorch.hook import Hook
 from thinwire.pytorch.streams import OneStream
 
 
 class _Plan(NamedTuple):
     shards: list[Shard]
     dtype: torch.dtype
-    scatter: ScatterPlan
+    scatter: ScatterPlan | MeanPlan | LowRankPlan
     owned: list[slice]  # this rank's part of each gradient, in the flat buffer
-    mean: MeanPlan  # of those parts, end to end
+    mean: MeanPlan | LowRankPlan  # of those parts, end to end
 
 
 class FSDPHook(Hook):
@@ -52,7 +54,7 @@ class FSDPHook(Hook):
                 self._check_supported(sharded.units)
             settings = {
                 "call": "register",
-                "codec": self.codec,
+                "codec": self._asked,
                 "seed": self._recipe.codec.seed,
                 "parameters": self._shapes,
                 "dtypes": [parameter.dtype for parameter in self._parameters],
@@ -63,7 +65,10 @@ class FSDPHook(Hook):
 
         spread = self._anywhere(np.array([max(group.machines) > 0 for group in self._groups]))
         self._shards_are_near = bool(spread[1] and not spread[0])
-        self._plans: dict[Unit, _Plan] = {}
+        scatters = self._shards.size > 1 and not self._shards_are_near
+        transports = [group.transport for group in self._groups]
+        self._connect(transports, scatters + quantisations(self._replicas.machines))
+        self._plans: dict[tuple[Unit, Policy], _Plan] = {}
         self._step = Step(self._state)
         self._reduced: set[Unit] = set()  # in this step
         self._unshared: dict[Unit, Tensor] = {}  # sums that the replicas have yet to see
@@ -123,9 +128,9 @@ class FSDPHook(Hook):
         self._reduced.add(unit)
         self._used[[shard.index for shard in shards]] |= used
 
-        plan = self._plans.get(unit)
+        plan = self._plans.get((unit, self._policy))
         if plan is None or plan.shards != shards:
-            plan = self._plans[unit] = self._plan(shards)
+            plan = self._plans[unit, self._policy] = self._plan(shards, self._policy)
         # Missing gradients travel as zeros, so ranks may use different parameters.
         sizes = [shard.total for shard in shards]
         flat = torch.empty(sum(sizes), dtype=plan.dtype, device=unit.device)
@@ -140,10 +145,10 @@ class FSDPHook(Hook):
         """Between replicas, tensors go by a second set of numbers, to have state of their own."""
         return np.tile(np.broadcast_to(setting, len(self._parameters)), 2)
 
-    def _plan(self, shards: list[Shard]) -> _Plan:
+    def _plan(self, shards: list[Shard], policy: Policy) -> _Plan:
         rank, size = self._shards.rank, self._shards.size
         rows: list[list[tuple[int, int, int, int, int, int]]] = [[] for _ in range(size)]
-        owned, placed, start, own_start = [], [], 0, 0
+        owned, whole, placed, start, own_start = [], [], [], 0, 0
         for shard in shards:
             stride, row = math.prod(shard.largest_shape), row_length(shard.largest_shape)
             for owner, position in enumerate(range(0, shard.total, stride or 1)):
@@ -151,6 +156,10 @@ class FSDPHook(Hook):
                 rows[owner].append(
                     (start + position, count, shard.index, position, shard.total, row)
                 )
+            rest = shard.largest_shape[1:]
+            whole.append(
+                Placed(shard.index, start, (shard.total // max(math.prod(rest), 1), *rest))
+            )
             first, count = start + rank * stride, math.prod(shard.shape)
             owned.append(slice(first, first + count))
             placed.append(Placed(len(self._parameters) + shard.index, own_start, shard.shape))
@@ -159,18 +168,19 @@ class FSDPHook(Hook):
         sizes[[each.tensor for each in placed]] = [math.prod(each.shape) for each in placed]
 
         dtype = interop.as_dtype(shards[0].reduce_dtype)
-        scatter = ScatterPlan(
-            self._shards.transport,
-            self._shards.machines,
-            Recipe(Uncompressed()) if self._shards_are_near else self._recipe,
-            dtype,
-            [segment_table(each) for each in rows],
-            max(PLAIN_BELOW, size * TILE // 2),  # a shard is padded to whole tiles
-        )
-        transport, machines = self._replicas.transport, self._replicas.machines
-        mean = MeanPlan(
-            transport, machines, self._recipe, dtype, placed, sizes.tolist(), PLAIN_BELOW
-        )
+        among_shards = self._shards.transport, self._shards.machines
+        # A shard is padded to whole tiles.
+        first_policy = policy._replace(plain_below=max(policy.plain_below, size * TILE // 2))
+        if self._shards_are_near:
+            first_policy = UNCOMPRESSED
+        scatter: ScatterPlan | MeanPlan | LowRankPlan
+        if isinstance(first_policy.recipe.codec, Factors):  # all ranks need both factors anyway
+            scatter = plan_mean(*among_shards, first_policy, dtype, whole, sizes.tolist())
+        else:
+            scatter = ScatterPlan(*among_shards, first_policy, dtype, [*map(segment_table, rows)])
+        policy = policy._replace(fine=tuple(len(self._parameters) + each for each in policy.fine))
+        among_replicas = self._replicas.transport, self._replicas.machines
+        mean = plan_mean(*among_replicas, policy, dtype, placed, sizes.tolist())
         return _Plan(shards, shards[0].reduce_dtype, scatter, owned, mean)
 
     def _average(self, unit: Unit, plan: _Plan, flat: Tensor) -> Iterator[Wait]:

@@ -1,5 +1,6 @@
 """What `register` returns: a model's compressed means, with their statistics and checkpoints."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,19 +8,16 @@ import torch
 
 from thinwire.arrays.interop import as_tensor
 from thinwire.codecs import parse, weight_decay
+from thinwire.codecs.base import Codec
 from thinwire.codecs.parse import CodecLike
+from thinwire.codecs.policy import SMALL, UNCOMPRESSED, Policy, default_policy
 from thinwire.codecs.recipe import Step
-from thinwire.codecs.rotated import Rotated
 from thinwire.codecs.state import State
 from thinwire.codecs.stateful import Stateful, recipe_of
 from thinwire.collectives.pipeline import Pipeline
+from thinwire.collectives.transport import Transport
+from thinwire.pytorch.auto import Auto, Choice
 from thinwire.pytorch.training import Training
-
-# The fewest bits that keep every run of docs/benchmarks/loss.md within 1% of its plain loss.
-DEFAULT_CODEC = Rotated(bits=4)
-
-# Smaller tensors, mostly biases and norms, travel uncompressed: few bytes, much influence.
-PLAIN_BELOW = 1024
 
 _STATE_VERSION = 1
 
@@ -36,24 +34,41 @@ class Hook:
         others: Sequence[torch.Tensor] = (),
     ) -> None:
         """`others` are parameters that are not expected in an exchange, but may turn up in one."""
-        self.codec = DEFAULT_CODEC if codec is None else parse.codec(codec)
-        self._recipe = recipe_of(self.codec)
+        self._asked = parse.codec_or_mode(codec)
         self._parameters = [*parameters.values(), *others]
         self._shapes = [[name, list(tensor.shape)] for name, tensor in parameters.items()]
+        self._quantisations, self._accumulates = 0, False
+        self._auto: Auto | None = None
+        self._choose_policy()
+        self._recipe = self._compressing.recipe  # only its bits can change, by default or auto
         self._training: Training | None = None
         self._follow(scaler, optimizer)
         self._rank = 0
         self._machines: tuple[int, ...] = (0,)
         self._state, self._pipeline = State(), Pipeline()
-        self._steps = self._bytes_sent = self._bytes_plain = 0
+        self._steps = self._bytes_sent = self._bytes_plain = self._plain_before = 0
+
+    @property
+    def codec(self) -> Codec | Stateful:
+        """The codec in use now, for all but small tensors and, by default, the output layer."""
+        return self._policy.recipe.codec if isinstance(self._asked, str) else self._asked
 
     def stats(self) -> dict[str, Any]:
         """This rank's totals.
 
         `bytes_plain` is what a plain all-reduce would have sent, and `bytes_saved` that less
         `bytes_sent`. Bytes that stay inside a machine count only if there is no other machine.
-        `steps` counts exchanges, and is the one figure that goes on from a loaded state.
+        `steps` counts exchanges, and is the one figure that goes on from a loaded state, as do
+        the `choices` of "auto": the step and codec of each, and the link's speed that led to it.
         """
+        choices = [
+            {
+                "step": step,
+                "codec": str((self._compressing if compresses else UNCOMPRESSED).recipe.codec),
+                "link_mbit": speed * 8e-6,
+            }
+            for step, compresses, speed in (self._auto.choices if self._auto else [])
+        ]
         return {
             "codec": str(self.codec),
             "steps": self._steps,
@@ -62,6 +77,7 @@ class Hook:
             "bytes_saved": self._bytes_plain - self._bytes_sent,
             "coding_seconds": self._pipeline.coding_seconds,
             "waiting_seconds": self._pipeline.waiting_seconds,
+            "choices": choices,
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -77,7 +93,9 @@ class Hook:
             for entry in entries:
                 entry["values"] = as_tensor(entry["values"])
         progress = {"steps": self._steps, "has carried": bool(carried), "carried": carried}
-        return {**self._identity(), **self._placement(), **progress}
+        choices = [list(choice) for choice in self._auto.choices] if self._auto else []
+        learned = {"accumulates": self._accumulates, "choices": choices}
+        return {**self._identity(), **self._placement(), **progress, **learned}
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Continue from `state_dict`; call it on every rank.
@@ -86,7 +104,7 @@ class Hook:
         replaced by zeros, as at the start of training.
         """
         identity, placement = self._identity(), self._placement()
-        keys = [*identity, *placement, "steps", "carried"]
+        keys = [*identity, *placement, "steps", "carried", "accumulates", "choices"]
         if not isinstance(state, Mapping) or "version" not in state:
             raise ValueError("this is not a hook's state_dict: it has no version")
         for key in keys:
@@ -96,7 +114,7 @@ class Hook:
                 raise ValueError(_mismatch(key, state[key], identity[key]))
         if type(state["steps"]) is not int or state["steps"] < 0:
             raise ValueError(f"the hook's state has {state['steps']!r} steps")
-        carried = State.load(state["carried"])
+        carried, choices = State.load(state["carried"]), _read_choices(state["choices"])
         # Loaders that fill in a template find no place for them in a new hook's state.
         if strict and state.get("has carried") is True and not state["carried"] and not self._steps:
             raise ValueError(
@@ -113,6 +131,30 @@ class Hook:
                 shared = state["carried"].keys() & {weight_decay.ROLE}
                 carried = State.load({role: state["carried"][role] for role in shared})
         self._state, self._steps = carried, state["steps"]
+        self._accumulates = state["accumulates"] is True
+        self._choose_policy()
+        if self._auto:
+            self._auto.resume(choices)
+
+    def _connect(self, transports: Sequence[Transport], quantisations: int) -> None:
+        """Learn which links gradients cross, and how often they are quantised on their way."""
+        self._quantisations = quantisations
+        self._choose_policy()
+        if self._asked == "auto":
+            self._auto = Auto(transports, self._parameters[0].device)
+
+    def _choose_policy(self) -> None:
+        if isinstance(self._asked, str):
+            # Without no_sync(), each exchange quantises the sum so far once more.
+            quantisations = self._quantisations + 2 * self._accumulates
+            shapes = [each.shape for each in self._parameters[: len(self._shapes)]]
+            self._compressing = default_policy(shapes, quantisations)
+        else:
+            self._compressing = Policy(recipe_of(self._asked), SMALL)
+
+    @property
+    def _policy(self) -> Policy:
+        return UNCOMPRESSED if self._auto and not self._auto.compresses else self._compressing
 
     def _follow(self, scaler: Any, optimizer: Any) -> None:
         """Take each step's settings from these. Trainers make new ones for a second run."""
@@ -122,13 +164,15 @@ class Hook:
             self._training = Training(self.codec, self._parameters, optimizer, scaler)
 
     def _identity(self) -> dict[str, Any]:
-        return {"version": _STATE_VERSION, "codec": str(self.codec), "parameters": self._shapes}
+        return {"version": _STATE_VERSION, "codec": str(self._asked), "parameters": self._shapes}
 
     def _placement(self) -> dict[str, Any]:
         machines = list(self._machines)
         return {"world size": len(machines), "rank": self._rank, "machines": machines}
 
     def _next_step(self) -> Step:
+        if self._auto:
+            self._auto.begin_step()
         return self._training.step(self._state) if self._training else Step(self._state)
 
     @property
@@ -142,6 +186,9 @@ class Hook:
         else:
             self._state.finish_step()
         self._steps += 1
+        if self._auto:
+            self._auto.end_step(self._steps, self._bytes_plain - self._plain_before)
+            self._plain_before = self._bytes_plain
 
 
 class IdleHook(Hook):
@@ -161,6 +208,19 @@ def trainable(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())  # each rank has its own
     named = [(name, each) for name, each in model.named_parameters() if name not in ignored]
     return {name.replace("_orig_mod.", ""): each for name, each in named if each.requires_grad}
+
+
+def _read_choices(saved: Any) -> list[Choice]:
+    try:
+        choices = [Choice(*each) for each in saved]
+    except TypeError:
+        choices = None
+    if choices is None or not all(
+        tuple(map(type, each)) == (int, bool, float) and 0 < each.bytes_per_second < math.inf
+        for each in choices
+    ):
+        raise ValueError("the choices in the hook's state are malformed")
+    return choices
 
 
 def _mismatch(key: str, saved: Any, here: Any) -> str:

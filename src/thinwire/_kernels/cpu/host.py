@@ -6,6 +6,7 @@ import numpy as np
 
 from thinwire._kernels.cpu.arrays import hashing
 from thinwire._kernels.cpu.dense import norms, row_masks, tile_decoder, tile_encoder
+from thinwire._kernels.cpu.lowrank import orthonormal, products
 from thinwire._kernels.cpu.sparse import randomk, sparse_decoder, topk
 from thinwire._kernels.device import Flags
 from thinwire._kernels.dtypes import Array, Buffer, DType, to_numpy
@@ -31,6 +32,10 @@ class Host:
     encode_randomk = staticmethod(randomk.encode)
     mark_not_finite = staticmethod(randomk.mark_not_finite)
     decode_sparse = staticmethod(sparse_decoder.decode)
+    project_rows = staticmethod(products.project_rows)
+    project_columns = staticmethod(products.project_columns)
+    orthonormalise = staticmethod(orthonormal.orthonormalise)
+    expand = staticmethod(products.expand)
     hash_ids = staticmethod(hashing.hash_ids)
 
     def dtype_of(self, buffer: Array) -> DType:

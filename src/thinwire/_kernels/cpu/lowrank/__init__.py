@@ -1,0 +1,1 @@
+"""Kernels for matrices and their low-rank factors."""

@@ -1,0 +1,123 @@
+"""The mean of matrices through low-rank factors: PowerSGD (arXiv 1905.13727), quantised.
+
+With M a rank's matrix plus its residual, and R the right factor of the step before:
+
+1. The ranks average L = M Rᵀ, and make its columns orthonormal. Tensors that are not worth
+   factoring travel along.
+2. They average R = Lᵀ M. The result is L R, and each rank keeps M - L Lᵀ M.
+
+Both are ordinary compressed means, which are unbiased, so their error needs no feedback.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from thinwire._kernels.devices import device_of
+from thinwire._kernels.dtypes import BOOL, FLOAT64, DType, working
+from thinwire._kernels.layout import TILE, Layout, row_length, segment_table
+from thinwire._kernels.matrices import Matrices
+from thinwire.codecs.factors import Factors, small_noise
+from thinwire.codecs.policy import TINY, Policy
+from thinwire.codecs.recipe import Recipe, Step, feedback_blend
+from thinwire.collectives.exchange import Round
+from thinwire.collectives.mean import MeanPlan
+from thinwire.collectives.shards import Placed
+from thinwire.collectives.transport import Transport, Wait
+
+
+def plan_mean(
+    transport: Transport,
+    machines: Sequence[int],
+    policy: Policy,
+    dtype: DType,
+    placed: Sequence[Placed],
+    model: Sequence[int],
+) -> "MeanPlan | LowRankPlan":
+    """The plan that suits the policy's codec. The arguments are those of `MeanPlan`."""
+    codec = policy.recipe.codec
+    if isinstance(codec, Factors):
+        policy = Policy(Recipe(codec.quantiser), TINY)
+        if transport.size > 1 and any(_pays(codec, each) for each in placed):
+            return LowRankPlan(transport, machines, policy, codec, dtype, placed, len(model))
+        model = _evenly(len(model))
+    return MeanPlan(transport, machines, policy, dtype, placed, model)
+
+
+def _pays(codec: Factors, tensor: Placed) -> bool:
+    return codec.pays(math.prod(tensor.shape), row_length(tensor.shape))
+
+
+def _evenly(tensors: int) -> list[int]:
+    """Stands in for the model's sizes where shards are dealt out: what travels is far smaller."""
+    return [TILE] * tensors
+
+
+class LowRankPlan:
+    """As `MeanPlan`."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        machines: Sequence[int],
+        policy: Policy,
+        codec: Factors,
+        dtype: DType,
+        placed: Sequence[Placed],
+        tensors: int,
+    ) -> None:
+        rank, self._work = codec.rank, working(dtype)
+        factored = [each for each in placed if _pays(codec, each)]
+        segments = segment_table(
+            (start, math.prod(shape), tensor, 0, math.prod(shape), row_length(shape))
+            for tensor, start, shape in factored
+        )
+        self._matrices = matrices = Matrices(Layout(segments, dtype), rank)
+        self._noise = small_noise(matrices)
+        lefts, rights = [], []
+        for (tensor, *_), matrix in zip(factored, matrices.table, strict=True):
+            lefts.append(Placed(tensor, int(matrix["left"]), (int(matrix["rows"]), rank)))
+            rights.append(Placed(tensor, int(matrix["right"]), (rank, int(matrix["columns"]))))
+        segments["count"] = matrices.table["columns"] * rank
+        self._right_layout = Layout(segments, dtype)
+
+        # Where each of the other tensors lies, and where it travels behind the left factors.
+        self._others: list[tuple[slice, slice]] = []
+        end = matrices.left_count
+        for tensor, start, shape in (each for each in placed if not _pays(codec, each)):
+            count = math.prod(shape)
+            lefts.append(Placed(tensor, end, shape))
+            self._others.append((slice(start, start + count), slice(end, end + count)))
+            end += count
+
+        self._first, self._second = plans = [
+            MeanPlan(transport, machines, policy, self._work, each, _evenly(tensors))
+            for each in (lefts, rights)
+        ]
+        self.rounds = sum(plan.rounds for plan in plans)
+        self.bytes_sent = sum(plan.bytes_sent for plan in plans)
+
+    def run(self, this: Round) -> Iterator[Wait]:
+        """As `MeanPlan.run`."""
+        device, matrices, state = device_of(this.values), self._matrices, this.step.state
+        none_held = device.zeros(len(matrices.table), BOOL)
+        blend = feedback_blend("residual", matrices.layout, device, this.step, none_held)
+        warm = state.store("right factor", self._right_layout, device)
+        warm.blend(device.zeros(len(none_held), FLOAT64) + 1, none_held)
+        # The noise restarts vectors that are zero, as all are at first.
+        right = device.orthonormalise(warm.values, matrices, "right") + device.table(self._noise)
+        left = device.empty(matrices.left_count, self._work)
+        device.project_rows(this.values, blend, matrices, right, left)
+        sent = device.concatenate([left, *(this.values[home] for home, _ in self._others)])
+        yield from self._first.run(Round(sent, sent, this.seed, Step(state)))
+
+        left = device.orthonormalise(sent, matrices, "left")
+        device.project_columns(blend.result, matrices, left, right)
+        seed = (this.seed + 2**63) % 2**64
+        waits = self._second.run(Round(right, warm.next_values, seed, Step(state)))
+        wait = next(waits)
+        state.note(device.expand(left, right, matrices, blend.result, subtract=True))
+        for home, away in self._others:
+            this.out[home] = sent[away]
+        yield wait
+        yield from waits
+        state.note(device.expand(left, warm.next_values, matrices, this.out, subtract=False))

@@ -1,0 +1,79 @@
+"""The mean through low-rank factors, on threads. `test_transports` runs it on the others."""
+
+import numpy as np
+import pytest
+from support.codecs import FLOATS, assert_same_bits, low_rank, normal, squared_error
+
+import thinwire as tw
+
+
+def means(steps, codec):
+    """The mean at each step of `steps`, which lists every rank's array."""
+    results = tw.run_local(
+        lambda group: [group.mean(xs[group.rank], codec, seed=i) for i, xs in enumerate(steps)],
+        len(steps[0]),
+    )
+    for others in results[1:]:
+        assert_same_bits(np.stack(others), np.stack(results[0]))
+    return results[0]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_a_mean_of_low_rank_is_found_at_once(ranks, dtype):
+    xs = np.stack([low_rank((120, 90), 2, seed=rank) for rank in range(ranks)]).astype(dtype)
+    (mean,) = means([xs], tw.LowRank(8, bits=8))
+    assert squared_error(mean, xs.astype(float).mean(0)) < 3e-3
+
+
+def test_it_follows_powersgd_as_the_paper_has_it():
+    """Once warm, both take the dominant subspace, whatever they started from."""
+    signal = low_rank((80, 70), 3) * 3
+    steps = [[signal + normal((80, 70), seed=2 * i + r + 5) for r in range(2)] for i in range(4)]
+    right, residual = normal((70, 3)), 0
+    for xs in steps:
+        matrix = np.mean(xs, 0) + residual
+        left = np.linalg.qr(matrix @ right).Q
+        right = matrix.T @ left
+        residual = matrix - left @ right.T
+    ours = means(steps, tw.LowRank(3, bits=8))[-1]
+    assert squared_error(ours, left @ right.T) < 0.1 * squared_error(ours, matrix)
+
+
+def test_feedback_delivers_what_the_factors_miss():
+    xs = normal((3, 40, 40))
+    sent = means([xs] * 150, tw.LowRank(4))
+    assert squared_error(sent[0], xs.mean(0)) > 0.6
+    assert squared_error(np.mean(sent, 0), xs.mean(0)) < 0.03
+
+
+def test_rows_that_no_rank_used_stay_zero_and_keep_their_residual():
+    xs = normal((2, 60, 40))
+    idle = xs.copy()
+    idle[:, 10:30] = 0
+    idle[0, 30] = 0
+    _, partly, nothing, _ = sent = means([xs, idle, 0 * xs, xs], tw.LowRank(2))
+    assert (partly.any(1) == idle.any((0, 2))).all()
+    assert not nothing.any()
+    assert sent[-1].any(1).all()
+
+
+def test_a_step_that_is_not_finite_on_one_rank_is_forgotten_by_all():
+    xs = normal((3, 60, 40))
+    bad = xs.copy()
+    bad[1, 5, 5] = np.inf
+
+    def run(steps):
+        codec = tw.LowRank(2)
+        return tw.run_local(lambda g: [g.mean(x[g.rank], codec, seed=1) for x in steps], 3)
+
+    for broken, unbroken in zip(run([xs, bad, xs]), run([xs, xs]), strict=True):
+        assert not np.isfinite(broken[1]).all()
+        assert_same_bits(broken[2], unbroken[1])
+
+
+@pytest.mark.parametrize("shape", [(), (0, 5), (5000,), (4, 4), (2, 3000)])
+def test_what_is_not_worth_factoring_is_quantised(shape):
+    xs = normal((2, *shape))
+    (mean,) = means([xs], tw.LowRank(2, bits=8))
+    np.testing.assert_allclose(mean, xs.mean(0), atol=0.05)
