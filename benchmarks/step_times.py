@@ -11,7 +11,7 @@ from benchmarks.jobs import JOBS
 from thinwire.cli.advise_probes import measure_costs
 
 _AUTO_STEPS = 60  # by which "auto" has made its choice
-_SECONDS_EACH = 0.8
+_SECONDS_EACH = 0.5
 _FEWEST_TURNS, _MOST_TURNS = 3, 150
 
 

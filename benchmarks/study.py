@@ -71,7 +71,7 @@ class Study:
             centre = low_rank[0 if low_rank[0].reached else -1].method
             near = search.neighbours(centre)
             if powersgd.is_named_by(centre):
-                near += map(powersgd.with_warm_up, candidates)
+                near += [powersgd.with_warm_up(each) for each in (near[0], centre)]
         return self._fastest([*candidates, *near], ceiling)
 
     def runs(self, method, stretch=1, seeds=1):
