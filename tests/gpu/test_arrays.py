@@ -70,7 +70,8 @@ def test_reductions_along_axes_and_into_outputs():
 @pytest.mark.parametrize("function", [tw.sparse.sort, tw.sparse.coalesce])
 def test_entries(function):
     coords = np.random.default_rng(0).integers(-2, 2, (90, 3)) << [0, 62, 5]
-    for values in normal((90, 2)), normal(90) > 1, np.arange(90, dtype="u2") * 700:
+    counts = np.arange(90, dtype="u2")
+    for values in normal((90, 2)), normal(90) > 1, counts * 90, counts * 700:  # the last overflow
         assert_as_on_cpu(function, coords, values)
     for odd in coords[:0], coords[:, :0], coords[:, 0], coords[:, :1].astype("u2"), coords * 1.0:
         assert_as_on_cpu(function, odd, normal(len(odd)))

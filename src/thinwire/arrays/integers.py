@@ -1,9 +1,11 @@
-"""Checking integer arguments."""
+"""Checking integer arguments and sums."""
 
 import operator
 from typing import Any
 
 import numpy as np
+
+from thinwire._kernels.dtypes import Array
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 INT64_MAX = 2**63 - 1
@@ -30,3 +32,20 @@ def whole_numbers(values: Any, name: str) -> tuple[int, ...]:
     except TypeError:
         pass
     raise TypeError(f"{name} must be an integer or several integers, not {values!r}")
+
+
+def could_wrap(integers: Array, terms: int) -> bool:
+    """Whether a sum of `terms` of these might not fit in their dtype."""
+    limits = np.iinfo(integers.dtype)
+    least, most = int(integers.min(initial=0)), int(integers.max(initial=0))
+    return least * terms < limits.min or most * terms > limits.max
+
+
+def refuse_wrapped(sums: Array, float_sums: Array) -> None:
+    """Wrapping moves a sum by the whole range of its dtype, and rounding by far less."""
+    wrapped = abs(float_sums - sums) > 2.0 ** (8 * sums.itemsize - 1)
+    if np.count_nonzero(wrapped):
+        raise OverflowError(
+            f"a sum of about {float_sums[wrapped][0]:.3g} does not fit in {sums.dtype}; "
+            "convert the values to a dtype with more range"
+        )

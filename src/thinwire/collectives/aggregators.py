@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from thinwire._kernels.dtypes import COMPLEXES, FLOAT64, REALS, Array, DType
-from thinwire.arrays.integers import INT64, INT64_MAX, whole_number
+from thinwire.arrays.integers import INT64, INT64_MAX, could_wrap, refuse_wrapped, whole_number
 from thinwire.arrays.interop import as_numpy, check_dtype, is_tensor, like
 from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes
 from thinwire.collectives.shares import DIRECT_BYTES, gather_shares, split
@@ -130,11 +130,9 @@ def _aggregate_array(transport: Transport, plan: _Plan, array: Array) -> Array:
         plan.terms.agree(transport)
         if array.nbytes * transport.size > DIRECT_BYTES:
             result = _aggregate_in_shares(transport, plan, flat := array.ravel())
-            if plan.can_wrap and _is_large_anywhere(transport, flat):
+            if plan.can_wrap and any(transport.gather(bytes([could_wrap(flat, transport.size)]))):
                 rough = _plan("sum", FLOAT64, flat.shape)
-                _refuse_wrapped(
-                    result, _aggregate_in_shares(transport, rough, flat.astype(FLOAT64))
-                )
+                refuse_wrapped(result, _aggregate_in_shares(transport, rough, flat.astype(FLOAT64)))
             return result.reshape(array.shape)
         joined = transport.gather(array.tobytes())
         offset, step = 0, array.nbytes
@@ -142,21 +140,8 @@ def _aggregate_array(transport: Transport, plan: _Plan, array: Array) -> Array:
     parts = np.ndarray(shape, array.dtype, joined, offset, strides)
     folded = plan.ufunc.reduce(parts, 0, plan.accumulator)
     if plan.can_wrap:
-        _refuse_wrapped(folded, np.add.reduce(parts, 0, FLOAT64))
+        refuse_wrapped(folded, np.add.reduce(parts, 0, FLOAT64))
     return folded.astype(plan.result, copy=False).reshape(array.shape)
-
-
-def _is_large_anywhere(transport: Transport, integers: Array) -> bool:
-    largest = max(-int(integers.min()), int(integers.max()))
-    return any(transport.gather(bytes([largest * transport.size > INT64_MAX])))
-
-
-def _refuse_wrapped(sums: Array, rough_sums: Array) -> None:
-    """Wrapping moves a sum by a multiple of 2**64, and rounding moves it by far less."""
-    if np.count_nonzero(wrapped := abs(rough_sums - sums) > 2.0**63):
-        raise OverflowError(
-            f"a sum of about {rough_sums[wrapped][0]:.3g} does not fit in {sums.dtype}; pass floats"
-        )
 
 
 def _aggregate_in_shares(transport: Transport, plan: _Plan, flat: Array) -> Array:

@@ -117,11 +117,22 @@ def test_other_dtypes_and_ranks_of_coordinates(dtype, rank):
 @pytest.mark.parametrize("dtype", ["f2", "f8", "i1", "u8", "bool", "c8", ">f4"])
 def test_other_dtypes_of_values(dtype):
     rng = np.random.default_rng(0)
-    coords, values = rng.integers(0, 4, (200, 3)), rng.integers(0, 9, 200) // 7 * 100
+    coords, values = rng.integers(0, 4, (200, 3)), rng.integers(0, 9, 200) // 7 * 20
     values = (values * (1 + 2j) if dtype == "c8" else values).astype(dtype)
     native = values.astype(values.dtype.newbyteorder("="))
     check_against_python(coords, native)
     assert_entries(coalesce(coords, values), coalesce(coords, native))
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i4", "i8", "u8"])
+@pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
+def test_an_integer_sum_is_exact_or_raises(dtype, kind):
+    coords, limits = np.int64([[7, 0, 0], [2, 0, 0], [7, 0, 0]]), np.iinfo(dtype)
+    for edge, outward in [(limits.max, 1), (limits.min, -1)][: 1 + (limits.min < 0)]:
+        fitting = kind(np.array([edge - outward, edge, outward], dtype))
+        assert coalesce(coords, fitting)[1].tolist() == [edge, edge]
+        with pytest.raises(OverflowError, match=f"does not fit in {np.dtype(dtype)}"):
+            coalesce(coords, kind(np.array([edge, 0, outward], dtype)))
 
 
 def test_rows_of_booleans_are_or_ed():

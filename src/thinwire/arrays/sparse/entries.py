@@ -3,8 +3,9 @@
 import sys
 from typing import Any
 
-from thinwire._kernels.dtypes import COMPLEXES, REALS
-from thinwire.arrays.interop import as_numpy, check_dtype, is_tensor, like, stays
+from thinwire._kernels.dtypes import COMPLEXES, FLOAT64, INTEGERS, REALS
+from thinwire.arrays.integers import could_wrap, refuse_wrapped
+from thinwire.arrays.interop import as_dtype, as_numpy, check_dtype, is_tensor, like, stays
 from thinwire.arrays.sparse.coordinates import as_coords, check_one_value_per_row
 from thinwire.arrays.sparse.on_device import DeviceOrder
 from thinwire.arrays.sparse.order import Order
@@ -25,10 +26,16 @@ def coalesce(coords: Any, values: Any) -> tuple[Any, Any]:
     """New `(coords, values)`, ordered as by `sort`, with the values of equal coordinates summed.
 
     Floats are added in input order in float64 and rounded once, so the result has the same bits at
-    any thread count. Integers wrap, and booleans are or-ed. An entry that sums to zero is kept.
-    Gradients flow through values that require them.
+    any thread count. Booleans are or-ed, and an integer sum that does not fit raises
+    `OverflowError`. An entry that sums to zero is kept. Gradients flow through values that require
+    them.
     """
-    return _ordered(coords, values, merged=True)
+    merged, sums = _ordered(coords, values, merged=True)
+    if (repeats := len(values) - len(sums)) and as_dtype(sums.dtype) in INTEGERS:
+        addends = as_numpy(values)
+        if could_wrap(addends, repeats + 1):
+            refuse_wrapped(as_numpy(sums), _ordered(coords, addends.astype(FLOAT64), True)[1])
+    return merged, sums
 
 
 def _ordered(coords: Any, values: Any, merged: bool) -> tuple[Any, Any]:
