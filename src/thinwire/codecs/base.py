@@ -68,6 +68,7 @@ class Codec(ABC):
         return iter(range(2**62))  # unlike itertools.count, it pickles in every Python
 
     def next_seed(self) -> int:
+        """The seed for a call that gives none."""
         if self.seed is None:
             return secrets.randbits(64)
         return (self.seed + (next(self._draws) << 32)) % 2**64

@@ -13,6 +13,8 @@ _KEY = "thinwire"
 
 
 class LightningEvents(LateHook):
+    """What the callback does at each of Lightning's events."""
+
     _loaded: list[Any] | None = None  # holds this rank's state, or None if the checkpoint lacks it
 
     def on_train_start(self, trainer: Any, module: nn.Module) -> None:

@@ -51,4 +51,5 @@ class HashedEmbedding(torch.nn.Embedding):
         return super().forward(self.rows(ids))
 
     def extra_repr(self) -> str:
+        """The settings that `repr` shows."""
         return f"{super().extra_repr()}, hash={self.hash!r}, seed={self.seed}"
