@@ -9,8 +9,9 @@ import torch.distributed as dist
 from benchmarks import methods, powersgd
 from benchmarks.jobs import JOBS
 from thinwire.cli.advise_probes import measure_costs
+from thinwire.pytorch.auto import STEPS_BETWEEN_PROBES
 
-_AUTO_STEPS = 60  # by which "auto" has made its choice
+_AUTO_STEPS = 25  # by which "auto" has made its choice
 _SECONDS_EACH = 0.5
 _FEWEST_TURNS, _MOST_TURNS = 3, 150
 
@@ -22,12 +23,15 @@ def measure(name, compared):
     hooks = {method: hook for method, (_, hook) in started.items() if methods.is_thinwire(method)}
     before = {method: hook.stats() for method, hook in hooks.items()}
     seconds = _take_turns({method: training.step for method, (training, _) in started.items()})
+    if methods.AUTO in started:  # a median leaves out its rare, slow steps
+        probe = _probing_step(*started[methods.AUTO]) - seconds[methods.AUTO]
+        seconds[methods.AUTO] += max(probe, 0) / STEPS_BETWEEN_PROBES
     parameters = sum(each.numel() for each in started[methods.NO_OP][0].model.parameters())
     yield {
         "seconds": seconds,
         "shares": {method: _share(before[method], hook.stats()) for method, hook in hooks.items()},
         "parameters": parameters,
-        "costs": measure_costs(parameters),
+        "costs": measure_costs(parameters, dist.get_world_size()),
     }
 
 
@@ -40,6 +44,15 @@ def _settled(job, method):
     for _ in range(_AUTO_STEPS if method == methods.AUTO else 1):
         training.step()
     return training, hook
+
+
+def _probing_step(training, hook):
+    """The seconds of a step after which "auto" measures the link."""
+    times = []
+    for _ in range(_FEWEST_TURNS):
+        hook.load_state_dict({**hook.state_dict(), "steps": STEPS_BETWEEN_PROBES - 1})
+        times.append(_time(training.step))
+    return float(np.median(times))
 
 
 def _share(before, after):

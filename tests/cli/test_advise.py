@@ -13,7 +13,6 @@ from thinwire.cli.advise_model import PAYLOAD_SHARE, Cost, Setting
 from thinwire.cli.advise_probes import DEFAULT, FP16, PLAIN
 from thinwire.cli.network import shaped_machines
 from thinwire.cli.ranks import run_ranks
-from thinwire.pytorch.hook import DEFAULT_CODEC
 
 JOB = ["advise", "--parameters", "1M", "--step-time", "250 ms"]
 COSTS = {PLAIN: Cost(32), FP16: Cost(16, 0.001, 0.001), DEFAULT: Cost(4, 0.01, 0.01)}
@@ -65,9 +64,15 @@ def test_the_command_predicts_each_codec():
     assert "250 ms of computing per step, 2 workers, 1 Mbit/s each" in output
     assert "plain DDP 4 MB 33.7 s" in output
     assert "fp16 hook 2 MB" in output
-    assert f"default ({DEFAULT_CODEC})" in output
+    assert "default (rotated:bits=2)" in output
     assert re.search(r"rotated:bits=1 1[34]\d kB", output)
+    assert re.search(r"lowrank:rank=16\S* 1[678]\.?\d? kB", output)
     assert "Compression will help" in output
+
+
+def test_the_default_is_the_one_that_so_many_workers_get():
+    result = CliRunner().invoke(app, [*JOB, "--workers", "8", "--link", "1Gbit"])
+    assert "default (rotated:bits=3)" in result.output
 
 
 @pytest.mark.parametrize(

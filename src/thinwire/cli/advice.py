@@ -10,14 +10,19 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from thinwire.cli.advise_model import Cost, Setting
-from thinwire.cli.advise_probes import DEFAULT, FP16, PLAIN, measure_costs, measure_link
+from thinwire.cli.advise_probes import (
+    DEFAULT,
+    FP16,
+    PLAIN,
+    default_codec,
+    measure_costs,
+    measure_link,
+)
 from thinwire.cli.advise_units import show
 from thinwire.errors import ThinwireError
-from thinwire.pytorch.hook import DEFAULT_CODEC
 
 # A smaller gain is lost in the error of the prediction.
 _WORTHWHILE = 1.05
-_LABELS = {PLAIN: "plain DDP", FP16: "PyTorch's fp16 hook", DEFAULT: f"default ({DEFAULT_CODEC})"}
 
 _count = functools.partial(show, units={"k": 1e3, "M": 1e6, "B": 1e9, "T": 1e12})
 _time = functools.partial(show, units={" ms": 1e-3, " s": 1})
@@ -47,7 +52,7 @@ def run_advise(
         f"per step, {workers} workers, {_speed(link)} each."
     )
     with console.status("Timing the codecs; their first use compiles them"):
-        costs = measure_costs(parameters, device)
+        costs = measure_costs(parameters, workers, device)
     console.print(_predictions(setting, costs))
     console.print(verdict(setting, costs), style="bold")
     console.print("\nCodecs with fewer bits than the default can need more steps to the same loss.")
@@ -58,12 +63,14 @@ def run_advise(
 def _predictions(setting: Setting, costs: Mapping[str, Cost]) -> Table:
     titles = ("Sent", "Step", "Speed-up", "Break-even")
     table = Table("", *(Column(title, justify="right") for title in titles), box=box.SIMPLE_HEAD)
+    default = f"default ({default_codec(setting.workers)})"
+    labels = {PLAIN: "plain DDP", FP16: "PyTorch's fp16 hook", DEFAULT: default}
     plain = setting.step_seconds(costs[PLAIN])
     for name, cost in costs.items():
         step = setting.step_seconds(cost)
         against_plain = f"{plain / step:.2f}x", _speed(setting.break_even(cost, costs[PLAIN]))
         table.add_row(
-            _LABELS.get(name, name),
+            labels.get(name, name),
             _bytes(setting.payload_bytes(cost)),
             _time(step),
             *(() if name == PLAIN else against_plain),

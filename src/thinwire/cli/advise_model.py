@@ -22,11 +22,6 @@ class Cost(NamedTuple):
     decode_seconds: float = 0.0
 
 
-def payloads_sent(workers: int) -> float:
-    """What a worker sends for one mean, in plain DDP as in thinwire."""
-    return 2 * (workers - 1) / workers
-
-
 @dataclass(frozen=True)
 class Setting:
     """A job with float32 gradients. Each worker has a link of `link` bit/s in each direction."""
@@ -37,8 +32,8 @@ class Setting:
     link: float
 
     def payload_bytes(self, cost: Cost) -> float:
-        """What one worker sends in a step."""
-        return payloads_sent(self.workers) * self.parameters * cost.bits / 8
+        """What one worker sends in a step, in plain DDP's ring as in thinwire."""
+        return 2 * (self.workers - 1) / self.workers * self.parameters * cost.bits / 8
 
     def step_seconds(self, cost: Cost) -> float:
         """Computing, coding, and the traffic that the backward pass does not hide."""

@@ -1,28 +1,35 @@
 """What `thinwire advise` measures: the cost of each codec here, and the link under torchrun."""
 
 import math
-import statistics
 import timeit
 from collections.abc import Callable
 
 import torch
-import torch.distributed as dist
 
 import thinwire as tw
-from thinwire.cli.advise_model import PAYLOAD_SHARE, Cost, payloads_sent
+from thinwire._kernels.devices import HOST
+from thinwire.cli.advise_model import PAYLOAD_SHARE, Cost
+from thinwire.codecs.base import Codec
 from thinwire.codecs.parse import CodecLike
-from thinwire.pytorch.hook import DEFAULT_CODEC
+from thinwire.codecs.policy import default_policy
+from thinwire.collectives.link import link_speed
+from thinwire.collectives.mean import quantisations
 
 PLAIN, FP16, DEFAULT = "plain", "fp16", "default"
 # The codecs that are weighed beside the default.
-OTHER_CODECS = ["rotated:bits=4", "rotated:bits=2", "rotated:bits=1"]
+OTHER_CODECS = ["rotated:bits=4", "rotated:bits=2", "rotated:bits=1", "lowrank:rank=16"]
 
 _LARGEST_SAMPLE = 1 << 22  # about a bucket
-_LONG_ENOUGH = 0.25  # seconds, to outlast latency and a shaper's burst
-_LARGEST_PROBE = 1 << 24
+_PROBE_SECONDS = 0.25  # to outlast latency and a shaper's burst
+_SMALLEST_PROBE, _LARGEST_PROBE = 1 << 16, 1 << 26
 
 
-def measure_costs(parameters: int, device: str = "cpu") -> dict[str, Cost]:
+def default_codec(workers: int) -> Codec:
+    """What `tw.register(model)` uses for all but small tensors."""
+    return default_policy([], quantisations(range(workers))).recipe.codec
+
+
+def measure_costs(parameters: int, workers: int, device: str = "cpu") -> dict[str, Cost]:
     """Each method's cost for a model of this size, from one square matrix of up to a bucket."""
     side = math.isqrt(min(parameters, _LARGEST_SAMPLE))
     sample = torch.randn(side, side, device=device)
@@ -45,25 +52,15 @@ def measure_costs(parameters: int, device: str = "cpu") -> dict[str, Cost]:
 
     half = sample.half()
     fp16 = Cost(16, seconds(lambda: sample.half().div_(2)), seconds(lambda: out.copy_(half)))
-    others = [codec for codec in map(tw.codec, OTHER_CODECS) if codec != DEFAULT_CODEC]
-    codecs = {DEFAULT: DEFAULT_CODEC} | {str(codec): codec for codec in others}
+    default = default_codec(workers)
+    others = [codec for codec in map(tw.codec, OTHER_CODECS) if codec != default]
+    codecs = {DEFAULT: default} | {str(codec): codec for codec in others}
     return {PLAIN: Cost(32), FP16: fp16} | {name: cost_of(each) for name, each in codecs.items()}
 
 
 def measure_link() -> float:
-    """Each rank's link in bit/s, from all-reduces of growing size. All ranks call this together."""
-
-    def seconds_for(values: torch.Tensor) -> float:
-        def exchange() -> None:
-            dist.all_reduce(values)
-            dist.barrier()  # a rank can finish while its own bytes are still queued
-
-        seconds = torch.tensor(statistics.median(timeit.repeat(exchange, number=1, repeat=3)))
-        dist.all_reduce(seconds, dist.ReduceOp.MAX)
-        return seconds.item()
-
-    values = torch.zeros(1 << 12)
-    while (seconds := seconds_for(values)) < _LONG_ENOUGH and len(values) < _LARGEST_PROBE:
-        growth = max(2, int(_LONG_ENOUGH / seconds / 2))
-        values = torch.zeros(min(len(values) * growth, _LARGEST_PROBE))
-    return 8 * values.nbytes * payloads_sent(dist.get_world_size()) / seconds / PAYLOAD_SHARE
+    """Each rank's link in bit/s, while all ranks send. They call this together."""
+    transport = tw.Group.torch().transport
+    roughly = link_speed(transport, HOST, _SMALLEST_PROBE)
+    nbytes = min(max(int(roughly * _PROBE_SECONDS), _SMALLEST_PROBE), _LARGEST_PROBE)
+    return 8 * link_speed(transport, HOST, nbytes) / PAYLOAD_SHARE

@@ -12,7 +12,7 @@ from thinwire.arrays import interop
 from thinwire.collectives.link import least, link_speed
 from thinwire.collectives.transport import Transport
 
-_STEPS_BETWEEN_PROBES = 100
+STEPS_BETWEEN_PROBES = 100
 # A probe is this part of a plain step's traffic, within limits: it must outlast a shaper's burst.
 _PROBE_SHARE, _PROBE_BYTES = 1 / 64, (1 << 18, 1 << 23)
 _CHANGE = 2  # in the link's speed, as a factor, that reopens the choice
@@ -52,7 +52,7 @@ class Auto:
             except StopIteration as verdict:
                 choice = Choice(steps, verdict.value, self._speed)
                 self.resume([*self.choices, choice][-_KEPT_CHOICES:])
-        elif self._transports and (not self.choices or steps % _STEPS_BETWEEN_PROBES == 0):
+        elif self._transports and (not self.choices or steps % STEPS_BETWEEN_PROBES == 0):
             self._speed = self._probe(plain_bytes)
             known = self.choices[-1].bytes_per_second if self.choices else 0
             if not known / _CHANGE < self._speed < known * _CHANGE:
