@@ -28,6 +28,11 @@ def large_batches():
     return text_job(width=64, layers=2, batch=256, learning_rate=5e-3)
 
 
+def wide():
+    """That transformer 256 wide, so that no tile spans two rows, with large batches."""
+    return text_job(width=256, layers=2, batch=128, learning_rate=4e-3)
+
+
 def images():
     """A convolutional net on Fashion-MNIST (Xiao, Rasul and Vollgraf), with SGD and momentum."""
 
@@ -173,6 +178,7 @@ def autoencoder():
 JOBS = {
     "text": (text, 1000),
     "large-batches": (large_batches, 300),
+    "wide": (wide, 200),
     "images": (images, 1200),
     "ratings": (ratings, 500),
     "fine-tuning": (fine_tuning, 150),

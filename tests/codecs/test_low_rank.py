@@ -42,7 +42,7 @@ def test_products_equal_numpys(rank):
     assert HOST.expand(left, right, matrices, rest, subtract=True)
 
     assert (out == 77).sum() == 7 * len(SHAPES)
-    fields = "start state right left right start state".split()
+    fields = "start", "state", "right", "left", "right", "start", "state"
     buffers = values, carried, right, left, back, out, rest
     for x, old, r, *results in zip(*map(parts, buffers, [matrices] * 7, fields), strict=True):
         m = x + 0.5 * old.astype(float)
