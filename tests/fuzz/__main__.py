@@ -30,12 +30,12 @@ def work(rank, function, numbers, seed, progress_file):
 
     outcomes = harness.run(pkgutil.resolve_name(function)(quick=False), noted(), seed)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return outcomes, harness.count_kernels(), peak
+    return outcomes, harness.count_kernels(), peak, time.process_time()
 
 
 def fuzz(name, first, cases, seed):
     function, ranks, usual_cases = FUZZERS[name]
-    numbers, start = range(first, first + (cases or usual_cases)), time.perf_counter()
+    numbers = range(first, first + (cases or usual_cases))
     with tempfile.NamedTemporaryFile() as file:
         progress = np.memmap(file.name, np.int64, "w+", shape=1)
         try:
@@ -44,9 +44,9 @@ def fuzz(name, first, cases, seed):
             options = f"{name} --seed {seed} --first {progress[0]} --cases 1"
             error.add_note(f'To repeat the case: make fuzz ARGS="{options}"')
             raise
-    outcomes, kernels, peak = results[0]
+    outcomes, kernels, peak, seconds = results[0]
     print(
-        f"{name}: no fault in {len(numbers):,} cases, {time.perf_counter() - start:.0f} s, "
+        f"{name}: no fault in {len(numbers):,} cases, {seconds:.0f} processor seconds, "
         f"{kernels} kernels, peak memory {peak // 1024} MiB"
     )
     for outcome, count in sorted(outcomes.items()):

@@ -22,7 +22,7 @@ MAX_VALUES = 2**20
 _DTYPES = FLOATS + INTEGERS
 # By how often each is drawn. The last but one takes several tasks, and the last two threads.
 _SHAPES = {(): 30, (0, 3): 30, (7,): 100, (256,): 100, (9, 35): 400, (700, 1): 100}
-_SHAPES |= {(3, 5, 70): 200, (1100, 33): 40, (600, 1000): 1}
+_SHAPES |= {(3, 5, 70): 200, (1100, 33): 20, (600, 1000): 0.3}
 _EXTENTS = [0, 1, 2, 31, 32, 255, 256, 257, 16383, 16384, 16385, 2**31, 2**48, 2**63, 2**64 - 1]
 _FILLERS = [b"\0", b"\xff", b"\x7f", b"\x80", b"\0\0\x80\x7f", b"\xff\xff\x7f\x7f", b"9"]
 
@@ -74,13 +74,16 @@ def _another_shape(parts, draw):
 
 
 def _another_dtype(parts, draw):
-    parts.dtype = draw.choice(_DTYPES)
+    parts.dtype = draw.choice(parts.codec.dtypes if draw.random() < 0.9 else _DTYPES)
 
 
 def _another_setting(parts, draw):
-    parts.codec = with_another_setting(parts.codec, draw)
-    with contextlib.suppress(ValueError):
-        parts.codec = tw.codec(parts.codec)
+    for _ in range(5):  # most are invalid, and would stop at the parser
+        text = with_another_setting(parts.codec, draw)
+        with contextlib.suppress(ValueError):
+            parts.codec = tw.codec(text)
+            return
+    parts.codec = text
 
 
 def _fit_payload(parts, draw):
