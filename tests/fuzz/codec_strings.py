@@ -14,6 +14,7 @@ _SPELLINGS = [str(codec) for codec in ERROR_BOUNDS] + [
     "randomk(k=8, unbiased=no, seed=3, dtype=bf16)",
     "1-bit:scaling=false,momentum=nesterov",
     "dithering:4",
+    "Nesterov(ErrorFeedback(OneBit(scaled=True)), momentum=0.9)",
 ]
 _WORDS = sorted({word for text in _SPELLINGS for word in re.findall(r"[a-z]\w*", text)})
 _VALUES = sorted({value for text in _SPELLINGS for value in re.findall(r"=(\w+)", text)})
@@ -30,6 +31,11 @@ def _any_value(draw):
     fraction = draw.random() ** draw.choice((1, 4, 40))
     numbers = (whole, whole - 1, fraction, draw.choice(_EXTREMES))
     return str(draw.choice((draw.choice(numbers), draw.choice(_VALUES))))
+
+
+def stored_form(codec):
+    """The codec that a packet names: state leaves no trace there."""
+    return getattr(codec, "base", codec)
 
 
 def with_another_setting(codec, draw):
@@ -66,7 +72,7 @@ def codec_strings(quick):
         except ValueError:
             return "refused"
         assert tw.codec(str(codec)) == codec, spec
-        stored = getattr(codec, "base", codec)
+        stored = stored_form(codec)
         packet = wire.blank(stored, np.dtype(np.float32), (3, 100), 0)
         assert wire.read_frame(bytes(packet), None).codec == stored, spec
         return "accepted"

@@ -14,7 +14,7 @@ import xxhash
 from support.codecs import ERROR_BOUNDS, FLOATS, INTEGERS, MAIN_CODECS, normal
 
 import thinwire as tw
-from fuzz.codec_strings import with_another_setting
+from fuzz.codec_strings import stored_form, with_another_setting
 from thinwire.codecs import wire
 
 MAX_VALUES = 2**20
@@ -81,7 +81,7 @@ def _another_setting(parts, draw):
     for _ in range(5):  # most are invalid, and would stop at the parser
         text = with_another_setting(parts.codec, draw)
         with contextlib.suppress(ValueError):
-            parts.codec = tw.codec(text)
+            parts.codec = stored_form(tw.codec(text))
             return
     parts.codec = text
 

@@ -38,7 +38,7 @@ def _mutated(value, draw):
     if isinstance(value, dict | list) and value and draw.random() < 0.95:
         value = copy.copy(value)
         keys = list(value) if isinstance(value, dict) else range(len(value))
-        weights = [10 if key in ("carried", "tensors", "state") else 1 for key in keys]
+        weights = [10 if key in ("carried", "tensors", "state", "choices") else 1 for key in keys]
         [key], kind = draw.choices(keys, weights), draw.random()
         if kind < 0.9:
             value[key] = _mutated(value[key], draw)
@@ -73,7 +73,8 @@ def _loads(owner, saved, draw, **options):
 
 
 def _stateful_codecs(quick):
-    with_feedback = [] if quick else [tw.ErrorFeedback(codec) for codec in MAIN_CODECS]
+    codecs = [] if quick else [tw.codec(str(codec)) for codec in MAIN_CODECS]
+    with_feedback = [tw.ErrorFeedback(c) if isinstance(c, tw.Codec) else c for c in codecs]
     return [tw.codec(f"{ddp.STATEFUL},momentum=0.9"), *with_feedback]
 
 
@@ -102,12 +103,14 @@ def codec_states(quick):
 def hook_states(quick):
     """Runs on every rank of a process group."""
     cases = []
-    for codec in None, *_stateful_codecs(quick):
+    for codec in None, *([] if quick else ["auto"]), *_stateful_codecs(quick):
         model = DistributedDataParallel(ddp.mlp(40, 30))
         optimizer = torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.01)
         hook = tw.register(model, codec, optimizer=optimizer, scaler=False)
         ddp.train(model, optimizer, range(2))
         optimizer.zero_grad()
+        if codec == "auto":  # it has not chosen yet
+            hook.load_state_dict(hook.state_dict() | {"choices": [[1, True, 1e6]]})
         cases.append((model, optimizer, hook, hook.state_dict()))
     batch = ddp.batch(2)
 

@@ -44,6 +44,8 @@ assert "not a thinwire packet" in command("inspect", __file__).stderr
 assert "demo" in command("--help").stdout
 
 assert "pip install 'torch>=" in command("demo").stderr
+advise = "advise --parameters 1M --step-time 1s --workers 2 --link 1Gbit"
+assert "pip install 'torch>=" in command(*advise.split()).stderr
 for package, feature in [
     ("torch", lambda: tw.register),
     ("torch", lambda: tw.HashedEmbedding),
