@@ -13,7 +13,8 @@ from thinwire.pytorch.auto import STEPS_BETWEEN_PROBES
 
 _AUTO_STEPS = 25  # by which "auto" has made its choice
 _SECONDS_EACH = 0.5
-_FEWEST_TURNS, _MOST_TURNS = 3, 150
+_FEWEST_ROUNDS, _MOST_ROUNDS = 25, 150
+_FEWEST_TURNS = 3
 
 
 def measure(name, compared):
@@ -66,7 +67,7 @@ def _take_turns(steps):
     dist.barrier()
     first = torch.tensor([_time(step) for step in steps.values()])
     dist.broadcast(first, 0)
-    rounds = int((_SECONDS_EACH / first.min()).clamp(5 * _FEWEST_TURNS, _MOST_TURNS))
+    rounds = int((_SECONDS_EACH / first.min()).clamp(_FEWEST_ROUNDS, _MOST_ROUNDS))
     turns = (2 * rounds * first.min() / first).clamp(_FEWEST_TURNS, rounds).int().tolist()
     times = {method: [] for method in steps}
     order = np.random.default_rng(0)  # a step inherits the caches that the one before it left

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 from pathlib import Path
 
 from benchmarks import search
@@ -132,6 +133,13 @@ def print_results(studies):
     )
 
 
+def fetch(jobs):
+    """Download what the jobs need: a rank behind a shaped link reaches only its peer."""
+    for name in jobs:
+        JOBS[name][0]().model()
+    os.environ["HF_HUB_OFFLINE"] = "1"
+
+
 def main(arguments=()):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipes", nargs="*", default=RECIPES, help="such as rotated:bits=2")
@@ -141,6 +149,7 @@ def main(arguments=()):
     parser.add_argument("--log", type=Path, help="append each run here; skip those already here")
     parser.add_argument("--picture", type=Path, default="docs/time-to-loss.png")
     options = parser.parse_args(arguments)
+    fetch(options.jobs)
     results, recipes = Results(options.log), [DEFAULT, *options.recipes]
     studies = [
         Study(results, name, mbit, recipes) for mbit in options.mbit for name in options.jobs

@@ -20,6 +20,7 @@ class Cost(NamedTuple):
     bits: float
     encode_seconds: float = 0.0
     decode_seconds: float = 0.0
+    call_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Setting:
         # Every bucket but the last can travel while later ones are computed.
         early = 1 - 1 / math.ceil(self.parameters / _BUCKET_VALUES)
         hidden = early * min(traffic, _BACKWARD_SHARE * self.compute_seconds)
-        return self.compute_seconds + coding + traffic - hidden
+        return self.compute_seconds + cost.call_seconds + coding + traffic - hidden
 
     def break_even(self, cost: Cost, plain: Cost) -> float:
         """The link, in bit/s, above which `cost` gives a slower step than `plain`."""

@@ -20,6 +20,9 @@ PLAIN, FP16, DEFAULT = "plain", "fp16", "default"
 OTHER_CODECS = ["rotated:bits=4", "rotated:bits=2", "rotated:bits=1", "lowrank:rank=16"]
 
 _LARGEST_SAMPLE = 1 << 22  # about a bucket
+# A hook's own Python and messages. Beyond coding and traffic, steps of a small transformer took
+# 0.5 ms longer with the fp16 hook, and 0.7 ms with thinwire's.
+_HOOK_SECONDS = 0.6e-3
 _PROBE_SECONDS = 0.25  # to outlast latency and a shaper's burst
 _SMALLEST_PROBE, _LARGEST_PROBE = 1 << 16, 1 << 26
 
@@ -48,10 +51,12 @@ def measure_costs(parameters: int, workers: int, device: str = "cpu") -> dict[st
             8 * packet.nbytes / sample.numel(),
             seconds(lambda: tw.encode(sample, codec)),
             seconds(lambda: tw.decode(packet, out=out)),
+            _HOOK_SECONDS,
         )
 
     half = sample.half()
-    fp16 = Cost(16, seconds(lambda: sample.half().div_(2)), seconds(lambda: out.copy_(half)))
+    casts = seconds(lambda: sample.half().div_(2)), seconds(lambda: out.copy_(half))
+    fp16 = Cost(16, *casts, _HOOK_SECONDS)
     default = default_codec(workers)
     others = [codec for codec in map(tw.codec, OTHER_CODECS) if codec != default]
     codecs = {DEFAULT: default} | {str(codec): codec for codec in others}
