@@ -211,7 +211,6 @@ def summary(results):
             size,
             f"{statistics.median(m.read_rate for m in chosen) / 1e9:.0f} GB/s",
             f"{mean:.2f} ({verdict(mean, at_least=3)})",
-            f"{statistics.geometric_mean(m.theirs / min(m.limit, m.ours) for m in chosen):.2f}",
             f"{sum(s >= 2 for s in free)} of {len(free)}; least {least_free:.2f}"
             f" ({verdict(least_free, at_least=2)})",
             f"{slower} of {len(chosen)}; least {least:.2f} ({verdict(least, at_least=1)})",
@@ -251,9 +250,8 @@ def main(pattern=""):
     tw.set_threads(THREADS)
     torch.set_num_threads(THREADS)
     if results := grid(pattern):
-        header = ("size", "read limit", "geometric mean", "mean at the limit")
-        targets = ("2x where the peer is not at the limit", "slower")
-        print_table("Targets", (*header, *targets), summary(results))
+        header = ("size", "read limit", "geometric mean", "2x where the peer is not at the limit")
+        print_table("Targets", (*header, "slower"), summary(results))
     if re.search(pattern, "tiny"):
         print_table("Tiny arrays", ("case", "thinwire µs", "NumPy µs", "ratio", "target"), tiny())
     if re.search(pattern, "growth"):

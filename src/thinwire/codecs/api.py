@@ -25,20 +25,20 @@ def _reusable(text: str | None, settings: tuple[tuple[str, Any, type], ...] = ()
     return None if carries_on(codec) else codec
 
 
-def _parsed(spec: CodecLike) -> Codec | Stateful:
+def parsed(spec: CodecLike) -> Codec | Stateful:
+    """As `parse.codec`, but a spelling that names a reusable codec is read only once."""
+    known = None
     if type(spec) is str:
-        return _reusable(spec) or parse.codec(spec)
-    if type(spec) is dict and _PLAIN.issuperset(types := [*map(type, spec.values())]):
+        known = _reusable(spec)
+    elif type(spec) is dict and _PLAIN.issuperset(types := [*map(type, spec.values())]):
         # 1, 1.0 and True are equal as keys, but not as settings.
-        return _reusable(None, tuple(zip(spec, spec.values(), types, strict=True))) or parse.codec(
-            spec
-        )
-    return parse.codec(spec)
+        known = _reusable(None, tuple(zip(spec, spec.values(), types, strict=True)))
+    return known or parse.codec(spec)
 
 
 def for_one_call(spec: CodecLike, dtype: DType) -> Codec | Stateful:
     """The codec that `spec` names, if it can encode `dtype`."""
-    codec = _parsed(spec)
+    codec = parsed(spec)
     if isinstance(codec, Codec):
         if dtype not in codec.dtypes:
             interop.check_dtype(dtype, codec.dtypes, f"the dtype for {codec.name}")

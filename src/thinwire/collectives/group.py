@@ -6,8 +6,7 @@ from typing import Any, Self
 
 from thinwire import extras
 from thinwire.arrays.integers import whole_number
-from thinwire.codecs import parse
-from thinwire.codecs.api import carries_on
+from thinwire.codecs.api import carries_on, parsed
 from thinwire.codecs.parse import CodecLike
 from thinwire.collectives import aggregators, labels
 from thinwire.collectives.agreement import FailTogether, agree
@@ -86,7 +85,7 @@ class Group:
             return spec
         if (codec := self._codecs.get(repr(spec))) is None:
             with FailTogether(self.transport):
-                codec = parse.codec(spec)
+                codec = parsed(spec)
             if carries_on(codec):
                 self._codecs[repr(spec)] = codec
         return codec
