@@ -26,7 +26,7 @@ from thinwire.cli.ranks import run_ranks
 
 ROW = 13 * 16
 SIZES = {"small": 16 * ROW, "medium": 1456 * ROW, "large": 14_512 * ROW}  # whole tiles, for peers
-GROWTH = 50_000 * ROW, 500_000 * ROW  # both larger than the last-level cache
+GROWTH = 120_000 * ROW, 1_200_000 * ROW  # both far larger than the last-level cache
 CODECS = ["rotated:bits=4", "onebit", "dither:7", "cast:bfloat16", "topk:0.01", "randomk:0.01"]
 GROUP_CALLS = ["sum", "max", "mean", "mean strided", "mean rotated", "sparse_mean"]
 SPARSE_ROUTINES = ["sort", "coalesce", "ravel", "unravel"]
@@ -53,7 +53,7 @@ def _sample():
 
 
 def values(size, how):
-    return np.resize(_sample()[:size], size).astype(how if how in [*FLOATS, "int32"] else "float32")
+    return np.resize(_sample()[:size], size).astype(how if how in [*FLOATS, "int32"] else "float32", copy=False)
 
 
 def ids(size, how):

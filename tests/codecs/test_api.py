@@ -2,6 +2,7 @@ import pytest
 from support.codecs import normal
 
 import thinwire as tw
+from thinwire.codecs.api import parsed
 
 
 @pytest.mark.parametrize("spec", ["topk:k=0.1", {"name": "topk", "k": 0.1}], ids=str)
@@ -18,7 +19,5 @@ def test_equal_settings_of_another_type_are_parsed_anew():
 
 
 @pytest.mark.parametrize("spec", ["topk:k=3,ef=vanilla", {"name": "randomk", "k": 3, "seed": 1}])
-def test_a_spelling_never_carries_state_from_call_to_call(spec):
-    with pytest.warns(UserWarning, match="this call starts"):
-        packets = {bytes(tw.encode(normal(50), spec)) for _ in range(3)}
-    assert len(packets) == 1
+def test_a_codec_that_carries_on_is_never_shared(spec):
+    assert parsed(spec) is not parsed(spec)
