@@ -53,7 +53,9 @@ def _sample():
 
 
 def values(size, how):
-    return np.resize(_sample()[:size], size).astype(how if how in [*FLOATS, "int32"] else "float32", copy=False)
+    return np.resize(_sample()[:size], size).astype(
+        how if how in [*FLOATS, "int32"] else "float32", copy=False
+    )
 
 
 def ids(size, how):
@@ -88,6 +90,22 @@ def codec_calls(direction, text, how, size):
     copies = partial(np.copyto, *pair), partial(torch.Tensor.copy_, *map(as_tensor, pair))
     for copy, peer in itertools.product(copies, peers):
         yield lambda copy=copy, peer=peer: (copy(), peer())
+
+
+def low_rank_calls(direction, text, how, size):
+    """The peer is one step of PowerSGD with feedback, which leaves its factors in float32."""
+    (array, x), codec = given(values(size, how).reshape(-1, ROW), how), tw.codec(text)
+    packet, out = tw.encode(x, codec), np.empty(array.shape, array.dtype)
+    yield partial(tw.encode, x, codec) if direction == "encode" else partial(tw.decode, packet, out)
+    tensor, residual, right = as_tensor(array), torch.zeros(array.shape), torch.randn(ROW, 4)
+
+    def encode():
+        left = torch.linalg.qr(residual.add_(tensor) @ right).Q
+        residual.addmm_(left, found := left.T @ residual, alpha=-1)
+        return left, found
+
+    factors = [factor.to(tensor.dtype) for factor in encode()]
+    yield encode if direction == "encode" else partial(torch.mm, *factors, out=as_tensor(out))
 
 
 def reduce_calls(op, axis, how, size):
@@ -137,6 +155,13 @@ def cases():
     for name, calls, *choices in [
         ("codec", codec_calls, ["encode", "decode"], CODECS, codec_inputs),
         ("codec", codec_calls, ["encode"], CODECS, ["string"]),
+        (
+            "codec",
+            low_rank_calls,
+            ["encode", "decode"],
+            ["lowrank:4"],
+            ["float32", "bfloat16", "transposed"],
+        ),
         ("reduce", reduce_calls, ["sum", "amax"], ["all", "columns", "rows"], [*FLOATS, "torch"]),
         ("reduce", reduce_calls, ["sum", "min"], ["all", "columns", "rows"], [*VIEWS, "int32"]),
         ("sparse", sparse_calls, ["sort", "coalesce"], ["Zipf", "sorted"]),

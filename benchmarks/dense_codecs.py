@@ -135,9 +135,10 @@ def other_rows(x):
     for dtype in np.float16, ml_dtypes.bfloat16, np.float64:
         values = x.astype(dtype)
         yield from (row(values.dtype, codec, values, peers=False) for codec in CODECS[:3])
-    table = x.reshape(-1, 16) * (rng.random((LARGE // 16, 1), np.float32) < 0.3)
+    column, table = (x.reshape(-1, n) * (rng.random((LARGE // n, 1)) < 0.3) for n in (1, 16))
     for label, values in (
         ("odd length", x[:-1001]),
+        ("rows of 1, 70% zero", column),
         ("rows of 16, 70% zero", table),
         ("transposed", x.reshape(4096, -1).T),
     ):
