@@ -1,6 +1,7 @@
 """The codecs on a GPU, beside a copy, `torch.topk` and their own arithmetic under torch.compile."""
 
 import functools
+import math
 
 import torch
 
@@ -8,12 +9,19 @@ import thinwire as tw
 from benchmarks import gpu_peers
 from benchmarks.timing import best_times, print_table, verdict
 from thinwire._kernels import devices
+from thinwire.codecs.factors import Factors
 
 POWERS = (16, 20, 24, 28)
 LARGE = 2**24  # values, from which a codec is held to the time of a copy
 DTYPES = (torch.float32, torch.bfloat16)
 PEERS = {
     tw.Rotated(4): (gpu_peers.encode_rotated, gpu_peers.decode_rotated),
+    tw.Rotated(2): (
+        functools.partial(gpu_peers.encode_rotated, bits=2),
+        functools.partial(gpu_peers.decode_rotated, bits=2),
+    ),
+    # What `LowRank` sends. As with the others, error feedback is left out.
+    Factors(gpu_peers.RANK): (gpu_peers.encode_lowrank, gpu_peers.decode_lowrank),
     tw.OneBit(): (gpu_peers.encode_onebit, gpu_peers.decode_onebit),
     tw.Dither(7): (gpu_peers.encode_dither, gpu_peers.decode_dither),
     tw.TopK(0.01): (gpu_peers.encode_topk, gpu_peers.decode_topk),
@@ -29,6 +37,8 @@ def _finished(call, synchronize):
 
 def _cases(x, codec, compiled):
     """Each operation's name, its call, and each peer's call and least speed-up, if any."""
+    if isinstance(codec, Factors):
+        x = x.view(math.isqrt(len(x)), -1)
     out, packet = torch.empty_like(x), tw.encode(x, codec, 1)
     torch.compiler.reset()  # or the limit on recompiling would leave later shapes uncompiled
     encode, decode = map(compiled, PEERS[codec])
@@ -56,7 +66,7 @@ def rows(x, compiled, synchronize):
             for name, (_, least) in peers.items():
                 speed_up = times[name] / times["thinwire"]
                 target = verdict(speed_up, at_least=least) if least else ""
-                case = f"{codec.name} {operation}"
+                case = f"{codec} {operation}"
                 yield case, times["thinwire"] * 1e6, name, times[name] * 1e6, speed_up, target
 
 

@@ -14,6 +14,10 @@ from thinwire._kernels import gpu
 
 pytestmark = MARKS
 
+# Their results stay with one rank, so they need full precision, but not the CPU's bits.
+PROJECTIONS = ("._project_rows_kernel", "._project_columns_kernel")
+LEAST_SHARED_MEMORY = 99 * 1024  # for one program, on any GPU from sm_80 on
+
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_to_exact_arithmetic_in_registers(capability):
@@ -27,4 +31,8 @@ def test_every_kernel_compiles_to_exact_arithmetic_in_registers(capability):
         for path in Path(gpu.__file__).parent.glob("*.py")
         for name in re.findall(r"^def (\w+_kernel)\(", path.read_text(), re.MULTILINE)
     }
-    assert [variant for variant in variants if variant["inexact"] or variant["spilled bytes"]] == []
+    for variant in variants:
+        allowed = {"fma.rn.f32"} if variant["kernel"].endswith(PROJECTIONS) else set()
+        assert set(variant["inexact"]) <= allowed, variant
+        assert not variant["spilled bytes"], variant
+        assert variant["shared bytes"] <= LEAST_SHARED_MEMORY, variant

@@ -9,10 +9,14 @@ import thinwire as tw
 from thinwire._kernels.devices import HOST, device_of
 from thinwire._kernels.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from thinwire._kernels.layout import SOURCE, Layout, segment_table, starts_of
+from thinwire.codecs.factors import Factors
 
 pytestmark = MARKS
 
-main_codecs = pytest.mark.parametrize("codec", MAIN_CODECS, ids=str)
+# `Factors` encodes only whole tensors. Between ranks, its factors travel in `Rotated`.
+main_codecs = pytest.mark.parametrize(
+    "codec", [codec for codec in MAIN_CODECS if not isinstance(codec, Factors)], ids=str
+)
 
 # Start, count, tensor, position, total and row, with gaps, and shards that begin inside rows.
 SEGMENTS = [(1, 2100, 4, 512, 9000, 45), (2104, 1, 0, 0, 1, 1), (2110, 300, 2, 256, 5000, 2500)]

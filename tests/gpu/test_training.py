@@ -22,6 +22,7 @@ from thinwire.collectives import torch_transport
 pytestmark = MARKS
 
 WITH_ALL_STATE = "onebit:ef=vanilla,momentum=nesterov"
+LOW_RANK = "lowrank:rank=2"
 
 
 @pytest.mark.parametrize("spec", ["rotated", "topk:k=0.1,ef=vanilla"])
@@ -95,6 +96,19 @@ def test_ddp_on_mixed_hardware_equals_ddp_on_cpus(codec):
         assert_same_values(mixed_state, state)
 
 
+def test_low_rank_ddp_on_mixed_hardware_stays_identical_and_forgets_a_bad_step():
+    def run(rank):
+        with gpu_path() if rank == 0 else contextlib.nullcontext(), np.errstate(all="ignore"):
+            job = Job(LOW_RANK, PLACE if rank == 0 else "cpu")
+            return np.stack([job.step(number) for number in range(3)])
+
+    first, second = run_ranks(run, 2)
+    assert np.isfinite(first).all(axis=1).tolist() == [True, False, True]
+    assert first[2, :1327].all()
+    assert not first[2, 1327:].any()
+    assert_same_values(first, second)
+
+
 class NoReading(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         assert function.overloadpacket.__name__ not in ("_local_scalar_dense", "nonzero", "equal")
@@ -140,12 +154,14 @@ needs_two = pytest.mark.skipif(
 
 
 @needs_two
-@pytest.mark.parametrize("codec", [None, WITH_ALL_STATE])
+@pytest.mark.parametrize("codec", [None, WITH_ALL_STATE, LOW_RANK])
 def test_a_step_over_nccl_never_waits_for_the_gpu(codec):
     def run(rank):
         with gpu_path(), np.errstate(all="ignore"):
             job = job_over_nccl(rank, codec)
             job.step(0), job.step(2)  # tables are uploaded, and again for DDP's final buckets
+            if codec == LOW_RANK:
+                job.step(4)  # one more table, when the second step's right factors are kept
             return job.step(3, no_waiting)
 
     first, second = run_ranks(run, 2)

@@ -17,7 +17,10 @@ from triton.backends.compiler import GPUTarget
 
 import thinwire as tw
 from thinwire._kernels import devices
-from thinwire._kernels.layout import SOURCE
+from thinwire._kernels.dtypes import working
+from thinwire._kernels.layout import SOURCE, Blend, Layout, segment_table
+from thinwire._kernels.matrices import Matrices
+from thinwire.arrays.interop import dtype_of
 from thinwire.codecs import wire
 
 # Between them, these take every branch that is settled while compiling.
@@ -35,6 +38,8 @@ PACKETS = [
     ("randomk:k=0.01,ef=vanilla", torch.bfloat16),
     ("randomk:k=0.01", torch.float32),
 ]
+# Ranks and dtypes, with the least and the most to keep in registers.
+FACTORS = [(2, torch.bfloat16), (128, torch.float64)]
 
 
 def use_every_kernel():
@@ -50,8 +55,23 @@ def use_every_kernel():
             if packet.codec.name == "rotated":
                 packet.codec.reply(payloads, sources, layout, x, payloads[0].clone(), 3)
     devices.device_of(x).idle_segments(x, layout)
+    use_low_rank_kernels()
     tw.mix_hash(torch.arange(9), 5)
     tw.index_hash(torch.arange(9, dtype=torch.int32), 5)
+
+
+def use_low_rank_kernels():
+    for rank, dtype in FACTORS:
+        x = torch.ones(600 * 600, dtype=dtype)
+        device = devices.device_of(x)
+        layout = Layout(segment_table([(0, len(x), 0, 0, len(x), 600)]), dtype_of(x))
+        matrices, state = Matrices(layout, rank), device.empty(layout.count, working(layout.dtype))
+        left, right = (device.orthonormalise(state, matrices, side) for side in ("left", "right"))
+        blend = Blend(torch.ones(1, dtype=torch.float64), state, state)
+        device.project_rows(x, blend, matrices, right, left)
+        device.project_columns(state, matrices, left, right)
+        device.expand(left, right, matrices, state, subtract=True)
+        device.expand(left, right, matrices, x, subtract=False)
 
 
 def describe(name, compiled):
@@ -60,11 +80,12 @@ def describe(name, compiled):
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         usage = subprocess.check_output(command, text=True)
-    inexact = r"\b(?:fma|mad)\.\S*f(?:32|64)|\S+\.(?:ftz|approx|full)\S*"
+    inexact = r"\b(?:fma|mad)\.\S*f(?:32|64)|\S+\.(?:ftz|approx|full|tf32)\S*"
     return {
         "kernel": name,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "shared bytes": compiled.metadata.shared,
         "inexact": sorted(set(re.findall(inexact, compiled.asm["ptx"]))),
     }
 

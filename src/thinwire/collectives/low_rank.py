@@ -12,8 +12,9 @@ Both are ordinary compressed means, which are unbiased, so their error needs no 
 import math
 from collections.abc import Iterator, Sequence
 
+from thinwire._kernels.device import Device
 from thinwire._kernels.devices import device_of
-from thinwire._kernels.dtypes import BOOL, FLOAT64, DType, working
+from thinwire._kernels.dtypes import BOOL, FLOAT64, Buffer, DType, working
 from thinwire._kernels.layout import TILE, Layout, row_length, segment_table
 from thinwire._kernels.matrices import Matrices
 from thinwire.codecs.factors import Factors, small_noise
@@ -72,7 +73,7 @@ class LowRankPlan:
             for tensor, start, shape in factored
         )
         self._matrices = matrices = Matrices(Layout(segments, dtype), rank)
-        self._noise = small_noise(matrices)
+        self._noise: dict[Device, Buffer] = {}
         lefts, rights = [], []
         for (tensor, *_), matrix in zip(factored, matrices.table, strict=True):
             lefts.append(Placed(tensor, int(matrix["left"]), (int(matrix["rows"]), rank)))
@@ -103,8 +104,10 @@ class LowRankPlan:
         blend = feedback_blend("residual", matrices.layout, device, this.step, none_held)
         warm = state.store("right factor", self._right_layout, device)
         warm.blend(device.zeros(len(none_held), FLOAT64) + 1, none_held)
+        if device not in self._noise:
+            self._noise[device] = device.table(small_noise(matrices))
         # The noise restarts vectors that are zero, as all are at first.
-        right = device.orthonormalise(warm.values, matrices, "right") + device.table(self._noise)
+        right = device.orthonormalise(warm.values, matrices, "right") + self._noise[device]
         left = device.empty(matrices.left_count, self._work)
         device.project_rows(this.values, blend, matrices, right, left)
         sent = device.concatenate([left, *(this.values[home] for home, _ in self._others)])

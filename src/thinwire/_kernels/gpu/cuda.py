@@ -13,6 +13,8 @@ from thinwire._kernels.dtypes import Array, Buffer, DType, to_numpy
 from thinwire._kernels.gpu import (
     hashing,
     norms,
+    orthonormal,
+    products,
     randomk,
     row_masks,
     sparse_decoder,
@@ -61,6 +63,10 @@ class Cuda:
     encode_randomk = staticmethod(randomk.encode)
     mark_not_finite = staticmethod(norms.mark_not_finite)
     decode_sparse = staticmethod(sparse_decoder.decode)
+    project_rows = staticmethod(products.project_rows)
+    project_columns = staticmethod(products.project_columns)
+    orthonormalise = staticmethod(orthonormal.orthonormalise)
+    expand = staticmethod(products.expand)
     hash_ids = staticmethod(hashing.hash_ids)
 
     def __init__(self, place: torch.device) -> None:

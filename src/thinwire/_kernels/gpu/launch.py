@@ -27,12 +27,12 @@ START, COUNT, TENSOR, POSITION, ROW, OFFSET, STATE = map(tl.constexpr, range(7))
 MASK, PHASE, FIRST_BLOCK, COLUMNS = map(tl.constexpr, range(7, 11))
 
 
-def launch(kernel: Any, programs: int | tuple[int, int], *arguments: Any) -> None:
+def launch(kernel: Any, programs: int | tuple[int, int], *arguments: Any, **options: Any) -> None:
     """Queue `kernel` on the current stream of the GPU that holds its first argument."""
     grid = programs if isinstance(programs, tuple) else (programs,)
     if all(grid):
         with torch.cuda.device(arguments[0].get_device()):
-            kernel[grid](*arguments, **OPTIONS)
+            kernel[grid](*arguments, **OPTIONS | options)
 
 
 @functools.cache
