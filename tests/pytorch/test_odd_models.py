@@ -83,10 +83,11 @@ def summed_gradients(model, steps, scale=1):
 def assert_follows_plain(build, codec, options, scale=1, wrap=lambda model: model):
     """Noise averages out, and feedback makes up for bias, so sums over steps come close."""
     torch.manual_seed(0)
-    exact = summed_gradients(DistributedDataParallel(build(), **options), 2, scale) * 10
+    steps = 20 if codec else 160  # two bits take that many more to be as close as four
+    exact = summed_gradients(DistributedDataParallel(build(), **options), 2, scale) * steps / 2
     torch.manual_seed(0)
     model, _ = ddp.hooked(build(), codec, **options)
-    assert ddp.relative_error(summed_gradients(wrap(model), 20, scale), exact) < 0.05
+    assert ddp.relative_error(summed_gradients(wrap(model), steps, scale), exact) < 0.05
 
 
 @pytest.mark.parametrize("codec", [None, "rotated:bits=4,ef=vanilla"])

@@ -47,7 +47,7 @@ class Matrices:
         table["right"] = starts_of(table["columns"] * rank)
         self.left_count = int(table["rows"].sum()) * rank
         self.right_count = int(table["columns"].sum()) * rank
-        self.bands = _slices(table["rows"], -(-TASK // table["columns"]))
+        self.bands = _slices(table["rows"], -(-TASK // (4 * table["columns"])) * 4)
         self.strips = _slices(table["columns"], np.full(len(table), STRIP))
 
 

@@ -13,16 +13,18 @@ from typing import NamedTuple
 import numpy as np
 
 from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA
+from thinwire._kernels.device import Device
 from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import BYTE, Array, Buffer, DType
 from thinwire._kernels.layout import SOURCE, Layout, one_source, starts_of
 from thinwire.codecs.policy import Policy
 from thinwire.codecs.recipe import Recipe, Step
+from thinwire.collectives.squeeze import Squeezed
 from thinwire.collectives.transport import Transport, Wait
 from thinwire.errors import PeerError
 
-# A scattered message begins with its seed: under another, its payload would decode to noise.
-_SEED = np.dtype("<u8")
+# A scattered message carries its seed: under another, its payload would decode to noise.
+_HEADER = np.dtype([("zero", "<u8"), ("seed", "<u8")])
 
 
 class Round(NamedTuple):
@@ -54,7 +56,7 @@ class Exchange:
         self._has_owners = len(shards) > 1
 
         tables = [self._message(shard) for shard in shards]
-        lengths = np.array([_SEED.itemsize + table["nbytes"].sum() for table in tables])
+        lengths = np.array([_HEADER.itemsize + table["nbytes"].sum() for table in tables])
         starts, own = starts_of(lengths), self._me * self._has_owners
         self._own = self._parts(tables[own])
         for table, start in zip(tables, starts, strict=True):
@@ -63,18 +65,16 @@ class Exchange:
         spans = [slice(at, at + n) for at, n in zip(starts.tolist(), lengths.tolist(), strict=True)]
         self._spans = spans if self._has_owners else spans * len(ranks)
         self._nbytes, self._own_nbytes = int(lengths.sum()), int(lengths[own])
-        self._seed_places = starts[:, None] + np.arange(_SEED.itemsize)
+        self._header_places = starts[:, None] + np.arange(_HEADER.itemsize)
         self._expected_seed: int | None = None
-
-        self.scatter_bytes = sum(self._spans[i].stop - self._spans[i].start for i in self._others)
-        self.gather_bytes = self._own_nbytes * len(self._others) * self._has_owners
+        self.bytes_sent = 0  # since the last scatter began
 
     def _message(self, shard: Array) -> Array:
         table = shard.copy()
         for recipe, chosen in self._policy.divide(table):
             table["row"][chosen] *= recipe.codec.needs_row_mask
             table["nbytes"][chosen] = recipe.codec.sizes(table[chosen], self._dtype)
-        table["offset"] = _SEED.itemsize + starts_of(table["nbytes"])
+        table["offset"] = _HEADER.itemsize + starts_of(table["nbytes"])
         return table
 
     def _parts(self, table: Array) -> list[tuple[Recipe, Layout]]:
@@ -122,10 +122,11 @@ class Exchange:
         for recipe, layout in self._all:
             recipe.encode(this.values, layout, outbox, seeds[self._me], this.step)
         messages = [outbox[span] for span in self._spans]
-        outbox[device.table(self._seed_places)] = device.put(
-            np.array([this.seed], _SEED).view(BYTE)
+        outbox[device.table(self._header_places)] = device.put(
+            np.array([(0, this.seed)], _HEADER).view(BYTE)
         )
-        wait = self._transport.start_on(
+        self.bytes_sent = 0
+        wait = self._start(
             device,
             {self._ranks[i]: messages[i] for i in self._others},
             {self._ranks[i]: inbox[i] for i in self._others},
@@ -136,7 +137,7 @@ class Exchange:
 
         # Looking would stall a GPU. Ranks that agreed and then all counted on by one still agree.
         if device.is_host or this.seed != self._expected_seed:
-            self._check_seeds(device.download(inbox[:, : _SEED.itemsize]), this.seed)
+            self._check_seeds(device.download(inbox[:, : _HEADER.itemsize]), this.seed)
         self._expected_seed = this.seed + 1
         return inbox, np.array(list(zip(seeds, self._weights, strict=True)), SOURCE)
 
@@ -144,13 +145,13 @@ class Exchange:
         """Room for all owners' replies, this rank's part of it, and their seed."""
         replies = device_of(this.out).empty(self._nbytes, BYTE)
         own = replies[self._spans[self._me]]
-        own[: _SEED.itemsize] = 0
+        own[: _HEADER.itemsize] = 0
         return replies, own, self._seed_of(-1, this.seed)
 
     def _share(self, this: Round, replies: Buffer, seed: int) -> Iterator[Wait]:
         """Swap replies with the other owners, and decode them all to `out`."""
         own = replies[self._spans[self._me]]
-        yield self._transport.start_on(
+        yield self._start(
             device_of(replies),
             {self._ranks[i]: own for i in self._others},
             {self._ranks[i]: replies[self._spans[i]] for i in self._others},
@@ -159,9 +160,18 @@ class Exchange:
             codec = recipe.codec.for_reply()
             this.step.state.note(codec.decode(replies[None], one_source(seed), layout, this.out))
 
+    def _start(self, device: Device, sends: dict[int, Buffer], receives: dict[int, Buffer]) -> Wait:
+        if not self._transport.takes_short_messages:
+            self.bytes_sent += sum(map(len, sends.values()))
+            return self._transport.start_on(device, sends, receives)
+        squeezed = Squeezed(self._transport)
+        wait = squeezed.start_on(device, sends, receives)
+        self.bytes_sent += squeezed.bytes_sent
+        return wait
+
     def _check_seeds(self, stamps: Array, seed: int) -> None:
         for i in self._others:
-            if (theirs := int(stamps[i].view(_SEED)[0])) != seed:
+            if (theirs := int(stamps[i].view(_HEADER)["seed"][0])) != seed:
                 raise PeerError(
                     f"ranks disagree on the step: {theirs} on rank {self._ranks[i]}, {seed} on "
                     f"rank {self._ranks[self._me]}; load the hook's state on all ranks or on none"

@@ -95,7 +95,11 @@ class LowRankPlan:
             for each in (lefts, rights)
         ]
         self.rounds = sum(plan.rounds for plan in plans)
-        self.bytes_sent = sum(plan.bytes_sent for plan in plans)
+
+    @property
+    def bytes_sent(self) -> int:
+        """As in `MeanPlan`."""
+        return self._first.bytes_sent + self._second.bytes_sent
 
     def run(self, this: Round) -> Iterator[Wait]:
         """As `MeanPlan.run`."""

@@ -97,10 +97,11 @@ class MeanPlan:
         self._waves = list(map(wave, in_waves(shards, waves)))
         self._slow_rounds, self._has_homes = min(owners, 2), len(homes) < transport.size
         self.rounds = self._slow_rounds + 2 * self._has_homes
-        # What this rank sends per run, apart from the traffic inside its machine.
-        self.bytes_sent = sum(
-            between.scatter_bytes + between.gather_bytes for _, between in self._waves if between
-        )
+
+    @property
+    def bytes_sent(self) -> int:
+        """What this rank sent in the last run, apart from the traffic inside its machine."""
+        return sum(between.bytes_sent for _, between in self._waves if between)
 
     def run(self, this: Round) -> Iterator[Wait]:
         """Write the mean to `this.out`. The caller waits on what is yielded, and then resumes.

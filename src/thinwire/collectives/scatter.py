@@ -32,16 +32,19 @@ class ScatterPlan:
         ((machine, lane),) = np.argwhere(grid == transport.rank)
         home, peers = grid[machine].tolist(), grid[:, lane].tolist()
         self._exchanges = []
-        self.bytes_sent = 0  # per run, apart from the traffic inside this rank's machine
+        self._crosses = len(peers) > 1
         if len(home) > 1:
             by_lane = [np.concatenate([shards[rank] for rank in owners]) for owners in grid.T]
             self._exchanges.append(Exchange(transport, home, by_lane, UNCOMPRESSED, dtype))
-        if len(peers) > 1:
+        if self._crosses:
             owned = [shards[rank] for rank in peers]
-            between = Exchange(transport, peers, owned, policy, dtype)
-            self._exchanges.append(between)
-            self.bytes_sent = between.scatter_bytes
+            self._exchanges.append(Exchange(transport, peers, owned, policy, dtype))
         self.rounds = len(self._exchanges)
+
+    @property
+    def bytes_sent(self) -> int:
+        """As in `MeanPlan`."""
+        return self._exchanges[-1].bytes_sent if self._crosses else 0
 
     def run(self, this: Round) -> Iterator[Wait]:
         """Write the mean of this rank's segments to `this.out`, which may be `this.values`.

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import os
+import sys
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -80,6 +82,15 @@ class TorchTransport(Transport):
 
 class HostTransport(TorchTransport):
     """For gloo, which sends straight from host memory on a thread of its own."""
+
+    def __init__(self, process_group: Any, timeout: float | None) -> None:
+        super().__init__(process_group, timeout)
+        # Gloo's TCP transport does, and it is the default on Linux alone.
+        self.takes_short_messages = (
+            "cpu:gloo" in dist.get_backend_config(process_group)
+            and sys.platform == "linux"
+            and os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP").startswith("TCP")
+        )
 
     def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
         self._check_usable()

@@ -22,6 +22,7 @@ class Transport(ABC):
     size: int
     machine: str | None = None  # names this rank's machine, in place of what the system says
     reaches_devices = False  # sends straight from a GPU's memory
+    takes_short_messages = False  # a message may be shorter than the buffer that receives it
 
     @abstractmethod
     def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:

@@ -62,6 +62,11 @@ def expand(words: Array, mask: Array, row: int, begin: int) -> bool:
 
 
 @traced
+def hides_all(words: Memory) -> Vector:
+    return words.load(0, TILE // _WORD).fold(Vector.__and__) == 2**_WORD - 1
+
+
+@traced
 def hide(tile: Tile, words: Memory) -> Tile:
     """Clear the values whose bits `expand` has set."""
     hidden = [(words.load(i // 2) >> LANES * (i % 2)).astype(np.uint16) for i in range(LANES)]

@@ -10,6 +10,7 @@ from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.dense import row_masks
 from thinwire._kernels.cpu.dense.tile_codes import tile_code
 from thinwire._kernels.cpu.dense.tiles import (
+    LANES,
     Tile,
     copy,
     load_tile,
@@ -53,6 +54,10 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
     work_tile, short_output = stack_array(work, TILE), stack_array(target, TILE)
     short_input, tile_bits = stack_array(np.uint8, tile_bytes), stack_array(np.uint32, TILE // 32)
     stores_as_computed = dtype == work and not subtracts
+
+    @traced
+    def zeros(any_number: Vector) -> Tile:
+        return [any_number.full(0, work).repeat(LANES)] * LANES
 
     @traced
     def accumulate(sums: Memory, tile: Tile, weight: Vector, is_first: Vector) -> Tile:
@@ -105,9 +110,12 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
                         stored = padded(spare_input, stored, -(-count * tile_bytes // TILE))
                     hides = row > 0 and row_masks.expand(hidden, mask, row, phase + i)
                     counter = random_counter(source.seed, segment.tensor, segment.position + i)
-                    tile = decode(stored, counter, load_norm(payload, segment.offset), levels)
-                    if hides:
-                        tile = row_masks.hide(tile, hidden)
+                    if hides and row_masks.hides_all(hidden):
+                        tile = zeros(counter)
+                    else:
+                        tile = decode(stored, counter, load_norm(payload, segment.offset), levels)
+                        if hides:
+                            tile = row_masks.hide(tile, hidden)
                     if not averages:
                         break
                     tile = accumulate(sums, tile, source.weight * shrink, index == 0)

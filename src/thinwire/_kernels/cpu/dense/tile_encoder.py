@@ -17,6 +17,7 @@ from thinwire._kernels.cpu.dense.tiles import (
     padded,
     prefetch_ahead,
     random_counter,
+    reduced,
     store_tile,
 )
 from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
@@ -32,6 +33,11 @@ def _skip(*arguments: Any) -> None:
     return None
 
 
+@traced
+def _is_zero(tile: Tile) -> Vector:
+    return reduced("amax", tile) == 0
+
+
 _NO_PAYLOAD = np.empty(0, np.uint8)
 _NO_BLEND = {
     dtype: Blend(np.empty(0), np.empty(0, dtype), np.empty(0, dtype))
@@ -44,6 +50,8 @@ def _scanner(dtype: DType, tiles: TileFormat | None, norm: Norm | None, blends: 
     work = working(dtype)
     encode = tile_code(tiles).encode if tiles else _skip
     tile_bytes, norm_bytes, truncates = tiles[2:] if tiles else (0, 0, False)
+    # Rotating costs far more than looking, and an embedding's gradient is mostly zeros.
+    skips_zeros = tiles is not None and tiles.kind == "rotated"
     measure, combine = rules(norm)
     load_norm = norm_loader(norm_bytes, dtype)
     short_values, short_state = stack_array(dtype, TILE), stack_array(work, TILE)
@@ -94,7 +102,10 @@ def _scanner(dtype: DType, tiles: TileFormat | None, norm: Norm | None, blends: 
                         old = new = padded(spare_state, old, count)
                 tile = load(source, old, new, weight)
                 counter = random_counter(seed, segment.tensor, segment.position + i)
-                encode(tile, output, counter, scale)
+                if skips_zeros and _is_zero(tile):
+                    padded(output[:tile_bytes], output, 0)
+                else:
+                    encode(tile, output, counter, scale)
                 statistic = combine(statistic, measure(tile))
                 if count < TILE and blends:
                     copy(result[segment.state + i :], new, count)

@@ -8,7 +8,7 @@ from numba import boolean, int64
 
 from thinwire._kernels.cpu import pool
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
-from thinwire._kernels.cpu.lowrank.rows import add_multiple, dot
+from thinwire._kernels.cpu.lowrank.rows import dots
 from thinwire._kernels.dtypes import Array, DType
 from thinwire._kernels.matrices import DEPENDENT, GRID, MATRIX, Matrices, Side
 
@@ -17,8 +17,9 @@ from thinwire._kernels.matrices import DEPENDENT, GRID, MATRIX, Matrices, Side
 def _decompose(vectors: Array, rank: int, length: int, lower: Array) -> None:
     """The diagonal holds its reciprocals, and zero for a vector that depends on earlier ones."""
     for k in range(rank):
+        dots(lower[k * rank :], vectors, k + 1, vectors[k * length :], length)
         for j in range(k + 1):
-            rest = product = dot(vectors[k * length :], vectors[j * length :], length)
+            rest = product = lower[k * rank + j]
             for t in range(j):
                 rest -= lower[k * rank + t] * lower[j * rank + t]
             if j < k:
@@ -60,7 +61,9 @@ def _orthonormaliser(work: DType) -> Kernel:
             for k in range(rank):
                 target, vector = out[start + k * apart :], vectors[k * length :]
                 for j in range(k):
-                    add_multiple(vector, vectors[j * length :], -lower[k * rank + j], length)
+                    earlier, share = vectors[j * length :], lower[k * rank + j]
+                    for i in range(length):
+                        vector[i] -= earlier[i] * share
                 reciprocal = lower[k * rank + k]
                 for i in range(length):
                     vector[i] *= reciprocal

@@ -8,16 +8,26 @@ import numpy as np
 from numba import int64
 
 from thinwire._kernels.cpu import pool
-from thinwire._kernels.cpu.dense.tiles import LANES, prefetch_ahead, saturated
+from thinwire._kernels.cpu.dense.tiles import LANES, padded, prefetch_ahead, saturated
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
-from thinwire._kernels.cpu.lowrank.rows import add_multiple, dot, is_zero, zeros_for
+from thinwire._kernels.cpu.lowrank.rows import (
+    HEIGHT,
+    WIDTH,
+    Block,
+    add_outer,
+    dots,
+    is_zero,
+    load_row,
+    row_starts,
+    zero_block,
+)
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.trace import Memory, traced
+from thinwire._kernels.cpu.trace import CACHE_LINE, Memory, traced
 from thinwire._kernels.dtypes import Array, DType, storage, working
 from thinwire._kernels.layout import Blend
 from thinwire._kernels.matrices import MATRIX, SLICE, Matrices
 
-_RUN = 4 * LANES  # columns whose sums are kept in registers together
+_DEPTH = 8  # rows that are summed in registers, and are skipped together if all are zero
 
 
 @functools.cache
@@ -64,9 +74,11 @@ def _row_projector(dtype: DType) -> Kernel:
                     used |= blend(fresh, old, row, weight, at, LANES) != 0
                 if whole < columns:
                     used |= blend(fresh, old, row, weight, whole, columns - whole) != 0
-                for k in range(rank):
-                    basis = right[matrix.right + k * columns :]
-                    left[matrix.left + i * rank + k] = dot(row, basis, columns) if used else 0
+                products = left[matrix.left + i * rank :]
+                if used:
+                    dots(products, right[matrix.right :], rank, row, columns)
+                else:
+                    padded(products[:rank], products, 0)
 
     return project_rows
 
@@ -81,6 +93,37 @@ def project_rows(
         matrices.layout.count * 4,
         *(storage(values), *blend, matrices.table, matrices.bands, right, left),
     )
+
+
+@traced
+def _add_block(out: Memory, step: Vector, rows: Vector, sums: Block, count: Vector) -> None:
+    starts = row_starts(step, rows)
+    before = [load_row(out, at, count) for at in starts]  # all first, as a row may be repeated
+    for at, olds, news in zip(starts, before, sums, strict=True):
+        for i, old, new in zip(range(0, WIDTH, LANES), olds, news, strict=True):
+            out.store(at + i, old + new, count - i)
+
+
+@traced
+def _fetch(values: Memory, at: Vector) -> None:
+    for i in range(0, WIDTH, CACHE_LINE // values.dtype.itemsize):
+        values.prefetch(at + i)
+
+
+@inline
+def _project_block(
+    out: Array, weights: Array, values: Array, matrix: Any, rows: int, count: int
+) -> None:
+    rank, columns = matrix.rank, matrix.columns
+    for i in range(_DEPTH, 2 * _DEPTH):
+        _fetch(values, i * columns)
+    for k in range(0, rank, HEIGHT):
+        sums = zero_block(values, count)
+        for i in range(rows):
+            sums = add_outer(
+                sums, weights[i * rank + k :], 1, rank - k, values[i * columns :], count
+            )
+        _add_block(out[k * columns :], columns, rank - k, sums, count)
 
 
 @functools.cache
@@ -101,12 +144,18 @@ def _column_projector(work: DType) -> Kernel:
             for k in range(rank):
                 for j in range(width):
                     sums[k * columns + j] = 0
-            for i in range(matrix.rows):
-                weights = left[matrix.left + i * rank :]
-                if not is_zero(weights, rank):
-                    row = state[matrix.state + i * columns + strip.first :]
-                    for k in range(rank):
-                        add_multiple(sums[k * columns :], row, weights[k], width)
+            whole = width - width % WIDTH
+            for i in range(0, matrix.rows, _DEPTH):
+                weights, rows = left[matrix.left + i * rank :], min(_DEPTH, matrix.rows - i)
+                if is_zero(weights, rows * rank):
+                    continue
+                values = state[matrix.state + i * columns + strip.first :]
+                for at in range(0, whole, WIDTH):
+                    _project_block(sums[at:], weights, values[at:], matrix, rows, WIDTH)
+                if whole < width:
+                    _project_block(
+                        sums[whole:], weights, values[whole:], matrix, rows, width - whole
+                    )
 
     return project_columns
 
@@ -121,22 +170,16 @@ def project_columns(state: Array, matrices: Matrices, left: Array, right: Array)
     )
 
 
-@traced
-def _add_run(sums: tuple[Vector, ...], basis: Memory, weight: Vector, count: Vector) -> Any:
-    parts = zip(sums, range(0, _RUN, LANES), strict=True)
-    return [old + basis.load(at, LANES, count=count - at) * weight for old, at in parts]
-
-
 @functools.cache
 def _expander(dtype: DType, subtracts: bool) -> Kernel:
     work = working(dtype)
 
     @traced
-    def write(out: Memory, sums: tuple[Vector, ...], count: Vector) -> Vector:
-        prefetch_ahead(out, 0, _RUN)
+    def write(out: Memory, sums: tuple[Vector, ...], shown: Vector, count: Vector) -> Vector:
+        prefetch_ahead(out, 0, WIDTH)
         finite = []
-        for at, vector in zip(range(0, _RUN, LANES), saturated(sums, dtype), strict=True):
-            stored = vector.astype(dtype)
+        for at, vector in zip(range(0, WIDTH, LANES), saturated(sums, dtype), strict=True):
+            stored = shown.select(vector, 0).astype(dtype)
             if subtracts:
                 stored = out.load(at, LANES, count=count - at) - stored.astype(work)
             out.store(at, stored, count - at)
@@ -144,14 +187,17 @@ def _expander(dtype: DType, subtracts: bool) -> Kernel:
         return functools.reduce(Vector.__and__, finite).view(np.uint16) == 2**LANES - 1
 
     @inline
-    def expand_run(
-        out: Array, weights: Array, rank: int, right: Array, step: int, count: int
+    def expand_block(
+        out: Array, weights: Array, right: Array, matrix: Any, rows: int, used: int, count: int
     ) -> bool:
-        zeros = zeros_for(right, count)
-        sums = zeros, zeros, zeros, zeros
-        for k in range(rank):
-            sums = _add_run(sums, right[k * step :], weights[k], count)
-        return write(out, sums, count)
+        """`used` has a bit for each row whose weights are not all zero."""
+        sums, columns = zero_block(right, count), matrix.columns
+        for k in range(matrix.rank if used else 0):
+            sums = add_outer(sums, weights[k:], matrix.rank, rows, right[k * columns :], count)
+        finite = write(out, sums[0], used & 1 != 0, count)
+        finite &= rows < 2 or write(out[columns:], sums[1], used & 2 != 0, count)
+        finite &= rows < 3 or write(out[2 * columns :], sums[2], used & 4 != 0, count)
+        return finite & (rows < 4 or write(out[3 * columns :], sums[3], used & 8 != 0, count))
 
     @kernel(
         *(reads(work), reads(work), reads(MATRIX), reads(SLICE)),
@@ -164,19 +210,22 @@ def _expander(dtype: DType, subtracts: bool) -> Kernel:
         for band in bands[first:last]:
             matrix = matrices[band.matrix]
             columns, start = matrix.columns, matrix.state if subtracts else matrix.start
-            whole = columns - columns % _RUN
-            for i in range(band.first, band.last):
-                weights, row = left[matrix.left + i * matrix.rank :], out[start + i * columns :]
-                rank = 0 if is_zero(weights, matrix.rank) else matrix.rank
-                if subtracts and rank == 0:
+            whole, rank, basis = columns - columns % WIDTH, matrix.rank, right[matrix.right :]
+            for i in range(band.first, band.last, HEIGHT):
+                weights, block = left[matrix.left + i * rank :], out[start + i * columns :]
+                rows, used = min(HEIGHT, band.last - i), 0
+                for row in range(rows):
+                    used |= (not is_zero(weights[row * rank :], rank)) << row
+                if subtracts and not used:
                     continue
-                for at in range(0, whole, _RUN):
-                    basis = right[matrix.right + at :]
-                    finite &= expand_run(row[at:], weights, rank, basis, columns, _RUN)
+                for at in range(0, whole, WIDTH):
+                    finite &= expand_block(
+                        block[at:], weights, basis[at:], matrix, rows, used, WIDTH
+                    )
                 if whole < columns:
-                    basis = right[matrix.right + whole :]
-                    finite &= expand_run(
-                        row[whole:], weights, rank, basis, columns, columns - whole
+                    tail = columns - whole
+                    finite &= expand_block(
+                        block[whole:], weights, basis[whole:], matrix, rows, used, tail
                     )
         return finite
 
