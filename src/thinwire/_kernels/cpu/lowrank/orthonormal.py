@@ -6,7 +6,7 @@ import math
 import numpy as np
 from numba import boolean, int64
 
-from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.lowrank.rows import dots
 from thinwire._kernels.dtypes import Array, DType
@@ -76,7 +76,7 @@ def orthonormalise(factors: Array, matrices: Matrices, side: Side) -> Array:
     """Orthonormal vectors that span what each factor's do; NaN if those are not finite."""
     count, table = matrices.left_count if side == "left" else matrices.right_count, matrices.table
     out, triangles = np.empty(count, factors.dtype), np.empty((len(table), matrices.rank**2))
-    pool.run(
+    crew.run(
         _orthonormaliser(factors.dtype),
         len(table),
         count * matrices.rank * 8,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numba import int64
 
-from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.dense.tiles import LANES, padded, prefetch_ahead, saturated
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.lowrank.rows import (
@@ -87,7 +87,7 @@ def project_rows(
     values: Array, blend: Blend, matrices: Matrices, right: Array, left: Array
 ) -> None:
     """Apply `blend`, and write its result times the transpose of `right` to `left`."""
-    pool.run(
+    crew.run(
         _row_projector(values.dtype),
         len(matrices.bands),
         matrices.layout.count * 4,
@@ -162,7 +162,7 @@ def _column_projector(work: DType) -> Kernel:
 
 def project_columns(state: Array, matrices: Matrices, left: Array, right: Array) -> None:
     """Write the transpose of `left` times the matrices in `state` to `right`."""
-    pool.run(
+    crew.run(
         _column_projector(state.dtype),
         len(matrices.strips),
         matrices.layout.count * 4,
@@ -227,17 +227,16 @@ def _expander(dtype: DType, subtracts: bool) -> Kernel:
                     finite &= expand_block(
                         block[whole:], weights, basis[whole:], matrix, rows, used, tail
                     )
-        return finite
+        return not finite
 
     return expand
 
 
 def expand(left: Array, right: Array, matrices: Matrices, out: Array, subtract: bool) -> bool:
     """Write `left` times `right`, or subtract it from a state buffer; say if that was finite."""
-    finite = pool.run(
+    return not crew.run(
         _expander(matrices.layout.dtype, subtract),
         len(matrices.bands),
         matrices.layout.count * 4,
         *(left, right, matrices.table, matrices.bands, storage(out)),
     )
-    return all(finite)
