@@ -200,7 +200,7 @@ def test_without_compression_gradients_are_those_of_fsdp(shape):
 @pytest.mark.parametrize("shape", MESHES)
 @pytest.mark.parametrize(("codec", "limit"), [("rotated:bits=4", 0.2), (None, 0.4)])
 def test_default_codec(shape, codec, limit):
-    """The default has one bit less, which doubles the error."""
+    """The default has fewer bits, and each doubles the error."""
 
     def check(mesh):
         plain, model = sharded(mesh), sharded(mesh)
@@ -220,6 +220,21 @@ def test_default_codec(shape, codec, limit):
 
     first, *others = on_mesh(check, shape)
     assert all(torch.equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("shape", MESHES)
+def test_low_rank_factors_deliver_the_gradient_over_time(shape):
+    def check(mesh):
+        plain, model = sharded(mesh), sharded(mesh)
+        hook = tw.register(model, "lowrank:rank=2,bits=8")
+        once(plain)
+        for _ in range(30):
+            once(model)
+        exact, ours = gradients(plain), gradients(model)
+        assert all(error(ours[name] / 30, exact[name]) < 0.1 for name in exact)
+        assert hook.stats()["bytes_plain"] > 3.5 * hook.stats()["bytes_sent"]
+
+    on_mesh(check, shape)
 
 
 def test_a_small_parameter_does_not_drown_in_its_neighbour():

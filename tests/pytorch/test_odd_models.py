@@ -140,3 +140,15 @@ def test_zero_rows_follow_memory_order():
         assert gradient[1::2].all()
 
     run_ranks(check, 2)
+
+
+def test_odd_models_stay_in_step_with_low_rank_factors():
+    def check(rank):
+        for name, (build, options) in CASES.items():
+            torch.manual_seed(0)
+            exact = summed_gradients(DistributedDataParallel(build(), **options), 2)
+            torch.manual_seed(0)
+            ours = summed_gradients(ddp.hooked(build(), "lowrank:rank=4", **options)[0], 20)
+            assert torch.cosine_similarity(ours, exact, dim=0) > 0.9, name
+
+    run_ranks(check, 2)

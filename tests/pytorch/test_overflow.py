@@ -35,7 +35,7 @@ def scaled_job(codec, **scaling):
 @pytest.mark.parametrize("size", [2, 3])
 def test_one_bad_value_on_one_rank_skips_the_step_everywhere(size):
     def check(rank):
-        for codec in [*CODECS, ddp.STATEFUL]:
+        for codec in [*CODECS, ddp.STATEFUL, ddp.LOW_RANK]:
             model, scaler, hook, take = scaled_job(codec, init_scale=1024)
             take(0, autocast=True)
             # The first layer is in the last bucket, so earlier buckets must be taken back.

@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import thinwire as tw
 
-CODECS = [None, "onebit:ef=vanilla,momentum=nesterov", "lowrank:rank=2"]
-STORED = Path(__file__).parents[1] / "vectors" / "hook-v1.pt"
+CODECS = [None, "onebit:ef=vanilla,momentum=nesterov", ddp.LOW_RANK]
+VECTORS = Path(__file__).parents[1] / "vectors"
 
 
 def job(codec):
@@ -80,18 +80,18 @@ def test_foreign_state_is_refused_or_converted():
     run_ranks(load, 2)
 
 
-def stored_job():
-    model, hook = ddp.hooked(torch.nn.Linear(40, 30), ddp.STATEFUL)
-    return model, hook
-
-
-def test_a_version_1_checkpoint_opens_whole():
+@pytest.mark.parametrize(
+    ("codec", "name"), [(ddp.STATEFUL, "hook-v1.pt"), (ddp.LOW_RANK, "hook-v1-lowrank.pt")]
+)
+def test_a_version_1_checkpoint_opens_whole(codec, name):
     def check(rank):
-        saved = torch.load(STORED, weights_only=True)[rank]
-        model, hook = stored_job()
+        saved = torch.load(VECTORS / name, weights_only=True)[rank]
+        model, hook = ddp.hooked(torch.nn.Linear(40, 30), codec)
         hook.load_state_dict(saved)
-        (model(ddp.batch(0)).sum() * 0).backward()  # takes the state up, and leaves it unchanged
+        # This takes the state up, and is then forgotten.
+        (model(ddp.batch(0)).sum() * torch.nan).backward()
         assert hook.stats()["steps"] == 3
+        assert not any(hook._state._loose.values())
         torch.testing.assert_close(hook.state_dict()["carried"], saved["carried"], rtol=0, atol=0)
         assert ddp.carried(hook).count_nonzero() > 1200
 

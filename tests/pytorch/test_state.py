@@ -74,7 +74,7 @@ def test_nothing_is_lost_or_applied_twice(codec):
 def test_rows_that_no_rank_uses_do_not_move_under_adam():
     def check(rank):
         codecs = ["onebit", "onebit:scaled=false", "dither:1", "topk:k=0.9", "randomk:k=0.5"]
-        for codec in *codecs, *ddp.BOTH_KINDS:
+        for codec in *codecs, *ddp.BOTH_KINDS, "lowrank:rank=1":
             torch.manual_seed(0)
             model, _ = ddp.hooked(nn.Embedding(3000, 5), codec)
             before = model.module.weight.detach().clone()

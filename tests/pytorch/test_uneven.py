@@ -35,7 +35,7 @@ def run(rank, codec, every=1, pad=False, **joining):
 @pytest.mark.parametrize("size", [2, 3])
 def test_a_joined_rank_counts_as_zero_gradients(size):
     def check(rank):
-        for codec in ddp.BOTH_KINDS:
+        for codec in *ddp.BOTH_KINDS, ddp.LOW_RANK:
             for every in 1, 2:
                 joined, hook = run(rank, codec, every)
                 assert hook.stats()["steps"] == 8 // every

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 import thinwire as tw
 
 STATEFUL = "onebit:ef=vanilla"
+LOW_RANK = "lowrank:rank=2"
 # A stateless and a stateful codec; None is the default.
 BOTH_KINDS = (None, STATEFUL)
 

@@ -38,9 +38,6 @@ class Host:
     expand = staticmethod(products.expand)
     hash_ids = staticmethod(hashing.hash_ids)
 
-    def dtype_of(self, buffer: Array) -> DType:
-        return buffer.dtype
-
     def cast(self, buffer: Array, dtype: DType) -> Array:
         return buffer.astype(dtype, copy=False)
 
