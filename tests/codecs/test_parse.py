@@ -64,6 +64,8 @@ def test_spellings(spec, expected):
         ("topk:k=0,01", "expected name=value"),
         ("rotated:" + " " * 2000 + "2", "at most 1000"),
         ("cast:int8", "float16, bfloat16, float32, not 'int8'"),
+        ("topk:k=5e-324%", "between 0 and 1"),
+        ("onebit:momentum=" + "9" * 400, "momentum must be"),
         ("topk:k=200%", "below 100%, not '200%'"),
         ({"compressor": "dithering"}, "needs the setting 'k'"),
         ({"compressor": "topk"}, "needs the setting 'k'"),

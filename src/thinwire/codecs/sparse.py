@@ -24,7 +24,7 @@ def _fraction_or_count(value: object) -> int | float:
         percent = number("k", value.rstrip().removesuffix("%"))
         if not 0 < percent < 100:
             raise ValueError(f"k must be above 0% and below 100%, not {value!r}")
-        return float(Decimal(str(percent)) / 100)
+        value = float(Decimal(str(percent)) / 100)  # which may round to 0
     # A float32 0.29 is meant as 0.29, which widening it would lose.
     k = number("k", str(value) if isinstance(value, np.floating) else value)
     if k == 1 and isinstance(k, float):
