@@ -1,5 +1,6 @@
 import copy
 import functools
+import inspect
 import io
 import os
 
@@ -12,6 +13,7 @@ from torch.distributed._composable.replicate_with_fsdp import replicate
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
+    FSDPModule,
     FullyShardedDataParallel,
     MixedPrecisionPolicy,
     fully_shard,
@@ -171,6 +173,12 @@ CASES = {
         accumulating("set_requires_gradient_sync"),
     ),
 }
+# Older releases of PyTorch lack the calls that these cases make.
+CAN_ZERO_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+if not CAN_ZERO_UNUSED:
+    del CASES["unused as zeros"]
+if not hasattr(FSDPModule, "reset_iter_state"):
+    del CASES["failed backward"]
 
 
 @pytest.mark.parametrize("shape", [*MESHES, (1,), (2, 1)])
@@ -271,6 +279,7 @@ def test_only_traffic_between_machines_is_compressed(machines):
         assert sum(hybrid[:2]) < 1 / 3
 
 
+@pytest.mark.skipif(not CAN_ZERO_UNUSED, reason="this PyTorch has nothing to compare with")
 @pytest.mark.parametrize("shape", MESHES)
 def test_ranks_may_use_different_parameters(shape):
     def check(mesh):
@@ -389,6 +398,9 @@ def test_traffic_overlaps_backward_and_whole_gradients_do_not_pile_up():
     on_mesh(check, (2,))
 
 
+@pytest.mark.skipif(
+    "mesh" not in inspect.signature(replicate).parameters, reason="an older, different replicate"
+)
 def test_replicate_and_compile():
     def check(mesh):
         plain, model = sharded(mesh), sharded(mesh, replicate)
