@@ -2,7 +2,7 @@ import pytest
 from support.codecs import normal
 
 import thinwire as tw
-from thinwire.codecs.api import parsed
+from thinwire.codecs.reuse import parsed
 
 
 @pytest.mark.parametrize("spec", ["topk:k=0.1", {"name": "topk", "k": 0.1}], ids=str)

@@ -1,6 +1,5 @@
 """Encoding one array to a packet, and back."""
 
-import functools
 from typing import Any
 
 from thinwire._kernels.devices import device_of
@@ -8,32 +7,13 @@ from thinwire._kernels.dtypes import BYTE, FLOATS, DType
 from thinwire._kernels.layout import one_source
 from thinwire.arrays import interop
 from thinwire.arrays.copying import copy_into, flattened
-from thinwire.codecs import parse, slabs, wire
+from thinwire.codecs import slabs, wire
 from thinwire.codecs.base import Codec
 from thinwire.codecs.parse import CodecLike
+from thinwire.codecs.reuse import carries_on, parsed, refuse_restart
 from thinwire.codecs.settings import whole_setting
-from thinwire.codecs.stateful import Stateful, recipe_of
+from thinwire.codecs.stateful import Stateful
 from thinwire.codecs.wire import MAX_VALUES, Packet
-
-_PLAIN = frozenset((str, int, float, bool, type(None)))
-
-
-@functools.lru_cache(maxsize=256)
-def _reusable(text: str | None, settings: tuple[tuple[str, Any, type], ...] = ()) -> Any:
-    """The codec that a string or a dict's settings name, unless it changes from call to call."""
-    codec = parse.codec({key: value for key, value, _ in settings} if text is None else text)
-    return None if carries_on(codec) else codec
-
-
-def parsed(spec: CodecLike) -> Codec | Stateful:
-    """As `parse.codec`, but a spelling that names a reusable codec is read only once."""
-    known = None
-    if type(spec) is str:
-        known = _reusable(spec)
-    elif type(spec) is dict and _PLAIN.issuperset(types := [*map(type, spec.values())]):
-        # 1, 1.0 and True are equal as keys, but not as settings.
-        known = _reusable(None, tuple(zip(spec, spec.values(), types, strict=True)))
-    return known or parse.codec(spec)
 
 
 def for_one_call(spec: CodecLike, dtype: DType) -> Codec | Stateful:
@@ -45,25 +25,6 @@ def for_one_call(spec: CodecLike, dtype: DType) -> Codec | Stateful:
         return codec
     interop.check_dtype(dtype, FLOATS, "the dtype for feedback and momentum")
     return codec
-
-
-def carries_on(codec: Codec | Stateful) -> bool:
-    """Whether each call continues from the last: from its state, or from its place after a seed."""
-    return isinstance(codec, Stateful) or (codec.is_random and codec.seed is not None)
-
-
-_started: set[tuple[object, ...]] = set()
-
-
-def _refuse_restart(codec: Codec | Stateful, *tensor: object) -> None:
-    """A string or dict has nowhere to keep what `codec` carries, so only its first use is right."""
-    use = (str(codec), recipe_of(codec).codec.seed, *tensor)
-    if use in _started:
-        raise ValueError(
-            f"{codec} carries on from call to call, but as a string or dict it would start over; "
-            "build it with tw.codec(...) and pass that object"
-        )
-    _started.add(use)
 
 
 def seed_for(codec: Codec, seed: int | None) -> int:
@@ -85,7 +46,7 @@ def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = "
     chosen = for_one_call(codec, dtype)
     used = chosen if isinstance(chosen, Codec) else chosen.recipe.codec
     if chosen is not codec and carries_on(chosen) and (seed is None or chosen is not used):
-        _refuse_restart(chosen, str(key), dtype, shape)
+        refuse_restart(chosen, str(key), dtype, shape)
     seed = seed_for(used, seed)
     layout = wire.format_of(used, dtype, shape).layout
     payload = device_of(array).empty(layout.nbytes, BYTE)

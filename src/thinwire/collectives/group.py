@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from thinwire import extras
 from thinwire.arrays.integers import whole_number
-from thinwire.codecs.api import carries_on, parsed
 from thinwire.codecs.parse import CodecLike
+from thinwire.codecs.reuse import carries_on, parsed
 from thinwire.collectives import aggregators, labels
 from thinwire.collectives.agreement import FailTogether, agree
 from thinwire.collectives.array_mean import ArrayMean

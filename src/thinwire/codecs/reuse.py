@@ -1,0 +1,47 @@
+"""Codecs that are given as a string or dict on every call."""
+
+import functools
+from typing import Any
+
+from thinwire.codecs import parse
+from thinwire.codecs.base import Codec
+from thinwire.codecs.parse import CodecLike
+from thinwire.codecs.stateful import Stateful, recipe_of
+
+_PLAIN = frozenset((str, int, float, bool, type(None)))
+
+_started: set[tuple[object, ...]] = set()
+
+
+@functools.lru_cache(maxsize=256)
+def _reusable(text: str | None, settings: tuple[tuple[str, Any, type], ...] = ()) -> Any:
+    """The codec that a string or a dict's settings name, unless it changes from call to call."""
+    codec = parse.codec({key: value for key, value, _ in settings} if text is None else text)
+    return None if carries_on(codec) else codec
+
+
+def parsed(spec: CodecLike) -> Codec | Stateful:
+    """As `parse.codec`, but a spelling that names a reusable codec is read only once."""
+    known = None
+    if type(spec) is str:
+        known = _reusable(spec)
+    elif type(spec) is dict and _PLAIN.issuperset(types := [*map(type, spec.values())]):
+        # 1, 1.0 and True are equal as keys, but not as settings.
+        known = _reusable(None, tuple(zip(spec, spec.values(), types, strict=True)))
+    return known or parse.codec(spec)
+
+
+def carries_on(codec: Codec | Stateful) -> bool:
+    """Whether each call continues from the last: from its state, or from its place after a seed."""
+    return isinstance(codec, Stateful) or (codec.is_random and codec.seed is not None)
+
+
+def refuse_restart(codec: Codec | Stateful, *tensor: object) -> None:
+    """A string or dict has nowhere to keep what `codec` carries, so only its first use is right."""
+    use = (str(codec), recipe_of(codec).codec.seed, *tensor)
+    if use in _started:
+        raise ValueError(
+            f"{codec} carries on from call to call, but as a string or dict it would start over; "
+            "build it with tw.codec(...) and pass that object"
+        )
+    _started.add(use)
