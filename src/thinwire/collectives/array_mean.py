@@ -18,7 +18,7 @@ from thinwire.codecs.policy import Policy
 from thinwire.codecs.recipe import Recipe, Step
 from thinwire.codecs.state import State
 from thinwire.codecs.stateful import recipe_of
-from thinwire.collectives.agreement import FailTogether, agree_and_share
+from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms
 from thinwire.collectives.exchange import Round
 from thinwire.collectives.low_rank import LowRankPlan, plan_mean
 from thinwire.collectives.mean import MeanPlan
@@ -48,13 +48,20 @@ class ArrayMean:
                 step = codec.begin_step(f"{key} on rank {transport.rank}", what)
             proposed = seed_for(recipe.codec, seed)
             values, out = flattened(device.cast(array, dtype)), device.empty(shape, dtype)
-        terms = {"shape": shape, "dtype": given, "codec": codec, "seed": seed}
-        seeds = agree_and_share(transport, {"call": "mean", **terms}, proposed.to_bytes(8))
-        this = Round(values, out.ravel(), int.from_bytes(seeds[0, :8]), step)
+        named = codec if isinstance(codec, Codec) else str(codec)  # a cache must not hold state
+        terms = _terms(shape, given, named, None if seed is None else proposed)
+        frames = terms.agree(transport, proposed.to_bytes(8))
+        rank_0s_seed = int.from_bytes(frames[DIGEST_BYTES : DIGEST_BYTES + 8])
+        this = Round(values, out.ravel(), rank_0s_seed, step)
         for wait in self._plan(machines, recipe, dtype, shape).run(this):
             wait()
         step.state.finish_step()
         return out[()] if np.isscalar(x) else interop.like(out, x)
+
+
+@functools.lru_cache(maxsize=256)
+def _terms(shape: tuple[int, ...], dtype: DType, codec: Codec | str, seed: int | None) -> Terms:
+    return Terms({"call": "mean", "shape": shape, "dtype": dtype, "codec": codec, "seed": seed})
 
 
 def _plan(
