@@ -2,9 +2,17 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import finfo
 from support.codecs import FLOATS, assert_same_bits, low_rank, normal, squared_error
 
 import thinwire as tw
+from thinwire._kernels.dtypes import HALVES
+from thinwire.codecs.policy import Policy
+from thinwire.codecs.recipe import Step
+from thinwire.codecs.state import State
+from thinwire.collectives.exchange import Round
+from thinwire.collectives.low_rank import plan_mean
+from thinwire.collectives.shards import Placed
 
 
 def means(steps, codec):
@@ -77,3 +85,21 @@ def test_what_is_not_worth_factoring_is_quantised(shape):
     xs = normal((2, *shape))
     (mean,) = means([xs], tw.LowRank(2, bits=8))
     np.testing.assert_allclose(mean, xs.mean(0), atol=0.05)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_a_vector_of_halves_gets_the_same_finite_mean_alone_as_beside_a_matrix(dtype):
+    placed = [Placed(0, 0, (300,)), Placed(1, 300, (40, 40))]
+
+    def mean(group, tensors, count):
+        values = normal(1900, seed=group.rank)[:count].astype(dtype)
+        values[:20] = finfo(dtype).max
+        policy = Policy(tw.LowRank(2).recipe)
+        plan = plan_mean(group.transport, (0, 1, 2), policy, dtype, placed[:tensors], [300, 1600])
+        for wait in plan.run(Round(values, values, 0, Step(State()))):
+            wait()
+        return values[:300]
+
+    alone = tw.run_local(lambda group: mean(group, 1, 300), 3)[0]
+    assert_same_bits(alone, tw.run_local(lambda group: mean(group, 2, 1900), 3)[0])
+    assert np.isfinite(alone).all()

@@ -12,11 +12,14 @@ Both are ordinary compressed means, which are unbiased, so their error needs no 
 import math
 from collections.abc import Iterator, Sequence
 
+from ml_dtypes import finfo
+
 from thinwire._kernels.device import Device
 from thinwire._kernels.devices import device_of
-from thinwire._kernels.dtypes import BOOL, FLOAT64, Buffer, DType, working
+from thinwire._kernels.dtypes import BOOL, FLOAT32, FLOAT64, HALVES, Buffer, DType, working
 from thinwire._kernels.layout import TILE, Layout, row_length, segment_table
 from thinwire._kernels.matrices import Matrices
+from thinwire.arrays.interop import dtype_of
 from thinwire.codecs.factors import Factors, small_noise
 from thinwire.codecs.policy import TINY, Policy
 from thinwire.codecs.recipe import Recipe, Step, feedback_blend
@@ -41,6 +44,8 @@ def plan_mean(
         if transport.size > 1 and any(_pays(codec, each) for each in placed):
             return LowRankPlan(transport, machines, policy, codec, dtype, placed, len(model))
         model = _evenly(len(model))
+        if transport.size > 1 and dtype in HALVES:
+            return _WidePlan(transport, machines, policy, FLOAT32, placed, model)
     return MeanPlan(transport, machines, policy, dtype, placed, model)
 
 
@@ -51,6 +56,23 @@ def _pays(codec: Factors, tensor: Placed) -> bool:
 def _evenly(tensors: int) -> list[int]:
     """Stands in for the model's sizes where shards are dealt out: what travels is far smaller."""
     return [TILE] * tensors
+
+
+def _within_range(values: Buffer, dtype: DType) -> Buffer:
+    """Noise must not carry a finite value past the largest of a 16-bit `dtype`."""
+    if dtype not in HALVES:
+        return values
+    device, largest = device_of(values), float(finfo(dtype).max)
+    return device.where(device.isfinite(values), values.clip(-largest, largest), values)
+
+
+class _WidePlan(MeanPlan):
+    """Averages in float32, as beside factors, so that results do not depend on the buffers."""
+
+    def run(self, this: Round) -> Iterator[Wait]:
+        wide = device_of(this.values).cast(this.values, FLOAT32)
+        yield from super().run(this._replace(values=wide, out=wide))
+        this.out[:] = _within_range(wide, dtype_of(this.out))
 
 
 class LowRankPlan:
@@ -124,7 +146,7 @@ class LowRankPlan:
         wait = next(waits)
         state.note(device.expand(left, right, matrices, blend.result, subtract=True))
         for home, away in self._others:
-            this.out[home] = sent[away]
+            this.out[home] = _within_range(sent[away], matrices.layout.dtype)
         yield wait
         yield from waits
         state.note(device.expand(left, warm.next_values, matrices, this.out, subtract=False))
