@@ -1,5 +1,6 @@
 """Loss scaling."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from support import ddp
 from support.ranks import run_ranks
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import thinwire as tw
 
@@ -78,6 +80,18 @@ def test_a_step_skipped_for_another_models_overflow_leaves_no_trace():
             assert torch.equal(train(fused, [(1, torch.inf), (torch.inf, 1)]), train(fused, []))
 
     run_ranks(check, 2)
+
+
+def test_a_hook_may_be_collected_while_an_optimizer_steps():
+    def check(rank):
+        earlier = [scaled_job(ddp.STATEFUL)]
+        register_optimizer_step_post_hook(lambda *_: (earlier.clear(), gc.collect()))
+        _, _, hook, take = scaled_job(ddp.STATEFUL)
+        register_optimizer_step_post_hook(lambda *_: None)
+        take(0)
+        return hook.stats()["steps"]
+
+    assert run_ranks(check, 1) == [1]
 
 
 def test_a_changing_scale_does_not_distort_state():

@@ -1,5 +1,6 @@
 """The part of an optimizer, or of several, that concerns one model."""
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -44,11 +45,19 @@ class Optimizers:
 
     def after_step(self, method: Callable[[Optimizer], None]) -> None:
         """Call `method`, while its object lives, when any optimizer updates the model."""
-        alive, updates = weakref.WeakMethod(method), weakref.WeakMethod(self._updates)
+        _listeners()[self] = weakref.WeakMethod(method)
 
-        @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def hook(optimizer: Optimizer, *_: object) -> None:
-            if (call := alive()) and (is_ours := updates()) and is_ours(optimizer):
+
+@functools.cache
+def _listeners() -> weakref.WeakKeyDictionary[Optimizers, Any]:
+    """One hook serves all. A collected listener must not remove its own while PyTorch loops."""
+    listeners: weakref.WeakKeyDictionary[Optimizers, Any] = weakref.WeakKeyDictionary()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def hook(optimizer: Optimizer, *_: object) -> None:
+        for optimizers, alive in list(listeners.items()):
+            if (call := alive()) and optimizers._updates(optimizer):
                 call(optimizer)
 
-        weakref.finalize(self, register_optimizer_step_post_hook(hook).remove)
+    register_optimizer_step_post_hook(hook)
+    return listeners
