@@ -159,9 +159,8 @@ def test_a_step_over_nccl_never_waits_for_the_gpu(codec):
     def run(rank):
         with gpu_path(), np.errstate(all="ignore"):
             job = job_over_nccl(rank, codec)
-            job.step(0), job.step(2)  # tables are uploaded, and again for DDP's final buckets
-            if codec == LOW_RANK:
-                job.step(4)  # one more table, when the second step's right factors are kept
+            # The first steps upload tables, and look for accumulation.
+            job.step(0), job.step(2), job.step(4)
             return job.step(3, no_waiting)
 
     first, second = run_ranks(run, 2)

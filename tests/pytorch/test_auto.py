@@ -1,6 +1,7 @@
 """`register(model, "auto")`, mostly on a simulated clock, so that no test depends on timing."""
 
 import io
+import itertools
 from types import SimpleNamespace
 from unittest import mock
 
@@ -104,6 +105,51 @@ def test_real_measurements_end_in_one_choice_under_join_and_fsdp():
     first, second = run_ranks(check, 2)
     assert len(first) == 2
     assert first == second
+
+
+def test_ranks_whose_traffic_differs_probe_and_decide_alike():
+    def check(rank):
+        model, hook = ddp.hooked(torch.nn.Embedding(5000, 64, sparse=True), "auto")
+        probes = []
+        auto._PROBE_BYTES = 1, 1 << 23
+        auto.link_speed = lambda transport, device, nbytes: probes.append(nbytes) or 1e5
+        auto.time = SimpleNamespace(perf_counter=itertools.count().__next__)
+        for _ in range(20):
+            model.zero_grad()
+            model(torch.arange(1 + 4000 * rank)).sum().backward()
+        return probes, choices(hook)
+
+    first, second = run_ranks(check, 2)
+    assert first == second
+    assert len(first[1]) == 1
+
+
+def test_a_resumed_run_measures_its_own_link_at_once():
+    def check(rank):
+        model, hook = ddp.hooked(ddp.mlp(), "auto")
+        hook.load_state_dict(hook.state_dict() | {"steps": 30, "choices": [[20, False, FAST]]})
+        simulate(hook, SLOW)
+        ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(5))
+        return choices(hook)
+
+    assert run_ranks(check, 2) == [[(20, "none"), (34, "rotated:bits=2")]] * 2
+
+
+def test_hsdp_is_judged_by_the_exchanges_that_reach_the_replicas():
+    def check(rank):
+        with torch.device("meta"):  # as large models are built
+            model = ddp.mlp()
+        mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicas", "shards"))
+        hook = tw.register(fully_shard(model, mesh=mesh), "auto")
+        for parameter in model.to_empty(device="cpu").parameters():
+            torch.nn.init.constant_(parameter, 0.01)
+        simulate(hook, SLOW)
+        for step in range(20):
+            model.set_requires_all_reduce(step % 4 == 3)
+            ddp.loss_of(model(ddp.batch(step))).backward()
+        return choices(hook)
+
+    assert run_ranks(check, 2) == [[(16, "rotated:bits=2")]] * 2
 
 
 def test_the_links_speed_leaves_out_latency_and_slow_tries():

@@ -62,3 +62,15 @@ def test_accumulating_without_no_sync_gets_more_bits_which_a_checkpoint_keeps():
             ddp.assert_same_on_all_ranks(ddp.gradients(model))
 
     run_ranks(check, 2)
+
+
+def test_accumulation_is_noticed_in_a_loop_that_steps_after_its_first_batch():
+    def check(rank):
+        model, hook = ddp.hooked(ddp.mlp())
+        for step in range(3):
+            ddp.loss_of(model(ddp.batch(step))).backward()
+            if step % 4 == 0:
+                model.zero_grad()
+        return hook.codec
+
+    assert run_ranks(check, 2) == [tw.Rotated(4)] * 2

@@ -279,6 +279,14 @@ def test_only_traffic_between_machines_is_compressed(machines):
         assert sum(hybrid[:2]) < 1 / 3
 
 
+def test_the_default_is_the_same_on_all_ranks_of_unequal_machines():
+    def check(rank):
+        os.environ["THINWIRE_MACHINE"] = "aaabbc"[rank]  # replicas span two machines, or three
+        return tw.register(sharded(make_mesh((3, 2)))).codec
+
+    assert run_ranks(check, 6) == [tw.Rotated(4)] * 6
+
+
 @pytest.mark.skipif(not CAN_ZERO_UNUSED, reason="this PyTorch has nothing to compare with")
 @pytest.mark.parametrize("shape", MESHES)
 def test_ranks_may_use_different_parameters(shape):

@@ -48,6 +48,23 @@ def test_a_resumed_run_equals_an_unbroken_one(size, tmp_path):
         assert torch.equal(weights, expected[0])
 
 
+def test_ranks_that_load_different_states_all_raise():
+    def check(rank):
+        for codec, learned, subject in [
+            (None, {"steps": 1}, "the step: 0 on rank 0, 1 on rank 1"),
+            (None, {"steps": 9, "accumulates": True}, "the step"),
+            ("auto", {"steps": 30, "choices": [[20, False, 1e9]]}, "the step"),
+            ("auto", {"choices": [[20, False, 1e9]]}, "the codec"),
+        ]:
+            model, hook = ddp.hooked(ddp.mlp(), codec)
+            if rank == 1:
+                hook.load_state_dict(hook.state_dict() | learned)
+            with pytest.raises(tw.PeerError, match=f"disagree on {subject}.*all ranks or on none"):
+                ddp.loss_of(model(ddp.batch(0))).backward()
+
+    run_ranks(check, 2)
+
+
 def test_foreign_state_is_refused_or_converted():
     def save(rank):
         for codec in ddp.BOTH_KINDS:

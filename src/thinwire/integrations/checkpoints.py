@@ -40,22 +40,23 @@ def restore(hook: Hook, state: Mapping[str, Any] | None) -> None:
     that does not fit is not an error here: residuals and momentum restart at zero, with a warning.
     """
     problem = "it has no state for some rank"
-    loaded = False
+    learned = None
     if state is not None:
         try:
             hook.load_state_dict(state)
-            loaded = True
+            learned = hook._learned()
         except ValueError as error:
             problem, *_advice = str(error).split(";")
-    outcomes = [(state and state["steps"], loaded)] * rank_and_size()[1]
+    outcomes = [(state and state["steps"], learned)] * rank_and_size()[1]
     if len(outcomes) > 1:
         dist.all_gather_object(outcomes, outcomes[0])
     steps = next((each for each, _ in outcomes if each is not None), None)
+    learned = next((each for _, each in outcomes if each is not None), {})
     # If one rank restarts all do, as some state must be equal on all of them.
-    if set(outcomes) == {(steps, True)}:
+    if all(each == (steps, learned) for each in outcomes):
         return
     fresh: dict[str, Any] = {"steps": steps or 0, "has carried": False, "carried": {}}
-    hook.load_state_dict(hook.state_dict() | fresh)
+    hook.load_state_dict(hook.state_dict() | fresh | learned)
     if steps is not None and (isinstance(hook.codec, Stateful) or (state and state["carried"])):
         warnings.warn(
             f"thinwire's residuals and momentum restart at zero, as the checkpoint does not fit: "

@@ -32,6 +32,7 @@ class Auto:
 
     def __init__(self, transports: Sequence[Transport], place: torch.device) -> None:
         self._transports, self._place = [each for each in transports if each.size > 1], place
+        self._probed_period: int | None = None  # a resumed run may be on another link
         self.resume([])
 
     def resume(self, choices: Sequence[Choice]) -> None:
@@ -46,13 +47,17 @@ class Auto:
 
     def end_step(self, steps: int, plain_bytes: int) -> None:
         """Call this once `steps` are done, the last of which had `plain_bytes` to exchange."""
+        period = steps // STEPS_BETWEEN_PROBES
         if self._review:
             try:
                 self._review.send(self._now() - self._began)
             except StopIteration as verdict:
                 choice = Choice(steps, verdict.value, self._speed)
                 self.resume([*self.choices, choice][-_KEPT_CHOICES:])
-        elif self._transports and (not self.choices or steps % STEPS_BETWEEN_PROBES == 0):
+        elif self._transports and (not self.choices or period != self._probed_period):
+            self._probed_period = period
+            # Sparse gradients and uneven shards differ in size. The largest sets the pace.
+            plain_bytes = -int(self._agreed([-plain_bytes])[0])
             self._speed = self._probe(plain_bytes)
             known = self.choices[-1].bytes_per_second if self.choices else 0
             if not known / _CHANGE < self._speed < known * _CHANGE:

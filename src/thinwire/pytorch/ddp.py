@@ -39,6 +39,8 @@ _SHARED_OPTIONS = (
     "find_unused_parameters",
     "static_graph",
 )
+# Exchanges that are watched for accumulation. `if i % n == 0: step()` begins it after the second.
+_WATCHED = 2
 
 
 class _Bucket(NamedTuple):
@@ -78,7 +80,7 @@ class DDPHook(Hook):
         }
         agree(self._transport, settings)
         self._rank, self._machines = group.rank, group.machines
-        self._connect([self._transport], quantisations(self._machines))
+        self._connect([self._transport], quantisations(self._machines), model.device)
         self._leftovers: LeftoverCheck | None = None
         self._indices = {id(parameter): i for i, parameter in enumerate(self._parameters)}
         self._sizes = [_real(each).numel() for each in named.values()] + [0] * len(others)
@@ -134,17 +136,15 @@ class DDPHook(Hook):
             self._pipeline.add(self._average(described, buffer, future), described.plan.rounds)
         if bucket.is_last():
             self._finish_step()
-            if self._steps == 1 and isinstance(self._asked, str):
+            if self._steps <= _WATCHED and isinstance(self._asked, str) and not self._accumulates:
                 self._leftovers = LeftoverCheck(self._parameters)
         return future
 
     def _begin_step(self) -> None:
         check, self._leftovers = self._leftovers, None
-        found = check is not None and check.finish()
-        if self._steps == 1 and isinstance(self._asked, str):
-            self._accumulates = any(self._transport.gather(bytes([found])))
-            if self._accumulates:
-                self._choose_policy()
+        if check and any(self._transport.gather(bytes([check.finish()]))):
+            self._accumulates = True
+            self._choose_policy()
         self._step, self._gain = self._next_step(), 1.0
         if self._model._join_config.enable:
             self._follow_active_ranks()

@@ -67,7 +67,9 @@ class FSDPHook(Hook):
         self._shards_are_near = bool(spread[1] and not spread[0])
         scatters = self._shards.size > 1 and not self._shards_are_near
         transports = [group.transport for group in self._groups]
-        self._connect(transports, scatters + quantisations(self._replicas.machines))
+        # On unequal machines, some shards' replicas span more of them than others'.
+        most = self._anywhere(np.arange(2) < quantisations(self._replicas.machines)).sum()
+        self._connect(transports, scatters + int(most), sharded.units[0].device)
         self._plans: dict[tuple[Unit, Policy], _Plan] = {}
         self._step = Step(self._state)
         self._reduced: set[Unit] = set()  # in this step
@@ -224,7 +226,7 @@ class FSDPHook(Hook):
         self._pipeline.finish()
         flags = self._anywhere(np.append(self._delivered, not self._state.is_finite))
         self._state.note(not flags[-1])
-        self._finish_step()
+        self._finish_step(crossed_all_links=not self._unshared)
         in_doubt, self._in_doubt, self._reduced = self._in_doubt, [], set()
         self._delivered[:] = False
         for shard, part in in_doubt:

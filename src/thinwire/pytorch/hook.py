@@ -1,6 +1,8 @@
 """What `register` returns: a model's compressed means, with their statistics and checkpoints."""
 
 import math
+import struct
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,10 +18,12 @@ from thinwire.codecs.state import State
 from thinwire.codecs.stateful import Stateful, recipe_of
 from thinwire.collectives.pipeline import Pipeline
 from thinwire.collectives.transport import Transport
+from thinwire.errors import PeerError
 from thinwire.pytorch.auto import Auto, Choice
 from thinwire.pytorch.training import Training
 
 _STATE_VERSION = 1
+_START = struct.Struct("<QI")  # a rank's steps, and a checksum of what it has learned
 
 
 class Hook:
@@ -39,6 +43,7 @@ class Hook:
         self._shapes = [[name, list(tensor.shape)] for name, tensor in parameters.items()]
         self._quantisations, self._accumulates = 0, False
         self._auto: Auto | None = None
+        self._unchecked: Sequence[Transport] = ()
         self._choose_policy()
         self._recipe = self._compressing.recipe  # only its bits can change, by default or auto
         self._training: Training | None = None
@@ -93,9 +98,7 @@ class Hook:
             for entry in entries:
                 entry["values"] = as_tensor(entry["values"])
         progress = {"steps": self._steps, "has carried": bool(carried), "carried": carried}
-        choices = [list(choice) for choice in self._auto.choices] if self._auto else []
-        learned = {"accumulates": self._accumulates, "choices": choices}
-        return {**self._identity(), **self._placement(), **progress, **learned}
+        return {**self._identity(), **self._placement(), **progress, **self._learned()}
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Continue from `state_dict`; call it on every rank.
@@ -136,12 +139,14 @@ class Hook:
         if self._auto:
             self._auto.resume(choices)
 
-    def _connect(self, transports: Sequence[Transport], quantisations: int) -> None:
+    def _connect(
+        self, transports: Sequence[Transport], quantisations: int, device: torch.device
+    ) -> None:
         """Learn which links gradients cross, and how often they are quantised on their way."""
-        self._quantisations = quantisations
+        self._unchecked, self._quantisations = transports, quantisations
         self._choose_policy()
         if self._asked == "auto":
-            self._auto = Auto(transports, self._parameters[0].device)
+            self._auto = Auto(transports, device)
 
     def _choose_policy(self) -> None:
         if isinstance(self._asked, str):
@@ -170,7 +175,15 @@ class Hook:
         machines = list(self._machines)
         return {"world size": len(machines), "rank": self._rank, "machines": machines}
 
+    def _learned(self) -> dict[str, Any]:
+        """What decides the codec, and so must be the same on all ranks."""
+        choices = [list(choice) for choice in self._auto.choices] if self._auto else []
+        return {"accumulates": self._accumulates, "choices": choices}
+
     def _next_step(self) -> Step:
+        if self._unchecked:
+            _check_same_start(self._unchecked, self._steps, self._learned())
+            self._unchecked = ()
         if self._auto:
             self._auto.begin_step()
         return self._training.step(self._state) if self._training else Step(self._state)
@@ -179,16 +192,16 @@ class Hook:
     def _seed(self) -> int:
         return (((self._recipe.codec.seed or 0) << 32) + self._steps) % 2**64
 
-    def _finish_step(self) -> None:
+    def _finish_step(self, crossed_all_links: bool = True) -> None:
         self._pipeline.finish()
         if self._training:
             self._training.exchanged(self._state)
         else:
             self._state.finish_step()
         self._steps += 1
-        if self._auto:
+        if self._auto and crossed_all_links:
             self._auto.end_step(self._steps, self._bytes_plain - self._plain_before)
-            self._plain_before = self._bytes_plain
+        self._plain_before = self._bytes_plain
 
 
 class IdleHook(Hook):
@@ -208,6 +221,22 @@ def trainable(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())  # each rank has its own
     named = [(name, each) for name, each in model.named_parameters() if name not in ignored]
     return {name.replace("_orig_mod.", ""): each for name, each in named if each.requires_grad}
+
+
+def _check_same_start(transports: Sequence[Transport], steps: int, learned: object) -> None:
+    """Ranks that start with different codecs would abort or hang, not reach the check of seeds."""
+    starts = _START.pack(steps % 2**64, zlib.crc32(repr(learned).encode()))
+    for transport in transports:
+        starts = bytes(transport.gather(starts))
+    first, *others = _START.iter_unpack(starts)
+    for rank, start in enumerate(others, 1):
+        if start != first:
+            subject = f"the step: {first[0]} on rank 0, {start[0]} on rank {rank}"
+            if start[0] == first[0]:
+                subject = "the codec, as their states are from different runs"
+            raise PeerError(
+                f"ranks disagree on {subject}; load the hook's state on all ranks or on none"
+            )
 
 
 def _read_choices(saved: Any) -> list[Choice]:
