@@ -15,7 +15,7 @@ from benchmarks.timing import print_table, verdict
 from thinwire.cli.advise_model import Cost, Setting
 
 # Tried beside the default. One with a rank also stands for half and twice that rank.
-RECIPES = ["lowrank:rank=4", "rotated:bits=1", AUTO]
+RECIPES = ["lowrank:rank=4", "lowrank:rank=16", "rotated:bits=1,ef=vanilla"]
 
 COMPARED_JOBS = ["text", "images", "ratings", "fine-tuning", "autoencoder"]
 # By Mbit/s: how many times less time thinwire should add.
@@ -155,12 +155,11 @@ def main(arguments=()):
         Study(results, name, mbit, recipes) for mbit in options.mbit for name in options.jobs
     ]
     print_results(studies)
-    if AUTO in recipes:
-        print_table(
-            'Milliseconds per step of "auto" on an unshaped link',
-            ["Job", "Plain", "auto", "Slower, %", "Target"],
-            (auto_row(results, name) for name in options.jobs),
-        )
+    print_table(
+        'Milliseconds per step of "auto" on an unshaped link',
+        ["Job", "Plain", "auto", "Slower, %", "Target"],
+        (auto_row(results, name) for name in options.jobs),
+    )
     panels = {(study.mbit, study.name): (study.no_traffic, bars(study)) for study in studies}
     save_chart(panels, options.picture)
 
