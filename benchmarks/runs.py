@@ -1,6 +1,8 @@
 """Whole training runs in real processes, and a log that lets a long study resume."""
 
 import json
+import os
+from unittest import mock
 
 from benchmarks import methods
 from benchmarks.jobs import JOBS
@@ -50,7 +52,9 @@ class Results(dict):
 def launch(*call, ranks=2, mbit=None):
     """What rank 0 yields, on shaped links or else over loopback."""
     if mbit:
-        yield from on_links(*call, mbit=mbit, machines=ranks)
+        # These ranks reach only each other, and would spend minutes trying to reach the hub.
+        with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"):
+            yield from on_links(*call, mbit=mbit, machines=ranks)
     else:
         with run_ranks([this_machine()] * ranks, *call) as results:
             yield from results

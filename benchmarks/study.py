@@ -26,6 +26,7 @@ class Study:
     def __init__(self, results, name, mbit, recipes):
         self.name, self.mbit = name, mbit
         self._results, self._recipes, self._steps = results, recipes, JOBS[name][1]
+        self.runs(PLAIN)  # on an open network, where a pretrained model can be fetched
         candidates = [NO_OP, PLAIN, FP16, *POWERSGD, *recipes]
         near = [each for method in candidates for each in search.neighbours(method)]
         self.timing = step_times(results, name, mbit, sorted({*candidates, *near}))

@@ -55,6 +55,8 @@ def test_errors_average_out(ranks, quantisations):
 @pytest.mark.parametrize("ranks", [2, 5, 64])
 def test_traffic_is_flat(codec, ranks):
     x = normal((1001, 300))
+    if codec.name == "lowrank":  # each rank should own several tiles of each factor
+        x, codec = normal((1024, 1024)), tw.LowRank(128).base
     sent = bytes_sent(lambda group: group.mean(x, codec), ranks)
     payloads = max(sent.totals) / tw.encode(x, codec).nbytes
     assert payloads <= (2.2 if ranks > 2 else 1.1)

@@ -84,7 +84,7 @@ def test_project_columns(rank, dtype):
     state, (left, expected) = normal(matrices.layout.count, dtype), factors_of(matrices)
     tall, weights = views(state, matrices, "state")[1], views(left, matrices, "left")[1]
     weights[5], weights[6, :-1] = -0.0, 0
-    tall[5], tall[1029, 3], tall[6, 34], tall[:, 8] = np.nan, np.nan, np.inf, 0
+    tall[5], tall[1029, 3], tall[6, 34], tall[:, 8] = 1e30, np.nan, np.inf, 0
     right, again = on_gpu(expected), on_gpu(expected)
     for out in right, again:
         gpu().project_columns(on_gpu(state), matrices, on_gpu(left), out)

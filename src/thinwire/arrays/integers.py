@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from thinwire._kernels.dtypes import Array
+from thinwire._kernels.dtypes import Array, Buffer, DType
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 INT64_MAX = 2**63 - 1
@@ -41,11 +41,11 @@ def could_wrap(integers: Array, terms: int) -> bool:
     return least * terms < limits.min or most * terms > limits.max
 
 
-def refuse_wrapped(sums: Array, float_sums: Array) -> None:
+def refuse_wrapped(sums: Buffer, float_sums: Buffer, dtype: DType) -> None:
     """Wrapping moves a sum by the whole range of its dtype, and rounding by far less."""
-    wrapped = abs(float_sums - sums) > 2.0 ** (8 * sums.itemsize - 1)
-    if np.count_nonzero(wrapped):
+    wrapped = abs(float_sums - sums) > 2.0 ** (8 * dtype.itemsize - 1)
+    if wrapped.any():
         raise OverflowError(
-            f"a sum of about {float_sums[wrapped][0]:.3g} does not fit in {sums.dtype}; "
+            f"a sum of about {float(float_sums[wrapped][0]):.3g} does not fit in {dtype}; "
             "convert the values to a dtype with more range"
         )

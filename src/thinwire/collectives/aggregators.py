@@ -132,7 +132,8 @@ def _aggregate_array(transport: Transport, plan: _Plan, array: Array) -> Array:
             result = _aggregate_in_shares(transport, plan, flat := array.ravel())
             if plan.can_wrap and any(transport.gather(bytes([could_wrap(flat, transport.size)]))):
                 rough = _plan("sum", FLOAT64, flat.shape)
-                refuse_wrapped(result, _aggregate_in_shares(transport, rough, flat.astype(FLOAT64)))
+                float_sums = _aggregate_in_shares(transport, rough, flat.astype(FLOAT64))
+                refuse_wrapped(result, float_sums, result.dtype)
             return result.reshape(array.shape)
         joined = transport.gather(array.tobytes())
         offset, step = 0, array.nbytes
@@ -140,7 +141,7 @@ def _aggregate_array(transport: Transport, plan: _Plan, array: Array) -> Array:
     parts = np.ndarray(shape, array.dtype, joined, offset, strides)
     folded = plan.ufunc.reduce(parts, 0, plan.accumulator)
     if plan.can_wrap:
-        refuse_wrapped(folded, np.add.reduce(parts, 0, FLOAT64))
+        refuse_wrapped(folded, np.add.reduce(parts, 0, FLOAT64), folded.dtype)
     return folded.astype(plan.result, copy=False).reshape(array.shape)
 
 

@@ -31,10 +31,12 @@ def coalesce(coords: Any, values: Any) -> tuple[Any, Any]:
     them.
     """
     merged, sums = _ordered(coords, values, merged=True)
-    if (repeats := len(values) - len(sums)) and as_dtype(sums.dtype) in INTEGERS:
-        addends = as_numpy(values)
-        if could_wrap(addends, repeats + 1):
-            refuse_wrapped(as_numpy(sums), _ordered(coords, addends.astype(FLOAT64), True)[1])
+    if (repeats := len(values) - len(sums)) and (dtype := as_dtype(sums.dtype)) in INTEGERS:
+        if stays(values):
+            refuse_wrapped(sums.double(), _ordered(coords, values.double(), True)[1], dtype)
+        elif could_wrap(addends := as_numpy(values), repeats + 1):
+            float_sums = _ordered(coords, addends.astype(FLOAT64), True)[1]
+            refuse_wrapped(as_numpy(sums), float_sums, dtype)
     return merged, sums
 
 

@@ -184,7 +184,7 @@ def _expander(dtype: DType, subtracts: bool) -> Kernel:
                 stored = out.load(at, LANES, count=count - at) - stored.astype(work)
             out.store(at, stored, count - at)
             finite.append(abs(stored.astype(work)) < math.inf)
-        return functools.reduce(Vector.__and__, finite).view(np.uint16) == 2**LANES - 1
+        return ~shown | (functools.reduce(Vector.__and__, finite).view(np.uint16) == 2**LANES - 1)
 
     @inline
     def expand_block(
