@@ -30,7 +30,7 @@ def parts(buffer, matrices, field):
 def test_products_equal_numpys(rank):
     matrices, length = matrices_of(SHAPES, rank)
     values, carried = normal(length), normal(matrices.layout.count, seed=1)
-    for matrix in parts(values, matrices, "start"):
+    for matrix in *parts(values, matrices, "start"), *parts(carried, matrices, "state"):
         matrix[2] = 0
     blend = Blend(np.full(len(SHAPES), 0.5), carried, np.empty_like(carried))
     right, left = normal(matrices.right_count, seed=2), normal(matrices.left_count)
@@ -46,7 +46,7 @@ def test_products_equal_numpys(rank):
     buffers = values, carried, right, left, back, out, rest
     for x, old, r, *results in zip(*map(parts, buffers, [matrices] * 7, fields), strict=True):
         m = x + 0.5 * old.astype(float)
-        projected = m @ r.T * x.any(1, keepdims=True)
+        projected = m @ r.T
         expected = projected, projected.T @ m, projected @ r, m - projected @ r
         for result, exact in zip(results, expected, strict=True):
             assert squared_error(result, exact) < 1e-11

@@ -55,15 +55,20 @@ def test_feedback_delivers_what_the_factors_miss():
     assert squared_error(np.mean(sent, 0), xs.mean(0)) < 0.03
 
 
-def test_rows_that_no_rank_used_stay_zero_and_keep_their_residual():
+def test_feedback_delivers_rows_that_only_one_rank_uses():
+    xs = normal((2, 40, 40))
+    xs[0, :20] = xs[1, 20:] = 0
+    assert squared_error(np.mean(means([xs] * 150, tw.LowRank(4)), 0), xs.mean(0)) < 0.03
+
+
+def test_unused_rows_stay_zero_and_an_idle_matrix_keeps_its_residual():
     xs = normal((2, 60, 40))
-    idle = xs.copy()
-    idle[:, 10:30] = 0
-    idle[0, 30] = 0
-    _, partly, nothing, _ = sent = means([xs, idle, 0 * xs, xs], tw.LowRank(2))
-    assert (partly.any(1) == idle.any((0, 2))).all()
-    assert not nothing.any()
-    assert sent[-1].any(1).all()
+    xs[:, 10:30] = xs[0, 30] = 0
+    first, idle, tiny = means([xs, 0 * xs, 1e-9 * xs], tw.LowRank(2))
+    assert (first.any(1) == xs.any((0, 2))).all()
+    assert (tiny.any(1) == xs.any((0, 2))).all()
+    assert not idle.any()
+    assert abs(tiny).max() > 0.1
 
 
 def test_a_step_that_is_not_finite_on_one_rank_is_forgotten_by_all():

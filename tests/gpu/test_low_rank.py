@@ -67,6 +67,7 @@ def test_project_rows(rank, dtype):
     carried, weights = normal(matrices.layout.count, right.dtype, 3), np.array([0.3, 0, 1])
     first = views(values, matrices, "start")[0]
     first[1], first[2, :-1], first[3, 9], first[4, 500] = -0.0, 0, np.nan, np.inf
+    views(carried, matrices, "state")[0][1] = 0
     left, state = on_gpu(expected), on_gpu(carried)
     blend = Blend(on_gpu(weights), state, state)
     gpu().project_rows(on_gpu(values), blend, matrices, on_gpu(right), left)

@@ -234,12 +234,12 @@ def test_default_codec(shape, codec, limit):
 def test_low_rank_factors_deliver_the_gradient_over_time(shape):
     def check(mesh):
         plain, model = sharded(mesh), sharded(mesh)
-        hook = tw.register(model, "lowrank:rank=2,bits=8")
+        hook = tw.register(model, "lowrank:rank=5,bits=8")
         once(plain)
-        for _ in range(30):
+        for _ in range(40):
             once(model)
         exact, ours = gradients(plain), gradients(model)
-        assert all(error(ours[name] / 30, exact[name]) < 0.1 for name in exact)
+        assert all(error(ours[name] / 40, exact[name]) < 0.1 for name in exact)
         assert hook.stats()["bytes_plain"] > 3.5 * hook.stats()["bytes_sent"]
 
     on_mesh(check, shape)

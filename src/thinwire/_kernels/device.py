@@ -133,7 +133,7 @@ class Device(Protocol):
     def project_rows(
         self, values: Buffer, blend: Blend, matrices: Matrices, right: Buffer, left: Buffer
     ) -> None:
-        """Apply `blend`; write its result @ right.T, but zeros where a row of `values` is zero."""
+        """Apply `blend`; and write its result @ right.T."""
 
     def project_columns(
         self, state: Buffer, matrices: Matrices, left: Buffer, right: Buffer

@@ -126,10 +126,11 @@ class LowRankPlan:
     def run(self, this: Round) -> Iterator[Wait]:
         """As `MeanPlan.run`."""
         device, matrices, state = device_of(this.values), self._matrices, this.step.state
-        none_held = device.zeros(len(matrices.table), BOOL)
-        blend = feedback_blend("residual", matrices.layout, device, this.step, none_held)
+        # DDP drops the mean of a parameter that no rank used, so an idle one keeps its residual.
+        idle = device.idle_segments(this.values, matrices.layout)
+        blend = feedback_blend("residual", matrices.layout, device, this.step, idle)
         warm = state.store("right factor", self._right_layout, device)
-        warm.blend(device.zeros(len(none_held), FLOAT64) + 1, none_held)
+        warm.blend(device.zeros(len(idle), FLOAT64) + 1, held=device.zeros(len(idle), BOOL))
         if device not in self._noise:
             self._noise[device] = device.table(small_noise(matrices))
         # The noise restarts vectors that are zero, as all are at first.

@@ -65,7 +65,7 @@ def _project_rows_kernel(
         fresh = widened(load(values + matrix.start + at, exists))
         x = fresh + load(carried + matrix.state + at, exists) * weight
         tl.store(result + matrix.state + at, x, exists)
-        used |= is_nonzero(fresh).to(tl.int32)
+        used |= is_nonzero(x).to(tl.int32)
         basis = right + matrix.right + k * matrix.columns + column[:, None]
         sums = _plus_product(sums, x, load(basis, (k < matrix.rank) & inside[:, None]))
     sums = tl.where(tl.max(used, 1, keep_dims=True) != 0, sums, 0)

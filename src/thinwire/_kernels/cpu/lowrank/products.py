@@ -41,8 +41,9 @@ def _row_projector(dtype: DType) -> Kernel:
         for memory in (values, carried, result):
             prefetch_ahead(memory, at, LANES)
         fresh = values.load(at, LANES, dtype, count).astype(work)
-        result.store(at, fresh + carried.load(at, LANES, count=count) * weight, count)
-        return (fresh != 0).view(np.uint16)
+        blended = fresh + carried.load(at, LANES, count=count) * weight
+        result.store(at, blended, count)
+        return (blended != 0).view(np.uint16)
 
     @kernel(
         *(reads(dtype), reads(np.float64), reads(work), writes(work)),
