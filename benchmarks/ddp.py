@@ -113,8 +113,8 @@ def print_speed():
         (
             speed_row(*case)
             for case in [
-                ("transformer", 100, 7, 3.5),
-                ("transformer", 1000, 21, 2.5),
+                ("transformer", 100, 7, 7),
+                ("transformer", 1000, 21, 4),
                 ("many small tensors", 100, 7, None),
                 ("many small tensors", 1000, 21, None),
             ]

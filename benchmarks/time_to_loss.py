@@ -15,7 +15,7 @@ from benchmarks.timing import print_table, verdict
 from thinwire.cli.advise_model import Cost, Setting
 
 # Tried beside the default. One with a rank also stands for half and twice that rank.
-RECIPES = ["lowrank:rank=4", "lowrank:rank=16", "rotated:bits=1,ef=vanilla"]
+RECIPES = ["lowrank:rank=4", "lowrank:rank=16", "rotated:bits=2", "rotated:bits=1,ef=vanilla"]
 
 COMPARED_JOBS = ["text", "images", "ratings", "fine-tuning", "autoencoder"]
 # By Mbit/s: how many times less time thinwire should add.

@@ -53,7 +53,7 @@ def test_it_follows_the_link_and_all_ranks_agree():
         assert hook.stats()["choices"][0]["link_mbit"] == pytest.approx(8)
         return choices(hook)
 
-    compressed = "rotated:bits=3"
+    compressed = "rotated:bits=4"
     assert run_ranks(check, 3) == [[(4, compressed), (219, "none"), (303, compressed)]] * 3
 
 
@@ -65,7 +65,7 @@ def test_a_close_call_is_settled_by_trying_both():
         ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(25))
         return choices(hook)
 
-    assert run_ranks(check, 2) == [[(20, "rotated:bits=2")]] * 2
+    assert run_ranks(check, 2) == [[(20, "rotated:bits=3")]] * 2
 
 
 def test_without_compression_it_is_plain_ddp_and_a_checkpoint_keeps_the_choice():
@@ -132,7 +132,7 @@ def test_a_resumed_run_measures_its_own_link_at_once():
         ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(5))
         return choices(hook)
 
-    assert run_ranks(check, 2) == [[(20, "none"), (34, "rotated:bits=2")]] * 2
+    assert run_ranks(check, 2) == [[(20, "none"), (34, "rotated:bits=3")]] * 2
 
 
 def test_hsdp_is_judged_by_the_exchanges_that_reach_the_replicas():
@@ -149,7 +149,7 @@ def test_hsdp_is_judged_by_the_exchanges_that_reach_the_replicas():
             ddp.loss_of(model(ddp.batch(step))).backward()
         return choices(hook)
 
-    assert run_ranks(check, 2) == [[(16, "rotated:bits=2")]] * 2
+    assert run_ranks(check, 2) == [[(16, "rotated:bits=3")]] * 2
 
 
 def test_the_links_speed_leaves_out_latency_and_slow_tries():

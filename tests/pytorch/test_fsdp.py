@@ -208,7 +208,7 @@ def test_without_compression_gradients_are_those_of_fsdp(shape):
 @pytest.mark.parametrize("shape", MESHES)
 @pytest.mark.parametrize(("codec", "limit"), [("rotated:bits=4", 0.2), (None, 0.4)])
 def test_default_codec(shape, codec, limit):
-    """The default has fewer bits, and each doubles the error."""
+    """The default has one bit less where it quantises once, which doubles the error."""
 
     def check(mesh):
         plain, model = sharded(mesh), sharded(mesh)

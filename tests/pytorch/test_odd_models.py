@@ -83,7 +83,7 @@ def summed_gradients(model, steps, scale=1):
 def assert_follows_plain(build, codec, options, scale=1, wrap=lambda model: model):
     """Noise averages out, and feedback makes up for bias, so sums over steps come close."""
     torch.manual_seed(0)
-    steps = 20 if codec else 160  # two bits take that many more to be as close as four
+    steps = 20 if codec else 40  # one bit less takes that many to come as close
     exact = summed_gradients(DistributedDataParallel(build(), **options), 2, scale) * steps / 2
     torch.manual_seed(0)
     model, _ = ddp.hooked(build(), codec, **options)

@@ -14,7 +14,7 @@ from thinwire.cli.advise_probes import (
     DEFAULT,
     FP16,
     PLAIN,
-    default_codec,
+    default_for,
     measure_costs,
     measure_link,
 )
@@ -63,7 +63,7 @@ def run_advise(
 def _predictions(setting: Setting, costs: Mapping[str, Cost]) -> Table:
     titles = ("Sent", "Step", "Speed-up", "Break-even")
     table = Table("", *(Column(title, justify="right") for title in titles), box=box.SIMPLE_HEAD)
-    default = f"default ({default_codec(setting.workers)})"
+    default = f"default ({default_for(setting.workers)})"
     labels = {PLAIN: "plain DDP", FP16: "PyTorch's fp16 hook", DEFAULT: default}
     plain = setting.step_seconds(costs[PLAIN])
     for name, cost in costs.items():

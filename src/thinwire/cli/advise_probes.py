@@ -11,7 +11,7 @@ from thinwire._kernels.devices import HOST
 from thinwire.cli.advise_model import PAYLOAD_SHARE, Cost
 from thinwire.codecs.base import Codec
 from thinwire.codecs.parse import CodecLike
-from thinwire.codecs.policy import default_policy
+from thinwire.codecs.policy import default_codec
 from thinwire.collectives.link import link_speed
 from thinwire.collectives.mean import quantisations
 
@@ -27,9 +27,9 @@ _PROBE_SECONDS = 0.25  # to outlast latency and a shaper's burst
 _SMALLEST_PROBE, _LARGEST_PROBE = 1 << 16, 1 << 26
 
 
-def default_codec(workers: int) -> Codec:
+def default_for(workers: int) -> Codec:
     """What `tw.register(model)` uses for all but small tensors."""
-    return default_policy([], quantisations(range(workers))).recipe.codec
+    return default_codec(quantisations(range(workers)))
 
 
 def measure_costs(parameters: int, workers: int, device: str = "cpu") -> dict[str, Cost]:
@@ -57,7 +57,7 @@ def measure_costs(parameters: int, workers: int, device: str = "cpu") -> dict[st
     half = sample.half()
     casts = seconds(lambda: sample.half().div_(2)), seconds(lambda: out.copy_(half))
     fp16 = Cost(16, *casts, _HOOK_SECONDS)
-    default = default_codec(workers)
+    default = default_for(workers)
     others = [codec for codec in map(tw.codec, OTHER_CODECS) if codec != default]
     codecs = {DEFAULT: default} | {str(codec): codec for codec in others}
     return {PLAIN: Cost(32), FP16: fp16} | {name: cost_of(each) for name, each in codecs.items()}

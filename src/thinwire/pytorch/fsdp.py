@@ -180,7 +180,6 @@ class FSDPHook(Hook):
             scatter = plan_mean(*among_shards, first_policy, dtype, whole, sizes.tolist())
         else:
             scatter = ScatterPlan(*among_shards, first_policy, dtype, [*map(segment_table, rows)])
-        policy = policy._replace(fine=tuple(len(self._parameters) + each for each in policy.fine))
         among_replicas = self._replicas.transport, self._replicas.machines
         mean = plan_mean(*among_replicas, policy, dtype, placed, sizes.tolist())
         return _Plan(shards, shards[0].reduce_dtype, scatter, owned, mean)

@@ -12,7 +12,7 @@ from thinwire.arrays.interop import as_tensor
 from thinwire.codecs import parse, weight_decay
 from thinwire.codecs.base import Codec
 from thinwire.codecs.parse import CodecLike
-from thinwire.codecs.policy import SMALL, UNCOMPRESSED, Policy, default_policy
+from thinwire.codecs.policy import SMALL, UNCOMPRESSED, Policy, default_codec
 from thinwire.codecs.recipe import Step
 from thinwire.codecs.state import State
 from thinwire.codecs.stateful import Stateful, recipe_of
@@ -55,7 +55,7 @@ class Hook:
 
     @property
     def codec(self) -> Codec | Stateful:
-        """The codec in use now, for all but small tensors and, by default, the output layer."""
+        """The codec in use now, for all but small tensors."""
         return self._policy.recipe.codec if isinstance(self._asked, str) else self._asked
 
     def stats(self) -> dict[str, Any]:
@@ -149,13 +149,10 @@ class Hook:
             self._auto = Auto(transports, device)
 
     def _choose_policy(self) -> None:
-        if isinstance(self._asked, str):
-            # Without no_sync(), each exchange quantises the sum so far once more.
-            quantisations = self._quantisations + 2 * self._accumulates
-            shapes = [each.shape for each in self._parameters[: len(self._shapes)]]
-            self._compressing = default_policy(shapes, quantisations)
-        else:
-            self._compressing = Policy(recipe_of(self._asked), SMALL)
+        # Without no_sync(), each exchange quantises the sum so far once more.
+        default = default_codec(self._quantisations + self._accumulates)
+        codec = default if isinstance(self._asked, str) else self._asked
+        self._compressing = Policy(recipe_of(codec), SMALL)
 
     @property
     def _policy(self) -> Policy:
