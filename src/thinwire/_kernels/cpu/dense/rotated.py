@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from thinwire._kernels.cpu.dense.hadamard import FAR, Step, in_fours, transform
 from thinwire._kernels.cpu.dense.tiles import (
     LANES,
     Tile,
@@ -17,7 +18,7 @@ from thinwire._kernels.cpu.dense.tiles import (
     unpack,
 )
 from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
-from thinwire._kernels.cpu.simd import Vector
+from thinwire._kernels.cpu.simd import Vector, fold
 from thinwire._kernels.cpu.trace import Memory, traced
 from thinwire._kernels.dtypes import FLOAT32, DType, unsigned, working
 from thinwire._kernels.rotation import SCALE_MANTISSA, SKEWS, Line, quantiser, scale_type
@@ -31,49 +32,10 @@ def _flip(vector: Vector, bits: Vector, bit: int) -> Vector:
     return (vector.view(np.uint32) ^ (bits << (31 - bit)) & _SIGN).view(FLOAT32)
 
 
-def _hadamard(tile: Tile, skews: tuple[float, ...] = ()) -> Tile:
-    """Transform across the 16 vectors. The matrix is symmetric, so it also undoes itself."""
-    rows = list(tile)
-    for stage in range(4):
-        for low in (i for i in range(LANES) if not i >> stage & 1):
-            high = low | 1 << stage
-            a, b = rows[low], rows[high]
-            if stage < len(skews):
-                rows[low], rows[high] = a + b * skews[stage], a * skews[stage] - b
-            else:
-                rows[low], rows[high] = a + b, a - b
-    return rows
-
-
-def _transpose(tile: Tile) -> Tile:
-    """Swap vectors and lanes, with only the shuffles that every instruction set has."""
-    rows = list(tile)
-    lanes = range(LANES)
-    for stride, picks in (
-        (2, [(i & 12) + (i >> 1 & 1) + (i & 1) * LANES for i in lanes]),
-        (1, [(i & 12) + (i >> 1 & 1) + (i & 1) * LANES for i in lanes]),
-        (4, [(i & 3) + (i & 4) * 2 + (i >> 3) * LANES for i in lanes]),
-        (8, [(i & 3) + (i & 4) * 2 + (i >> 3) * LANES for i in lanes]),
-    ):
-        upper = [pick + (2 if stride < 4 else 4) for pick in picks]
-        for low in (i for i in lanes if not i & stride):
-            a, b = rows[low], rows[low + stride]
-            rows[low], rows[low + stride] = a.shuffle(picks, b), a.shuffle(upper, b)
-    return rows
-
-
-def _rotate(tile: Tile, signs: Vector) -> Tile:
-    for first_bit, skews in ((0, SKEWS), (LANES, ())):
-        tile = [_flip(vector, signs, first_bit + i) for i, vector in enumerate(tile)]
-        tile = _hadamard(_transpose(_hadamard(tile, skews)))
-    return tile
-
-
-def _unrotate(tile: Tile, signs: Vector) -> Tile:
-    for first_bit, skews in ((LANES, ()), (0, SKEWS)):
-        tile = _hadamard(_transpose(_hadamard(tile)), skews)
-        tile = [_flip(vector, signs, first_bit + i) for i, vector in enumerate(tile)]
-    return tile
+def _flips(signs: Vector, first_bit: int) -> Step:
+    return lambda four, places: [
+        _flip(vector, signs, first_bit + i) for vector, i in zip(four, places, strict=True)
+    ]
 
 
 def _on_lines(x: Vector, lines: tuple[Line, ...]) -> list[Vector]:
@@ -112,17 +74,29 @@ def tile_code(bits: int, dtype: DType) -> TileCode:
         top, limits = reduced("amax", tile), np.finfo(work)
         exponent = (top.view(unsigned(work)) >> limits.nmant).astype(np.int64) - limits.maxexp + 1
         exponent = exponent.minimum(-limits.minexp)
-        tile = [(vector * _power_of_two(-exponent, work)).astype(FLOAT32) for vector in tile]
-        energy = total([vector * vector for vector in tile])
+        shrink, usable = _power_of_two(-exponent, work), (top > 0) & (top < math.inf)
+        # A sum over the tile begins with vectors that are far apart.
+        energies: list[Vector] = []
+        overlaps: list[Vector] = []
 
-        rotated = _rotate(tile, random_lanes(counter))
+        def normalise(four: Tile, places: range) -> Tile:
+            four = [(vector * shrink).astype(FLOAT32) for vector in four]
+            energies.append(fold([vector * vector for vector in four], Vector.__add__))
+            return four
+
+        def quantise(four: Tile, places: range) -> Tile:
+            pairs = [(vector, _code(abs(vector) * gain, bits)) for vector in four]
+            products = [abs(vector) * _level(code, bits) for vector, code in pairs]
+            overlaps.append(fold(products, Vector.__add__))
+            return [code | vector.view(np.uint32) >> 31 << bits - 1 for vector, code in pairs]
+
+        tile = in_fours(tile, FAR, normalise)
+        energy, signs = total(energies), random_lanes(counter)
         gain = per_norm / energy.apply("sqrt")
-        codes = [_code(abs(vector) * gain, bits) for vector in rotated]
-        pairs = list(zip(rotated, codes, strict=True))
-        overlap = total([abs(vector) * _level(code, bits) for vector, code in pairs])
-        signed = [code | vector.view(np.uint32) >> 31 << bits - 1 for vector, code in pairs]
-        usable = (top > 0) & (top < math.inf)
-        pack([usable.select(code, 0) for code in signed], bits, payload)
+        tile = transform(tile, _flips(signs, 0), _flips(signs, LANES), down=SKEWS)
+        codes = transform(tile, None, quantise)
+        overlap = total(overlaps)
+        pack([usable.select(code, 0) for code in codes], bits, payload)
 
         # Rounding the scale at random keeps it unbiased.
         noise = mix64(counter + 8 * GOLDEN_GAMMA % 2**64) >> 64 - _DROPPED
@@ -133,18 +107,22 @@ def tile_code(bits: int, dtype: DType) -> TileCode:
 
     @traced
     def decode(payload: Memory, counter: Vector, norm: Vector, levels: Vector) -> Tile:
-        mask = 2 ** (bits - 1) - 1
-        rotated = [
-            _flip(_level(code & mask, bits), code, bits - 1) for code in unpack(payload, bits)
-        ]
-        tile = _unrotate(rotated, random_lanes(counter))
-
         # The scale may lie outside the dtype's range, so it is applied in two halves.
         scale = payload.load(32 * bits, 1, stored).astype(np.int64)
         exponent, one = (scale >> SCALE_MANTISSA) - bias, 2**SCALE_MANTISSA
         first = ((scale & one - 1) + one).astype(work) / one * _power_of_two(exponent >> 1, work)
         first = (scale == 0).select(0, (scale == not_finite).select(math.nan, first))
         second = _power_of_two(exponent - (exponent >> 1), work)
-        return saturated([vector.astype(work) * first * second for vector in tile], dtype)
+        mask, signs = 2 ** (bits - 1) - 1, random_lanes(counter)
+
+        def dequantise(four: Tile, places: range) -> Tile:
+            return [_flip(_level(code & mask, bits), code, bits - 1) for code in four]
+
+        def rescale(four: Tile, places: range) -> Tile:
+            four = _flips(signs, 0)(four, places)
+            return saturated([vector.astype(work) * first * second for vector in four], dtype)
+
+        tile = transform(unpack(payload, bits), dequantise, _flips(signs, LANES))
+        return transform(tile, None, rescale, across=SKEWS)
 
     return TileCode(encode, decode)
