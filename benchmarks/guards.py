@@ -19,7 +19,7 @@ from thinwire.codecs.state import State
 from thinwire.collectives.exchange import Exchange
 from thinwire.pytorch.ddp import DDPHook
 
-CODECS = ["rotated:bits=4", "onebit:ef=vanilla"]
+CODECS = ["rotated:bits=3", "onebit:ef=vanilla"]
 _unchecked_decoder = functools.cache(tile_decoder._decoder.__wrapped__)
 
 

@@ -152,7 +152,7 @@ def _wordnet():
 def autoencoder():
     """A wide perceptron squeezes Fashion-MNIST through 32 numbers, with Adam.
 
-    Nothing in thinwire is tuned on this job: it shows whether the tuning carries over.
+    Nothing in thinwire is tuned on this job: it accepts or rejects what was tuned on the others.
     """
 
     def half(inputs, outputs):

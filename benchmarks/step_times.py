@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from benchmarks import methods, powersgd
 from benchmarks.jobs import JOBS
+from thinwire.cli.advise_model import Embedding
 from thinwire.cli.advise_probes import measure_costs
 from thinwire.pytorch.auto import STEPS_BETWEEN_PROBES
 
@@ -27,13 +28,24 @@ def measure(name, compared):
     if methods.AUTO in started:  # a median leaves out its rare, slow steps
         probe = _probing_step(*started[methods.AUTO]) - seconds[methods.AUTO]
         seconds[methods.AUTO] += max(probe, 0) / STEPS_BETWEEN_PROBES
-    parameters = sum(each.numel() for each in started[methods.NO_OP][0].model.parameters())
+    model = started[methods.NO_OP][0].model
+    parameters = sum(each.numel() for each in model.parameters())
     yield {
         "seconds": seconds,
         "shares": {method: _share(before[method], hook.stats()) for method, hook in hooks.items()},
         "parameters": parameters,
-        "costs": measure_costs(parameters, dist.get_world_size()),
+        "costs": measure_costs(parameters, dist.get_world_size(), "cpu", _embedding(job, model)),
     }
+
+
+def _embedding(job, model):
+    """What a user would pass as `--embedding`: a table that is most of the model, if any is."""
+    values = sum(each.numel() for each in model.parameters())
+    lookups = job.examples[0][0].numel() * job.batch // dist.get_world_size()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding) and 2 * module.weight.numel() > values:
+            return Embedding(*module.weight.shape, lookups)
+    return None
 
 
 def _settled(job, method):

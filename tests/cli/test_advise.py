@@ -4,9 +4,13 @@ import sys
 from dataclasses import replace
 
 import pytest
+import torch
+from support import ranks
 from support.cli import needs_shaping
+from torch.nn.parallel import DistributedDataParallel
 from typer.testing import CliRunner
 
+import thinwire as tw
 from thinwire.cli import app
 from thinwire.cli.advice import verdict
 from thinwire.cli.advise_model import PAYLOAD_SHARE, Cost, Setting
@@ -70,6 +74,23 @@ def test_the_command_predicts_each_codec():
     assert "Compression will help" in output
 
 
+@pytest.mark.parametrize("width", [16, 512])
+def test_the_bytes_predicted_for_an_embedding_are_those_that_the_hook_sends(width):
+    rows, lookups = 2**20 // width, 600
+
+    def sent(rank):
+        model = DistributedDataParallel(torch.nn.Embedding(rows, width))
+        hook = tw.register(model)
+        ids = torch.randint(rows, (lookups,), generator=torch.Generator().manual_seed(rank))
+        model(ids).square().sum().backward()
+        return hook.stats()["bytes_sent"]
+
+    options = ["--parameters", "1,048,576", "--embedding", f"{rows:,}", str(width), "0.6K"]
+    result = CliRunner().invoke(app, [*JOB, "--workers", "2", "--link", "1Gbit", *options])
+    predicted = re.search(r"bits=3\) +([\d.]+) kB", result.output)[1]
+    assert 1000 * float(predicted) == pytest.approx(ranks.run_ranks(sent, 2)[0], rel=0.1)
+
+
 def test_the_default_is_the_one_that_so_many_workers_get():
     result = CliRunner().invoke(app, [*JOB, "--workers", "8", "--link", "1Gbit"])
     assert "default (rotated:bits=4)" in result.output
@@ -80,6 +101,8 @@ def test_the_default_is_the_one_that_so_many_workers_get():
     [
         (["--workers", "2", "--link", "100mb"], "bits or bytes"),
         (["--workers", "1", "--link", "1Gbit"], "--workers"),
+        (["--workers", "2", "--link", "1Gbit", "--embedding", "50k", "768", "9"], "more values"),
+        (["--workers", "2", "--link", "1Gbit", "--embedding", "50", "0", "9"], "more than zero"),
         (["--workers", "2"], "give --workers and --link"),
         (["--link", "1Gbit"], "give --workers and --link"),
         (["--workers", "2", "--link", "1Gbit", "--device", "abacus"], "device 'abacus'"),

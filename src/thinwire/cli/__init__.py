@@ -13,6 +13,7 @@ import typer
 import thinwire as tw
 from thinwire import extras
 from thinwire.cli import advise_units
+from thinwire.cli.advise_model import Embedding
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -83,11 +84,22 @@ def advise(
         ),
     ] = None,
     device: Annotated[str, typer.Option(help="Where the gradients are, such as cuda.")] = "cpu",
+    embedding: Annotated[
+        tuple[float, float, float] | None,
+        _quantity(
+            advise_units.count,
+            "ROWS WIDTH LOOKUPS",
+            "A large table among the parameters, and the ids in one worker's step: 50k 768 4096.",
+        ),
+    ] = None,
 ) -> None:
     """Will compression help? Predict the step time with each codec, and the break-even link."""
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     if ranks < 2 and None in (workers, link):
         _fail("give --workers and --link, or run on two or more ranks of torchrun to measure them")
+    table = Embedding(*map(int, embedding)) if embedding else None
+    if table and table.rows * table.width > parameters:
+        _fail(f"a table of {table.rows:,} by {table.width:,} has more values than --parameters")
     if not extras.is_installed("torch"):
         _fail(extras.advice("torch", "advise"))
     if link is not None and int(os.environ.get("RANK", 0)):
@@ -95,7 +107,7 @@ def advise(
     from thinwire.cli.advice import run_advise
 
     try:
-        run_advise(parameters, step_time, workers or ranks, link, device)
+        run_advise(parameters, step_time, workers or ranks, link, device, table)
     except tw.ThinwireError as error:
         _fail(str(error))
 

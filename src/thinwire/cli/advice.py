@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from thinwire.cli.advise_model import Cost, Setting
+from thinwire.cli.advise_model import Cost, Embedding, Setting
 from thinwire.cli.advise_probes import (
     DEFAULT,
     FP16,
@@ -31,7 +31,12 @@ _speed = functools.partial(show, units={" kbit/s": 1e3, " Mbit/s": 1e6, " Gbit/s
 
 
 def run_advise(
-    parameters: int, step_time: float, workers: int, link: float | None, device: str
+    parameters: int,
+    step_time: float,
+    workers: int,
+    link: float | None,
+    device: str,
+    embedding: Embedding | None,
 ) -> None:
     """Print the predictions. Without `link`, torchrun's ranks measure it, and one prints."""
     try:
@@ -52,7 +57,7 @@ def run_advise(
         f"per step, {workers} workers, {_speed(link)} each."
     )
     with console.status("Timing the codecs; their first use compiles them"):
-        costs = measure_costs(parameters, workers, device)
+        costs = measure_costs(parameters, workers, device, embedding)
     console.print(_predictions(setting, costs))
     console.print(verdict(setting, costs), style="bold")
     console.print("\nCodecs with fewer bits than the default can need more steps to the same loss.")

@@ -23,6 +23,19 @@ class Cost(NamedTuple):
     call_seconds: float = 0.0
 
 
+class Embedding(NamedTuple):
+    """A table, and how many ids one worker looks up in a step."""
+
+    rows: int
+    width: int
+    lookups: int
+
+    def idle_values(self, tile: int) -> float:
+        """Those that share no tile with a row in use, if all ids are equally likely."""
+        chances = self.lookups * max(tile / self.width, 1)
+        return self.rows * self.width * (1 - 1 / self.rows) ** chances
+
+
 @dataclass(frozen=True)
 class Setting:
     """A job with float32 gradients. Each worker has a link of `link` bit/s in each direction."""

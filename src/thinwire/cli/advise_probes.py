@@ -8,12 +8,14 @@ import torch
 
 import thinwire as tw
 from thinwire._kernels.devices import HOST
-from thinwire.cli.advise_model import PAYLOAD_SHARE, Cost
+from thinwire._kernels.layout import TILE
+from thinwire.cli.advise_model import PAYLOAD_SHARE, Cost, Embedding
 from thinwire.codecs.base import Codec
 from thinwire.codecs.parse import CodecLike
 from thinwire.codecs.policy import default_codec
 from thinwire.collectives.link import link_speed
 from thinwire.collectives.mean import quantisations
+from thinwire.collectives.squeeze import squeeze
 
 PLAIN, FP16, DEFAULT = "plain", "fp16", "default"
 # The codecs that are weighed beside the default.
@@ -32,10 +34,17 @@ def default_for(workers: int) -> Codec:
     return default_codec(quantisations(range(workers)))
 
 
-def measure_costs(parameters: int, workers: int, device: str = "cpu") -> dict[str, Cost]:
+def measure_costs(
+    parameters: int, workers: int, device: str = "cpu", embedding: Embedding | None = None
+) -> dict[str, Cost]:
     """Each method's cost for a model of this size, from one square matrix of up to a bucket."""
     side = math.isqrt(min(parameters, _LARGEST_SAMPLE))
     sample = torch.randn(side, side, device=device)
+    if embedding:
+        tiles = sample.view(-1)[: side**2 // TILE * TILE].view(-1, TILE)
+        order = torch.randperm(len(tiles), generator=torch.Generator().manual_seed(0))
+        tiles[order[: round(len(tiles) * embedding.idle_values(TILE) / parameters)]] = 0
+    mask_bits = embedding.rows / parameters if embedding else 0
     out, scale = torch.empty_like(sample), parameters / sample.numel()
 
     def seconds(call: Callable[[], object]) -> float:
@@ -47,8 +56,12 @@ def measure_costs(parameters: int, workers: int, device: str = "cpu") -> dict[st
 
     def cost_of(codec: CodecLike) -> Cost:
         packet = tw.encode(sample, codec)
+        nbytes: float = packet.nbytes
+        if sample.is_cpu:  # gloo leaves zeros out, but a mean of many workers may have none
+            saved = len(packet.payload) - len(squeeze(packet.payload))
+            nbytes -= saved / 2 if workers > 2 else saved
         return Cost(
-            8 * packet.nbytes / sample.numel(),
+            8 * nbytes / sample.numel() + mask_bits,
             seconds(lambda: tw.encode(sample, codec)),
             seconds(lambda: tw.decode(packet, out=out)),
             _HOOK_SECONDS,

@@ -43,6 +43,13 @@ def parameter_count(text: str) -> int:
     return round(_within(count, 1e3, 1e15, text, "a thousand to 1000T parameters"))
 
 
+def count(text: str) -> int:
+    """Read `768`, `50k` or `50,257`."""
+    number, unit = _split(text, "768 or 50k")
+    number *= _look_up(unit.lower(), _COUNTS, text, "768 or 50k")
+    return round(_within(number, 1, 1e15, text, "1 to 1000T"))
+
+
 def seconds(text: str) -> float:
     """Read `250ms`, `1.2 s`, or a progress bar's `1.2s/it` or `4 it/s`."""
     number, unit = _split(text, "250ms or 1.2s")
