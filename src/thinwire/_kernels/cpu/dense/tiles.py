@@ -140,5 +140,6 @@ def copy(target: Array, source: Array, count: int) -> None:
 def padded(scratch: Array, source: Array, count: int) -> Array:
     """`source`'s first `count` items and then zeros, in `scratch`."""
     for i in range(scratch.size):
-        scratch[i] = source[i] if i < count else 0
+        # Beside a plain 0, Numba would make a uint64 a float.
+        scratch[i] = source[i] if i < count else scratch.dtype.type(0)
     return scratch
