@@ -53,7 +53,6 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
     load_norm, is_finite = norm_loader(norm_bytes, dtype), traced(_is_finite)
     work_tile, short_output = stack_array(work, TILE), stack_array(target, TILE)
     short_input, tile_bits = stack_array(np.uint8, tile_bytes), stack_array(np.uint32, TILE // 32)
-    stores_as_computed = dtype == work and not subtracts
 
     @traced
     def zeros(any_number: Vector) -> Tile:
@@ -102,7 +101,10 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
             for i in range(begin, min(begin + TASK, segment.count), TILE):
                 count = min(segment.count - i, TILE)
                 at = segment.offset + norm_bytes + i // TILE * tile_bytes
-                index, shrink, known_finite = 0, 1.0, False
+                output = out[segment.start + i :]
+                if count < TILE:
+                    output = padded(spare_output, output, count if subtracts else 0)
+                index, shrink = 0, 1.0
                 while True:
                     payload, source = payloads[index], sources[index]
                     stored, mask = payload[at:], payload[mask_at:end]
@@ -116,21 +118,18 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
                         tile = decode(stored, counter, load_norm(payload, segment.offset), levels)
                         if hides:
                             tile = row_masks.hide(tile, hidden)
-                    if not averages:
+                    if averages:
+                        tile = accumulate(sums, tile, source.weight * shrink, index == 0)
+                        index += 1
+                        if index < len(sources):
+                            continue
+                    written = write(output, tile, weight * shrink)
+                    if not (watches or averages) or is_finite(written):
                         break
-                    tile = accumulate(sums, tile, source.weight * shrink, index == 0)
-                    index += 1
-                    if index == len(sources):
-                        known_finite = shrink != safe and is_finite(tile)
-                        if known_finite or shrink == safe:
-                            break
-                        index, shrink = 0, safe  # the sum overflowed, but the mean may fit
-                output = out[segment.start + i :]
-                if count < TILE:
-                    output = padded(spare_output, output, count if subtracts else 0)
-                written = write(output, tile, weight * shrink)
-                if watches and not (known_finite and stores_as_computed):
-                    finite &= is_finite(written)
+                    if not averages or shrink == safe:
+                        finite = False
+                        break
+                    index, shrink = 0, safe  # the sum overflowed, but the mean may fit
                 if count < TILE:
                     copy(out[segment.start + i :], output, count)
         return not finite
@@ -141,7 +140,7 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
 def decode(
     tiles: TileFormat, payloads: Array, sources: Array, layout: Layout, out: Array, subtract: bool
 ) -> bool:
-    """Write or subtract the weighted mean of `payloads`; return whether the result is finite."""
+    """Write the weighted mean of `payloads`, or subtract one; say if the result is finite."""
     tiles, levels = for_decoder(tiles)
     return not crew.run(
         _decoder(layout.dtype, tiles, len(sources) > 1, subtract),
