@@ -284,7 +284,7 @@ def test_the_default_is_the_same_on_all_ranks_of_unequal_machines():
         os.environ["THINWIRE_MACHINE"] = "aaabbc"[rank]  # replicas span two machines, or three
         return tw.register(sharded(make_mesh((3, 2)))).codec
 
-    assert run_ranks(check, 6) == [tw.Rotated(4)] * 6
+    assert run_ranks(check, 6) == [tw.Rotated(5)] * 6  # one scatter and two more codings
 
 
 @pytest.mark.skipif(not CAN_ZERO_UNUSED, reason="this PyTorch has nothing to compare with")
