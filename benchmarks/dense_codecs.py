@@ -128,7 +128,7 @@ def target_rows(x):
 
 
 def other_rows(x):
-    yield row("float32", CODECS[-1], x)
+    yield from (row("float32", codec, x) for codec in (tw.Rotated(3), CODECS[-1]))
     yield from (row("two threads", codec, x, threads=2) for codec in CODECS)
     heavy = rng.standard_cauchy(LARGE).astype(np.float32)
     yield from (row("heavy-tailed", codec, heavy, peers=False) for codec in CODECS[:3])
