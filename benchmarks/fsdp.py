@@ -28,9 +28,10 @@ def sharder(name):
     mesh = mesh if name == "HSDP" else mesh["shards"]
 
     def shard(model):
+        # Computing in bfloat16 too would take twenty times as long on a CPU without AVX-512.
+        policy = MixedPrecisionPolicy(reduce_dtype=torch.bfloat16)
         for layer in model.layers:
-            fully_shard(layer, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
-        policy = MixedPrecisionPolicy(torch.bfloat16, output_dtype=torch.float32)
+            fully_shard(layer, mesh=mesh, mp_policy=policy)
         return fully_shard(model, mesh=mesh, mp_policy=policy)
 
     return shard
