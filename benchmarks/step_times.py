@@ -30,20 +30,20 @@ def measure(name, compared):
         seconds[methods.AUTO] += max(probe, 0) / STEPS_BETWEEN_PROBES
     model = started[methods.NO_OP][0].model
     parameters = sum(each.numel() for each in model.parameters())
+    embedding = _embedding(job, model, parameters)
     yield {
         "seconds": seconds,
         "shares": {method: _share(before[method], hook.stats()) for method, hook in hooks.items()},
         "parameters": parameters,
-        "costs": measure_costs(parameters, dist.get_world_size(), "cpu", _embedding(job, model)),
+        "costs": measure_costs(parameters, dist.get_world_size(), embedding=embedding),
     }
 
 
-def _embedding(job, model):
+def _embedding(job, model, parameters):
     """What a user would pass as `--embedding`: a table that is most of the model, if any is."""
-    values = sum(each.numel() for each in model.parameters())
     lookups = job.examples[0][0].numel() * job.batch // dist.get_world_size()
     for module in model.modules():
-        if isinstance(module, torch.nn.Embedding) and 2 * module.weight.numel() > values:
+        if isinstance(module, torch.nn.Embedding) and 2 * module.weight.numel() > parameters:
             return Embedding(*module.weight.shape, lookups)
     return None
 

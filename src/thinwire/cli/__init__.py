@@ -85,7 +85,7 @@ def advise(
     ] = None,
     device: Annotated[str, typer.Option(help="Where the gradients are, such as cuda.")] = "cpu",
     embedding: Annotated[
-        tuple[float, float, float] | None,
+        tuple[int, int, int] | None,
         _quantity(
             advise_units.count,
             "ROWS WIDTH LOOKUPS",
@@ -97,7 +97,7 @@ def advise(
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     if ranks < 2 and None in (workers, link):
         _fail("give --workers and --link, or run on two or more ranks of torchrun to measure them")
-    table = Embedding(*map(int, embedding)) if embedding else None
+    table = Embedding(*embedding) if embedding else None
     if table and table.rows * table.width > parameters:
         _fail(f"a table of {table.rows:,} by {table.width:,} has more values than --parameters")
     if not extras.is_installed("torch"):

@@ -39,8 +39,8 @@ def parameter_count(text: str) -> int:
         raise ValueError(f"{text!r} is a size in bytes; give the number of parameters, as in 350M")
     if not name and number < 1000:
         raise ValueError(f"{text!r} has no unit; write {number:g}M or {number:g}B, say")
-    count = number * _look_up(name, _COUNTS, text, "350M or 1.3B")
-    return round(_within(count, 1e3, 1e15, text, "a thousand to 1000T parameters"))
+    number *= _look_up(name, _COUNTS, text, "350M or 1.3B")
+    return round(_within(number, 1e3, 1e15, text, "a thousand to 1000T parameters"))
 
 
 def count(text: str) -> int:

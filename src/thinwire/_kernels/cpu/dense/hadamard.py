@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from thinwire._kernels.cpu.dense.tiles import LANES, Tile
-from thinwire._kernels.cpu.simd import Vector
 
 # A step maps four vectors to four others. It is also told their places in the tile.
 Step: TypeAlias = Callable[[Tile, range], Tile]
@@ -28,15 +27,16 @@ def in_fours(tile: Tile, stride: int, *steps: Step) -> Tile:
     return result
 
 
-def transform(
-    tile: Tile, before: Step | None, after: Step, down: Skews = (), across: Skews = ()
-) -> Tile:
+def unchanged(four: Tile, places: range) -> Tile:
+    return four
+
+
+def transform(tile: Tile, before: Step, after: Step, down: Skews = (), across: Skews = ()) -> Tile:
     """Transform the columns, transpose, and transform the columns again.
 
     `down` and `across` skew the first two stages of each. `after` gets vectors `FAR` apart.
     """
-    first = functools.partial(_butterflies, skews=down)
-    tile = in_fours(tile, NEAR, *([before] if before else []), first)
+    tile = in_fours(tile, NEAR, before, functools.partial(_butterflies, skews=down))
     tile = in_fours(tile, FAR, _butterflies, _transpose)
     tile = in_fours(tile, NEAR, _transpose, functools.partial(_butterflies, skews=across))
     return in_fours(tile, FAR, _butterflies, after)
@@ -57,13 +57,15 @@ def _butterflies(four: Tile, places: range, skews: Skews = ()) -> Tile:
 
 def _transpose(four: Tile, places: range) -> Tile:
     """Swap vectors with lanes that are as far apart, by shuffles that all processors have."""
-    rows: list[Vector] = list(four)
+    rows = list(four)
     if places.step == NEAR:
-        lower, shift = [(i & 12) + (i >> 1 & 1) + (i & 1) * LANES for i in range(LANES)], 2
+        lower = [(i & 12) + (i >> 1 & 1) + (i & 1) * LANES for i in range(LANES)]
+        shift, stages = 2, _PAIRS[::-1]
     else:
-        lower, shift = [(i & 3) + (i & 4) * 2 + (i >> 3) * LANES for i in range(LANES)], 4
+        lower = [(i & 3) + (i & 4) * 2 + (i >> 3) * LANES for i in range(LANES)]
+        shift, stages = 4, _PAIRS
     upper = [pick + shift for pick in lower]
-    for pairs in reversed(_PAIRS) if places.step == NEAR else _PAIRS:
+    for pairs in stages:
         for low, high in pairs:
             a, b = rows[low], rows[high]
             rows[low], rows[high] = a.shuffle(lower, b), a.shuffle(upper, b)

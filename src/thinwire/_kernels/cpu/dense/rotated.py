@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from thinwire._kernels.cpu.dense.hadamard import FAR, Step, in_fours, transform
+from thinwire._kernels.cpu.dense.hadamard import FAR, Step, in_fours, transform, unchanged
 from thinwire._kernels.cpu.dense.tiles import (
     LANES,
     Tile,
@@ -94,7 +94,7 @@ def tile_code(bits: int, dtype: DType) -> TileCode:
         energy, signs = total(energies), random_lanes(counter)
         gain = per_norm / energy.apply("sqrt")
         tile = transform(tile, _flips(signs, 0), _flips(signs, LANES), down=SKEWS)
-        codes = transform(tile, None, quantise)
+        codes = transform(tile, unchanged, quantise)
         overlap = total(overlaps)
         pack([usable.select(code, 0) for code in codes], bits, payload)
 
@@ -123,6 +123,6 @@ def tile_code(bits: int, dtype: DType) -> TileCode:
             return saturated([vector.astype(work) * first * second for vector in four], dtype)
 
         tile = transform(unpack(payload, bits), dequantise, _flips(signs, LANES))
-        return transform(tile, None, rescale, across=SKEWS)
+        return transform(tile, unchanged, rescale, across=SKEWS)
 
     return TileCode(encode, decode)
