@@ -9,7 +9,7 @@ _TORCH = "torch>=2.9,<2.15"
 # pip would look for it.
 REQUIREMENTS = {
     "torch": [_TORCH],
-    "triton": [_TORCH, "triton>=3.7"],  # each release of PyTorch pins one of Triton
+    "triton": [_TORCH, "triton>=3.5"],  # each release of PyTorch pins one of Triton
     "mpi4py": ["mpi4py>=4.1"],
     "matplotlib": ["matplotlib>=3.8"],
     "accelerate": [_TORCH, "accelerate>=1.16"],

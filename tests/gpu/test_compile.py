@@ -22,8 +22,8 @@ LEAST_SHARED_MEMORY = 99 * 1024  # for one program, on any GPU from sm_80 on
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_to_exact_arithmetic_in_registers(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    script = Path(__file__).parents[1] / "support" / "compile_kernels.py"
-    command = [sys.executable, "-P", script, str(capability)]
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, "-m", "support.compile_kernels", str(capability)]
     lines = subprocess.check_output(command, env=environment, text=True).splitlines()
     variants = list(map(json.loads, lines))
     assert {variant["kernel"] for variant in variants} == {

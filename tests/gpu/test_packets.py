@@ -108,6 +108,28 @@ def test_ties_and_densities(k):
     assert_as_on_cpu(x, tw.RandomK(k))
 
 
+@pytest.mark.parametrize("case", ["crowded", "misleading", "mostly zeros"])
+def test_top_k_does_not_depend_on_its_sample(case):
+    x = normal(20_000)
+    if case == "crowded":  # the first task's list overflows, and the second's does not
+        x[:3000] = 10 * np.sign(x[:3000])
+        x[-50:] *= 10
+    elif case == "misleading":  # just the sampled values are large, so the floor is too high
+        x[sampled_positions(len(x))[:1000]] *= 1e9
+    else:
+        x[100:] = 0
+    assert_as_on_cpu(x, tw.TopK(0.06 if case == "misleading" else 0.01))
+
+
+def sampled_positions(count):
+    def mixed(bits):
+        bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
+        return bits ^ bits >> 31
+
+    return [(stratum << 52 | mixed(stratum) >> 12) * count >> 64 for stratum in range(4096)]
+
+
 def test_sparse_values_in_a_narrower_type():
     assert_as_on_cpu(normal(700), tw.TopK(0.3, dtype="bfloat16"))
 

@@ -120,12 +120,12 @@ def no_waiting():
     """Fail if the host waits for the GPU; under the interpreter, if it does what would wait."""
     with contextlib.ExitStack() as stack:
         if INTERPRETED:
-            from thinwire._kernels.gpu import cuda, launch
+            from thinwire._kernels.gpu import cuda, tables
 
             stack.enter_context(NoReading())
             for owner, name in (
                 (cuda.Cuda, "download"),
-                (launch, "to_tensor"),
+                (tables, "to_tensor"),
                 (torch.Tensor, "tolist"),
             ):
                 stack.enter_context(

@@ -1,11 +1,7 @@
 """Which device's kernels serve a buffer."""
 
 import functools
-import os
-import shutil
-import sys
 import warnings
-from importlib import metadata
 from typing import Any, cast
 
 import numpy as np
@@ -17,8 +13,6 @@ from thinwire._kernels.dtypes import Buffer
 
 HOST = cast(Device, Host())
 
-_OLDEST_TRITON, _OLDEST_GPU = (3, 7), (8, 0)
-
 
 def device_of(buffer: Buffer) -> Device:
     return HOST if isinstance(buffer, np.ndarray) else _gpu(buffer.device)
@@ -27,30 +21,24 @@ def device_of(buffer: Buffer) -> Device:
 @functools.cache
 def has_kernels(place: Any) -> bool:
     """Whether tensors on this torch device stay there. All others are handled on the host."""
-    torch = sys.modules["torch"]
-    if place.type != "cuda" or torch.version.hip:
+    if place.type != "cuda":  # ROCm's devices have that type too
         return False
-    return torch.cuda.get_device_capability(place) >= _OLDEST_GPU and _triton_works()
-
-
-def _triton_works() -> bool:
-    """PyTorch brings Triton along, but often an older one, or none of the C compiler it needs."""
     try:
-        release = tuple(map(int, metadata.version("triton").split(".")[:2]))
-    except metadata.PackageNotFoundError:
-        release = ()
-    if release < _OLDEST_TRITON:
-        lack = extras.advice("triton", "Work on the GPU itself")
-    elif not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
-        lack = "Triton needs a C compiler: install gcc or clang."
-    else:
-        return True
-    warnings.warn(f"thinwire copies CUDA tensors to the host and back. {lack}", stacklevel=1)
-    return False
+        extras.require("triton", "Work on the GPU itself")
+        _gpu(place).try_kernel()
+    except Exception as error:  # Triton has no one type for a missing compiler, header or target
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        warnings.warn(
+            f"thinwire copies the tensors on {place} to the host and back, as Triton cannot run "
+            f"there. It needs a C compiler, Python's headers and a GPU that it supports. {cause}",
+            stacklevel=1,
+        )
+        return False
+    return True
 
 
 @functools.cache
-def _gpu(place: Any) -> Device:
+def _gpu(place: Any) -> Any:
     from thinwire._kernels.gpu.cuda import Cuda
 
-    return cast(Device, Cuda(place))
+    return Cuda(place)

@@ -1,5 +1,6 @@
 """Views of what users pass in, and results of the kind that they passed."""
 
+import functools
 import sys
 from collections.abc import Collection
 from typing import Any
@@ -36,16 +37,22 @@ def stays(x: Any) -> bool:
     """Whether `x` is a tensor on a GPU that has kernels. A subclass may own no memory at all."""
     if type(x) is np.ndarray or not is_tensor(x) or not devices.has_kernels(x.device):
         return False
-    return type(x.detach()) is sys.modules["torch"].Tensor
+    plain = sys.modules["torch"].Tensor
+    return type(x) is plain or type(x.detach()) is plain
 
 
 def as_buffer(x: Any) -> Buffer:
     """As `as_numpy`, but a tensor on a GPU that has kernels stays there."""
-    return _dense(x).detach().resolve_neg() if stays(x) else as_numpy(x)
+    return _detached(_dense(x)).resolve_neg() if stays(x) else as_numpy(x)
+
+
+def _detached(tensor: Any) -> Any:
+    is_plain = type(tensor) is sys.modules["torch"].Tensor and not tensor.requires_grad
+    return tensor if is_plain else tensor.detach()
 
 
 def dtype_of(buffer: Buffer) -> DType:
-    return buffer.dtype if type(buffer) is np.ndarray else as_dtype(buffer.dtype)
+    return buffer.dtype if type(buffer) is np.ndarray else _of_torch(buffer.dtype)
 
 
 def as_tensor(buffer: Buffer) -> Any:
@@ -63,10 +70,15 @@ def like(result: Buffer, original: Any) -> Any:
 def as_dtype(dtype: Any) -> DType:
     """A NumPy dtype from a NumPy or torch dtype, or from a name."""
     if type(dtype).__module__ == "torch":
-        dtype = str(dtype).removeprefix("torch.")
-    elif isinstance(dtype, str) and len(dtype) > 3:  # case matters in short codes, such as "B"
+        return _of_torch(dtype)
+    if isinstance(dtype, str) and len(dtype) > 3:  # case matters in short codes, such as "B"
         dtype = dtype.strip().lower()
     return np.dtype(dtype)
+
+
+@functools.cache
+def _of_torch(dtype: Any) -> DType:
+    return np.dtype(str(dtype).removeprefix("torch."))
 
 
 def check_dtype(dtype: DType, allowed: Collection[DType], what: str) -> None:
@@ -109,7 +121,7 @@ def output_buffer(out: Any, shape: tuple[int, ...], dtype: DType) -> Buffer:
         return output_view(out, shape, dtype)
     _check_output(out, shape, dtype)
     _refuse_broadcast(shape, _dense(out).stride())
-    return out.detach()
+    return _detached(out)
 
 
 def is_contiguous(buffer: Buffer) -> bool:

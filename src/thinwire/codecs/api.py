@@ -58,7 +58,7 @@ def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = "
         slabs.encode(used, array, layout, payload, seed)
     else:
         used.encode(flattened(array), layout, payload, seed)
-    device = None if array is x or not interop.is_tensor(x) else x.device
+    device = x.device if interop.is_tensor(x) else None
     return Packet(used, dtype, shape, seed, payload, device)
 
 

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import triton
 import triton.language as tl
 from triton.language import tensor
 
 from thinwire._kernels.device import Flags
-from thinwire._kernels.dtypes import Array, Buffer, DType, to_numpy
+from thinwire._kernels.dtypes import BYTE, Array, Buffer, DType, to_numpy
 from thinwire._kernels.gpu import (
     hashing,
     norms,
@@ -22,28 +21,25 @@ from thinwire._kernels.gpu import (
     tile_encoder,
     topk,
 )
-from thinwire._kernels.gpu.launch import (
-    BLOCK,
-    COUNT,
-    STATE,
-    constant,
-    launch,
-    my_job,
-    tables_of,
-    torch_type,
-)
+from thinwire._kernels.gpu.kernel import Kernel, torch_type
+from thinwire._kernels.gpu.tables import STATE, constant, my_block, tables_of
+from thinwire._kernels.gpu.tiles import load_block, store_block
 from thinwire._kernels.layout import Layout
 
 
-@triton.jit
+@Kernel
 def _copy_kernel(
     source: tensor, segments: tensor, blocks: tensor, chosen: tensor, out: tensor
 ) -> None:
-    segment, number, block = my_job(segments, blocks)
+    segment, number, begin, count = my_block(segments, blocks)
     if tl.load(chosen + number):
-        index = block * BLOCK + tl.arange(0, BLOCK)
-        at, exists = tl.load(segment + STATE) + index, index < tl.load(segment + COUNT)
-        tl.store(out + at, tl.load(source + at, exists), exists)
+        at = tl.load(segment + STATE) + begin
+        store_block(out + at, load_block(source + at, count), count)
+
+
+@Kernel
+def _trial_kernel(out: tensor) -> None:
+    tl.store(out, 0)
 
 
 class Cuda:
@@ -71,6 +67,10 @@ class Cuda:
 
     def __init__(self, place: torch.device) -> None:
         self._place = place
+
+    def try_kernel(self) -> None:
+        """Raise whatever keeps Triton from compiling for this GPU, or from running on it."""
+        _trial_kernel(1, self.empty(1, BYTE))
 
     def empty(self, shape: int | tuple[int, ...], dtype: DType) -> torch.Tensor:
         return torch.empty(shape, dtype=torch_type(dtype), device=self._place)
@@ -108,6 +108,4 @@ class Cuda:
         self, source: torch.Tensor, layout: Layout, chosen: torch.Tensor, out: torch.Tensor
     ) -> None:
         tables = tables_of(layout, self._place)
-        launch(
-            _copy_kernel, len(tables.blocks), source, tables.segments, tables.blocks, chosen, out
-        )
+        _copy_kernel(tables.block_count, source, tables.segments, tables.blocks, chosen, out)

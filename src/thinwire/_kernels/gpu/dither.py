@@ -17,7 +17,7 @@ def _noise(counter: tensor) -> tensor:
         multiplier = tl.where(
             row >> bit & 1 != 0, multiplier * (0x9E3779B1 ** (1 << bit) % 2**32), multiplier
         )
-    return (random_lanes(counter) * multiplier >> 8).to(tl.int32).to(tl.float32) * 2.0**-24
+    return (random_lanes(counter)[None, :] * multiplier >> 8).to(tl.int32).to(tl.float32) * 2.0**-24
 
 
 @triton.jit
@@ -43,7 +43,7 @@ def encode(
         fraction = steps - below.to(tl.float32)
     step = below + (fraction > (_noise(counter) if CODE.unbiased else 0.5)).to(tl.int32)
     codes = CODE.levels + tl.where(x < 0, -step, step)
-    pack(codes.to(tl.uint32), at, used, CODE.bits, ALIGN)
+    pack(codes.to(tl.uint32), at, used, True, CODE.bits, ALIGN)
 
 
 @triton.jit

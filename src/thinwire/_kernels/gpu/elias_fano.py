@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from thinwire._kernels.gpu.launch import BLOCK, OFFSET, launch, my_job
+from thinwire._kernels.gpu.kernel import BLOCK, Kernel
 from thinwire._kernels.gpu.sparse_values import (
     FIRST_KEPT,
     FIRST_WORD,
@@ -18,6 +18,7 @@ from thinwire._kernels.gpu.sparse_values import (
     SparseTables,
     sum_before,
 )
+from thinwire._kernels.gpu.tables import OFFSET, my_job
 
 
 @triton.jit
@@ -42,7 +43,7 @@ def add(words: tensor, share: tensor, index: tensor, position: tensor) -> None:
     tl.atomic_or(words + (bit >> 6), one << (bit & 63), exists, "relaxed")
 
 
-@triton.jit(do_not_specialize_on_alignment=["payload"])
+@Kernel
 def _copy_kernel(
     words: tensor, segments: tensor, shares: tensor, jobs: tensor, payload: tensor
 ) -> None:
@@ -56,10 +57,10 @@ def _copy_kernel(
 def store(words: torch.Tensor, tables: SparseTables, payload: torch.Tensor) -> None:
     """Move the finished codes to the start of their segments."""
     jobs, code = tables.by_position_byte, words.view(torch.uint8)
-    launch(_copy_kernel, len(jobs), code, tables.segments, tables.shares, jobs, payload)
+    _copy_kernel(len(jobs), code, tables.segments, tables.shares, jobs, payload)
 
 
-@triton.jit(do_not_specialize=["stride", "listed"], do_not_specialize_on_alignment=["payloads"])
+@Kernel
 def _list_kernel(
     payloads: tensor,
     stride: tl.int64,
@@ -102,10 +103,10 @@ def _list_kernel(
 
 def list_positions(payloads: torch.Tensor, tables: SparseTables) -> torch.Tensor:
     """A row of positions for each payload. Malformed bytes may give any numbers."""
-    grid = (len(tables.by_unary_bit), len(payloads))
-    counts = payloads.new_empty(grid[0] * grid[1], dtype=torch.int64)
-    positions = counts.new_empty((len(payloads), tables.kept))
+    jobs, sources = len(tables.by_unary_bit), len(payloads)
+    counts = payloads.new_empty(jobs * sources, dtype=torch.int64)
+    positions = counts.new_empty((sources, tables.kept))
     common = (payloads, payloads.stride(0), tables.segments, tables.shares, tables.by_unary_bit)
-    launch(_list_kernel, grid, *common, counts, None, positions, tables.kept)
-    launch(_list_kernel, grid, *common, counts, counts.cumsum(0), positions, tables.kept)
+    _list_kernel(jobs, *common, counts, None, positions, tables.kept, layers=sources)
+    _list_kernel(jobs, *common, counts, counts.cumsum(0), positions, tables.kept, layers=sources)
     return positions

@@ -6,7 +6,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from thinwire._kernels.dtypes import DType
-from thinwire._kernels.gpu.launch import BLOCK, launch, torch_type
+from thinwire._kernels.gpu.kernel import BLOCK, Kernel, torch_type
 from thinwire._kernels.gpu.numbers import GOLDEN_GAMMA, bits_of, load, mix64
 
 
@@ -21,7 +21,7 @@ def _caffe2_buckets(ids: tensor, seed: tensor, modulo: tensor) -> tensor:
     return tl.where(rest < 0, rest + modulo.to(ids.dtype), rest)
 
 
-@triton.jit(do_not_specialize=["modulo", "seed"])
+@Kernel
 def _hash_kernel(
     ids: tensor, out: tensor, count: tl.int64, modulo: tl.uint64, seed: tl.uint64, MIXES: constexpr
 ) -> None:
@@ -37,7 +37,5 @@ def _hash_kernel(
 
 def hash_ids(ids: torch.Tensor, dtype: DType, mixes: bool, modulo: int, seed: int) -> torch.Tensor:
     out, count = ids.new_empty(ids.shape, dtype=torch_type(dtype)), ids.numel()
-    launch(
-        _hash_kernel, -(-count // BLOCK.value), ids.contiguous(), out, count, modulo, seed, mixes
-    )
+    _hash_kernel(-(-count // BLOCK.value), ids.contiguous(), out, count, modulo, seed, mixes)
     return out

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from thinwire._kernels.gpu.launch import jobs, tables_of, upload
+from thinwire._kernels.gpu.tables import jobs, tables_of, upload
 from thinwire._kernels.layout import starts_of
 from thinwire._kernels.matrices import MATRIX, Matrices
 

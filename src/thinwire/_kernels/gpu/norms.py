@@ -11,18 +11,9 @@ from triton.language import constexpr, tensor
 from thinwire._kernels.dtypes import DType
 from thinwire._kernels.formats import Norm
 from thinwire._kernels.gpu import numbers, row_masks
-from thinwire._kernels.gpu.launch import (
-    BLOCK,
-    COLUMNS,
-    COUNT,
-    FIRST_BLOCK,
-    OFFSET,
-    START,
-    launch,
-    tables_of,
-    triton_type,
-)
+from thinwire._kernels.gpu.kernel import BLOCK, Kernel, triton_type
 from thinwire._kernels.gpu.numbers import INFINITY, bits_of, is_finite, largest, load, nan, working
+from thinwire._kernels.gpu.tables import COLUMNS, COUNT, FIRST_BLOCK, OFFSET, START, tables_of
 from thinwire._kernels.layout import Layout
 
 
@@ -58,7 +49,7 @@ def _from_parts(segment: tensor, parts: tensor, HOW: constexpr) -> tensor:
     return _combined(parts + tl.load(segment + FIRST_BLOCK), count, None, HOW)
 
 
-@triton.jit(do_not_specialize_on_alignment=["payload"])
+@Kernel
 def _finish_kernel(
     values: tensor, segments: tensor, parts: tensor, payload: tensor, NORM: constexpr
 ) -> None:
@@ -85,10 +76,10 @@ def write(
     values: torch.Tensor, layout: Layout, norm: Norm, parts: torch.Tensor, payload: torch.Tensor
 ) -> None:
     segments = tables_of(layout, values.device).segments
-    launch(_finish_kernel, len(segments), values, segments, parts, payload, norm)
+    _finish_kernel(len(segments), values, segments, parts, payload, norm)
 
 
-@triton.jit(do_not_specialize_on_alignment=["payload"])
+@Kernel
 def _mark_kernel(segments: tensor, parts: tensor, payload: tensor, STORED: constexpr) -> None:
     segment = segments + tl.program_id(0) * COLUMNS
     spoilt = ~is_finite(_from_parts(segment, parts, "max"))
@@ -99,4 +90,4 @@ def mark_not_finite(
     layout: Layout, parts: torch.Tensor, stored: DType, payload: torch.Tensor
 ) -> None:
     segments = tables_of(layout, payload.device).segments
-    launch(_mark_kernel, len(segments), segments, parts, payload, triton_type(stored))
+    _mark_kernel(len(segments), segments, parts, payload, triton_type(stored))

@@ -28,6 +28,12 @@ def unsigned_of(nbytes: int) -> Any:
 
 
 @triton.constexpr_function
+def _least(a: int, b: int) -> int:
+    """In Triton 3.5, `min` gives no constant."""
+    return min(a, b)
+
+
+@triton.constexpr_function
 def working(dtype: Any) -> Any:
     return tl.float32 if dtype.primitive_bitwidth <= 16 or dtype.is_fp32() else tl.float64
 
@@ -62,6 +68,11 @@ def flipped(x: tensor, bits: tensor) -> tensor:
     BITS: constexpr = unsigned(x.dtype)
     sign = bits.to(BITS) << x.dtype.primitive_bitwidth - 1
     return (x.to(BITS, bitcast=True) ^ sign).to(x.dtype, bitcast=True)
+
+
+@triton.jit
+def negated(x: tensor, where: tensor) -> tensor:
+    return tl.where(where, x * -1.0, x)
 
 
 @triton.jit
@@ -148,7 +159,7 @@ def load(at: tensor, mask: tensor) -> tensor:
 def read(at: tensor, mask: tensor, DTYPE: constexpr, ALIGN: constexpr) -> tensor:
     """Values from the bytes of a payload, where addresses are only multiples of `ALIGN`."""
     SIZE: constexpr = DTYPE.primitive_bitwidth // 8
-    STEP: constexpr = min(SIZE, ALIGN)
+    STEP: constexpr = _least(SIZE, ALIGN)
     BITS: constexpr = unsigned(DTYPE)
     parts = at.to(tl.pointer_type(unsigned_of(STEP)))
     bits = tl.load(parts, mask, 0).to(BITS)
@@ -161,7 +172,7 @@ def read(at: tensor, mask: tensor, DTYPE: constexpr, ALIGN: constexpr) -> tensor
 def write(at: tensor, x: tensor, mask: tensor, ALIGN: constexpr) -> None:
     """Undo `read`."""
     SIZE: constexpr = x.dtype.primitive_bitwidth // 8
-    STEP: constexpr = min(SIZE, ALIGN)
+    STEP: constexpr = _least(SIZE, ALIGN)
     parts, bits = at.to(tl.pointer_type(unsigned_of(STEP))), bits_of(x)
     for i in tl.static_range(SIZE // STEP):
         tl.store(parts + i, (bits >> 8 * STEP * i).to(unsigned_of(STEP)), mask)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from thinwire._kernels.gpu.launch import BLOCK, launch
+from thinwire._kernels.gpu.kernel import BLOCK, THREADS, Kernel
 from thinwire._kernels.gpu.matrix_tables import Matrix, my_matrix, padded_rank, tiling
 from thinwire._kernels.gpu.numbers import bits_of, flipped, is_finite, load, nan
 from thinwire._kernels.matrices import DEPENDENT, GRID, Matrices, Side
@@ -54,7 +54,7 @@ def _picked(x: tensor, chosen: tensor, AXIS: constexpr) -> tensor:
     return tl.sum(bits, AXIS, keep_dims=True).to(tl.float64, bitcast=True)
 
 
-@triton.jit
+@Kernel
 def _top_kernel(
     table: tensor, jobs: tensor, factors: tensor, tops: tensor, RANK: constexpr, IS_LEFT: constexpr
 ) -> None:
@@ -82,7 +82,7 @@ def _whole_numbers(
     return tl.where(is_finite(top)[None, :], _on_grid(load(factors + at, exists), top), 0)
 
 
-@triton.jit
+@Kernel
 def _gram_kernel(
     table: tensor,
     jobs: tensor,
@@ -108,7 +108,7 @@ def _gram_kernel(
         tl.atomic_add(at, sums.to(tl.int64), sem="relaxed")
 
 
-@triton.jit
+@Kernel
 def _decompose_kernel(
     table: tensor, jobs: tensor, tops: tensor, grams: tensor, triangles: tensor, RANK: constexpr
 ) -> None:
@@ -127,7 +127,7 @@ def _decompose_kernel(
         rest -= row[:, None] * row[None, :]
 
 
-@triton.jit
+@Kernel
 def _substitute_kernel(
     table: tensor,
     jobs: tensor,
@@ -152,7 +152,7 @@ def _substitute_kernel(
 
 def orthonormalise(factors: torch.Tensor, matrices: Matrices, side: Side) -> torch.Tensor:
     is_left, size, count = side == "left", padded_rank(matrices), len(matrices.table)
-    warps = max(4, size * size // 1024)  # enough for a whole square to stay in registers
+    threads = max(THREADS.value, size * size // 64)  # so that a whole square stays in registers
 
     def runs_of(length: int | None) -> tuple[int, torch.Tensor, torch.Tensor]:
         shape = (length, None) if is_left else (None, length)
@@ -164,9 +164,9 @@ def orthonormalise(factors: torch.Tensor, matrices: Matrices, side: Side) -> tor
     triangles = torch.empty_like(grams, dtype=torch.float64)
     out = factors.new_empty(matrices.left_count if is_left else matrices.right_count)
     blocks = runs_of(BLOCK.value // size)
-    launch(_top_kernel, *blocks, factors, tops, size, is_left)
+    _top_kernel(*blocks, factors, tops, size, is_left)
     (runs, *tables), groups = runs_of(_RUN.value), triton.cdiv(matrices.rank, _SIDE.value)
-    launch(_gram_kernel, (runs, groups**2), *tables, factors, tops, grams, size, is_left)
-    launch(_decompose_kernel, *runs_of(None), tops, grams, triangles, size, num_warps=warps)
-    launch(_substitute_kernel, *blocks, factors, tops, triangles, out, size, is_left)
+    _gram_kernel(runs, *tables, factors, tops, grams, size, is_left, layers=groups**2)
+    _decompose_kernel(*runs_of(None), tops, grams, triangles, size, threads=threads)
+    _substitute_kernel(*blocks, factors, tops, triangles, out, size, is_left)
     return out

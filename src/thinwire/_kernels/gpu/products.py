@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from thinwire._kernels.gpu.launch import BLOCK, launch, triton_type
+from thinwire._kernels.gpu.kernel import BLOCK, Kernel, triton_type
 from thinwire._kernels.gpu.matrix_tables import corner, my_matrix, padded_rank, tiling
 from thinwire._kernels.gpu.numbers import (
     any_true,
@@ -30,10 +30,9 @@ _WIDTH = tl.constexpr(BLOCK.value // _HEIGHT.value)
 _BAND = tl.constexpr(1024)
 
 
-def _options(matrices: Matrices, factor: torch.Tensor) -> dict[str, int]:
-    """These keep a projection's sums in registers, and its operands within shared memory."""
-    nbytes = padded_rank(matrices) * factor.itemsize
-    return {"num_warps": 8, "num_stages": 2} if nbytes > 512 else {}
+def _threads(matrices: Matrices, factor: torch.Tensor) -> int:
+    """Enough to keep a projection's sums in registers."""
+    return 256 if padded_rank(matrices) * factor.itemsize > 512 else 128
 
 
 @triton.jit
@@ -41,7 +40,7 @@ def _plus_product(sums: tensor, a: tensor, b: tensor) -> tensor:
     return tl.dot(a, b, sums, input_precision="ieee", out_dtype=sums.dtype)
 
 
-@triton.jit
+@Kernel
 def _project_rows_kernel(
     table: tensor,
     jobs: tensor,
@@ -78,10 +77,10 @@ def project_rows(
 ) -> None:
     table, jobs, _ = tiling(matrices, values.device, _SIDE.value, None)
     arguments = (table, jobs, values, *blend, right, left, padded_rank(matrices))
-    launch(_project_rows_kernel, len(jobs), *arguments, **_options(matrices, left))
+    _project_rows_kernel(len(jobs), *arguments, threads=_threads(matrices, left))
 
 
-@triton.jit
+@Kernel
 def _project_columns_kernel(
     table: tensor, jobs: tensor, state: tensor, left: tensor, parts: tensor, RANK: constexpr
 ) -> None:
@@ -100,7 +99,7 @@ def _project_columns_kernel(
     tl.store(part + k * _SIDE + tl.arange(0, _SIDE)[None, :], sums, k < matrix.rank)
 
 
-@triton.jit
+@Kernel
 def _add_bands_kernel(
     table: tensor, jobs: tensor, first_parts: tensor, parts: tensor, right: tensor, RANK: constexpr
 ) -> None:
@@ -119,15 +118,15 @@ def _add_bands_kernel(
 def project_columns(
     state: torch.Tensor, matrices: Matrices, left: torch.Tensor, right: torch.Tensor
 ) -> None:
-    size, options = padded_rank(matrices), _options(matrices, left)
+    size, threads = padded_rank(matrices), _threads(matrices, left)
     table, jobs, firsts = tiling(matrices, state.device, _BAND.value, _SIDE.value)
     parts = right.new_empty(len(jobs) * matrices.rank * _SIDE.value)
-    launch(_project_columns_kernel, len(jobs), table, jobs, state, left, parts, size, **options)
+    _project_columns_kernel(len(jobs), table, jobs, state, left, parts, size, threads=threads)
     table, strips, _ = tiling(matrices, state.device, None, _SIDE.value)
-    launch(_add_bands_kernel, len(strips), table, strips, firsts, parts, right, size)
+    _add_bands_kernel(len(strips), table, strips, firsts, parts, right, size)
 
 
-@triton.jit
+@Kernel
 def _expand_kernel(
     table: tensor,
     jobs: tensor,
@@ -161,5 +160,5 @@ def expand(
 ) -> torch.Tensor:
     table, jobs, _ = tiling(matrices, out.device, _HEIGHT.value, _WIDTH.value)
     finite, dtype = out.new_empty(len(jobs), dtype=torch.bool), triton_type(matrices.layout.dtype)
-    launch(_expand_kernel, len(jobs), table, jobs, left, right, out, finite, dtype, subtract)
+    _expand_kernel(len(jobs), table, jobs, left, right, out, finite, dtype, subtract)
     return finite

@@ -6,17 +6,10 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from thinwire._kernels.dtypes import Array, DType
-from thinwire._kernels.gpu.launch import (
-    COUNT,
-    POSITION,
-    TENSOR,
-    alignment,
-    launch,
-    my_job,
-    triton_type,
-)
-from thinwire._kernels.gpu.numbers import GOLDEN_GAMMA, mix64, random_counter
-from thinwire._kernels.gpu.sparse_values import ENTRIES, KEPT, SHARE_COLUMNS, gather, sparse_tables
+from thinwire._kernels.gpu.kernel import Kernel, triton_type
+from thinwire._kernels.gpu.numbers import GOLDEN_GAMMA, load, mix64, random_counter
+from thinwire._kernels.gpu.sparse_values import ENTRIES, KEPT, SHARE_COLUMNS, send, sparse_tables
+from thinwire._kernels.gpu.tables import COUNT, POSITION, START, TENSOR, alignment, my_job
 from thinwire._kernels.layout import Layout
 
 
@@ -35,7 +28,7 @@ def drawn(segment: tensor, kept: tensor, seed: tensor, index: tensor) -> tensor:
     return start + within + rotation - tl.where(index < kept, count, 0)
 
 
-@triton.jit(do_not_specialize=["seed"], do_not_specialize_on_alignment=["payload"])
+@Kernel
 def _encode_kernel(
     values: tensor,
     segments: tensor,
@@ -50,7 +43,8 @@ def _encode_kernel(
     share, index = shares + number * SHARE_COLUMNS, part * ENTRIES + tl.arange(0, ENTRIES)
     position = drawn(segment, tl.load(share + KEPT), seed, index)
     position += tl.where(position < 0, tl.load(segment + COUNT), 0)
-    gather(values, payload, segment, share, index, position, STORED, ALIGN)
+    x = load(values + tl.load(segment + START) + position, index < tl.load(share + KEPT))
+    send(x, payload, segment, share, index, STORED, ALIGN)
 
 
 def encode(
@@ -62,8 +56,7 @@ def encode(
     seed: int,
 ) -> None:
     tables = sparse_tables(layout, shares, values.device)
-    launch(
-        _encode_kernel,
+    _encode_kernel(
         len(tables.by_entry),
         *(values, tables.segments, tables.shares, tables.by_entry, payload, seed),
         *(triton_type(stored), alignment(payload, tables.offset_bits)),

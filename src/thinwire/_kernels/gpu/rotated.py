@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from thinwire._kernels import rotation
-from thinwire._kernels.gpu.launch import TILES
+from thinwire._kernels.gpu.kernel import THREADS
 from thinwire._kernels.gpu.numbers import (
     GOLDEN_GAMMA,
     bits_of,
@@ -13,13 +13,23 @@ from thinwire._kernels.gpu.numbers import (
     is_finite,
     mix64,
     nan,
+    negated,
     read,
     saturated,
     unsigned,
     working,
     write,
 )
-from thinwire._kernels.gpu.tiles import axes, largest_magnitude, pack, random_lanes, total, unpack
+from thinwire._kernels.gpu.tiles import (
+    axes,
+    column_top,
+    pack,
+    random_lanes,
+    tile_top,
+    total,
+    transposed,
+    unpack,
+)
 
 _FIRST_SKEW, _SECOND_SKEW = map(tl.constexpr, rotation.SKEWS)
 _MANTISSA = tl.constexpr(rotation.SCALE_MANTISSA)
@@ -30,9 +40,9 @@ _DROPPED = tl.constexpr(23 - rotation.SCALE_MANTISSA)
 @triton.jit
 def _butterflies(x: tensor, SKEW: constexpr) -> tensor:
     """Combine neighbouring rows. Sums come first, so four stages restore the rows' order."""
-    a, b = x.reshape(8, 2, TILES, 16).permute(0, 2, 3, 1).split()
+    a, b = x.reshape(8, 2, THREADS).permute(0, 2, 1).split()
     pairs = tl.join(a + b, a - b) if SKEW == 1 else tl.join(a + b * SKEW, a * SKEW - b)
-    return pairs.permute(3, 0, 1, 2).reshape(16, TILES, 16)
+    return pairs.permute(2, 0, 1).reshape(16, THREADS)
 
 
 @triton.jit
@@ -42,17 +52,20 @@ def _hadamard(x: tensor, SKEWED: constexpr) -> tensor:
 
 
 @triton.jit
+def _flip(x: tensor, signs: tensor, FIRST_BIT: constexpr) -> tensor:
+    return negated(x, signs[None, :] & 1 << (axes()[0] + FIRST_BIT).to(tl.uint32) != 0)
+
+
+@triton.jit
 def _rotate(x: tensor, signs: tensor) -> tensor:
-    row = axes()[0].to(tl.uint32)
-    x = _hadamard(_hadamard(flipped(x, signs >> row), True).permute(2, 1, 0), False)
-    return _hadamard(_hadamard(flipped(x, signs >> 16 + row), False).permute(2, 1, 0), False)
+    x = _hadamard(transposed(_hadamard(_flip(x, signs, 0), True)), False)
+    return _hadamard(transposed(_hadamard(_flip(x, signs, 16), False)), False)
 
 
 @triton.jit
 def _unrotate(x: tensor, signs: tensor) -> tensor:
-    row = axes()[0].to(tl.uint32)
-    x = flipped(_hadamard(_hadamard(x, False).permute(2, 1, 0), False), signs >> 16 + row)
-    return flipped(_hadamard(_hadamard(x, False).permute(2, 1, 0), True), signs >> row)
+    x = _flip(_hadamard(transposed(_hadamard(x, False)), False), signs, 16)
+    return _flip(_hadamard(transposed(_hadamard(x, False)), True), signs, 0)
 
 
 @triton.jit
@@ -88,7 +101,7 @@ def encode(
 ) -> None:
     WORK: constexpr = x.dtype
     NOT_FINITE: constexpr = CODE.stored.get_int_max_value()
-    top = largest_magnitude(x)
+    top = tile_top(column_top(x))
     exponent = (bits_of(top) >> WORK.fp_mantissa_width).to(tl.int32) - WORK.exponent_bias
     exponent = tl.minimum(exponent, WORK.exponent_bias - 1)
     x = (x * _power_of_two(-exponent, WORK)).to(tl.float32)
@@ -100,7 +113,7 @@ def encode(
     overlap = total(tl.abs(x) * _level(codes, CODE))
     usable = (top > 0) & is_finite(top)
     signed = codes | bits_of(x) >> 31 << CODE.bits - 1
-    pack(tl.where(usable, signed, 0), at, used, CODE.bits, ALIGN)
+    pack(signed, at, used, usable, CODE.bits, ALIGN)
 
     noise = (mix64(counter + 8 * GOLDEN_GAMMA % 2**64) >> 64 - _DROPPED).to(tl.int64)
     scale = (bits_of(tl.div_rn(energy, overlap)).to(tl.int64) + noise) >> _DROPPED

@@ -5,24 +5,24 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from thinwire._kernels.gpu.launch import (
-    BLOCK,
+from thinwire._kernels.gpu.kernel import BLOCK, Kernel
+from thinwire._kernels.gpu.numbers import any_true, is_nonzero, load
+from thinwire._kernels.gpu.tables import (
     COUNT,
     MASK,
     PHASE,
     ROW,
     START,
     jobs,
-    launch,
+    my_block,
     my_job,
     tables_of,
 )
-from thinwire._kernels.gpu.numbers import any_true, is_nonzero, load
-from thinwire._kernels.gpu.tiles import axes
+from thinwire._kernels.gpu.tiles import axes, load_block
 from thinwire._kernels.layout import Layout, mask_sizes
 
 _MASK_BYTES = tl.constexpr(8)  # per program
-_PROBE = tl.constexpr(32)  # values at a row's start, which settle nearly every row that is not zero
+_PROBE = tl.constexpr(16)  # values at a row's start, which settle nearly every row that is not zero
 
 
 @triton.jit
@@ -41,14 +41,18 @@ def hide(x: tensor, payload: tensor, segment: tensor, begin: tensor, count: tens
         # Cut short, a long row meets the block in the same way, and 32 bits suffice.
         short = tl.minimum(length, BLOCK).to(tl.int32)
         phase = short - tl.minimum((first + 1) * length - begin, short).to(tl.int32)
-        near = tl.arange(0, BLOCK // 4)
-        if any_true(tl.load(mask + near, 8 * near <= bit + (phase + count - 1) // short, 0) != 0):
+        # One look settles most blocks. Those of very short rows take the slow way unseen.
+        near = tl.arange(0, 32)
+        masks = tl.load(mask + near, (8 * near - bit) * short < phase + count, 0)
+        if any_true(masks != 0) | (short < 16):
             row, tile, column = axes()
-            index = 256 * tile + 16 * row + column
             # Below 2**12, this product with a reciprocal divides exactly.
-            reciprocal = tl.cdiv(1 << 23, short).to(tl.uint32)
-            rows = bit + tl.umulhi((phase + index).to(tl.uint32) << 9, reciprocal).to(tl.int32)
-            x = tl.where(_is_masked(mask, rows, index < count), 0, x)
+            reciprocal, hidden = tl.cdiv(1 << 23, short).to(tl.uint32), tl.zeros_like(tile)
+            for step in range(tl.minimum(count, 16)):  # unrolled, it would take many registers
+                index = 256 * tile + 16 * step + column
+                rows = bit + tl.umulhi((phase + index).to(tl.uint32) << 9, reciprocal).to(tl.int32)
+                hidden |= _is_masked(mask, rows, index < count).to(tl.int32) << step
+            x = tl.where(hidden[None, :] & 1 << row != 0, 0, x)
     return x
 
 
@@ -73,8 +77,8 @@ def count_shown(payload: tensor, segment: tensor) -> tensor:
 def _all_zero(values: tensor, begin: tensor, end: tensor) -> tensor:
     zero = begin < end
     while zero & (begin < end):
-        index = begin + tl.arange(0, BLOCK)
-        zero = ~any_true(is_nonzero(load(values + index, index < end)))
+        x = load_block(values + begin, tl.minimum(end - begin, BLOCK).to(tl.int32))
+        zero = ~any_true(is_nonzero(x))
         begin += BLOCK
     return zero
 
@@ -84,8 +88,9 @@ def _zero_rows(origin: tensor, part: tensor, length: tensor, phase: tensor, end:
     """One program's bytes of a mask. The segment lies from `phase` to `end` after `origin`."""
     rows = part * 8 * _MASK_BYTES + tl.arange(0, 8 * _MASK_BYTES)
     low, high = tl.maximum(rows * length, phase), tl.minimum((rows + 1) * length, end)
-    index = low[:, None] + tl.arange(0, _PROBE)[None, :]
-    probed = is_nonzero(load(origin + index, index < high[:, None]))
+    index, size = tl.arange(0, _PROBE)[None, :], tl.minimum(high - low, _PROBE)
+    exists = index < tl.maximum(size, 0).to(tl.int32)[:, None]
+    probed = is_nonzero(load((origin + low)[:, None] + index, exists))
     zero = (low < high) & (tl.max(probed.to(tl.int32), 1) == 0)
 
     unsettled = tl.where(zero & (high - low > _PROBE), rows, -1)
@@ -98,7 +103,7 @@ def _zero_rows(origin: tensor, part: tensor, length: tensor, phase: tensor, end:
     return tl.sum(zero.to(tl.int32).reshape(_MASK_BYTES, 8) << tl.arange(0, 8)[None, :], 1)
 
 
-@triton.jit(do_not_specialize=["stride", "sources"], do_not_specialize_on_alignment=["payload"])
+@Kernel
 def _mark_kernel(
     segments: tensor,
     jobs: tensor,
@@ -131,21 +136,20 @@ def write(
         tables.extras["masks"] = jobs(mask_sizes(layout.segments), _MASK_BYTES.value, tables.place)
     work = tables.extras["masks"]
     sources = (payload, 0, 0) if merged is None else (merged, merged.stride(0), len(merged))
-    launch(_mark_kernel, len(work), tables.segments, work, values, payload, *sources)
+    _mark_kernel(len(work), tables.segments, work, values, payload, *sources)
 
 
-@triton.jit
+@Kernel
 def _idle_kernel(values: tensor, segments: tensor, blocks: tensor, idle: tensor) -> None:
-    segment, number, block = my_job(segments, blocks)
+    segment, number, begin, count = my_block(segments, blocks)
     # Later programs find the answer there already. The reduction makes all threads agree on it.
     if any_true(tl.load(idle + number + tl.zeros([BLOCK // 16], tl.int32), volatile=True)):
-        index = block * BLOCK + tl.arange(0, BLOCK)
-        own = load(values + tl.load(segment + START) + index, index < tl.load(segment + COUNT))
+        own = load_block(values + tl.load(segment + START) + begin, count)
         tl.store(idle + number, False, any_true(is_nonzero(own)))
 
 
 def idle_segments(values: torch.Tensor, layout: Layout) -> torch.Tensor:
     tables = tables_of(layout, values.device)
     idle = values.new_ones(len(layout.segments), dtype=torch.bool)
-    launch(_idle_kernel, len(tables.blocks), values, tables.segments, tables.blocks, idle)
+    _idle_kernel(tables.block_count, values, tables.segments, tables.blocks, idle)
     return idle

@@ -12,18 +12,7 @@ from thinwire._kernels import dtypes
 from thinwire._kernels.dtypes import Array
 from thinwire._kernels.formats import SparseFormat
 from thinwire._kernels.gpu import elias_fano, randomk
-from thinwire._kernels.gpu.launch import (
-    BLOCK,
-    COUNT,
-    START,
-    STATE,
-    alignment,
-    launch,
-    my_job,
-    senders,
-    torch_type,
-    triton_type,
-)
+from thinwire._kernels.gpu.kernel import BLOCK, Kernel, torch_type, triton_type
 from thinwire._kernels.gpu.numbers import (
     any_true,
     divided,
@@ -41,12 +30,12 @@ from thinwire._kernels.gpu.sparse_values import (
     FIRST_KEPT,
     KEPT,
     SHARE_COLUMNS,
+    SPAN,
     sent_at,
     sparse_tables,
 )
-from thinwire._kernels.layout import TASK, Layout
-
-_TASK = tl.constexpr(TASK)
+from thinwire._kernels.gpu.tables import COUNT, START, STATE, alignment, my_job, senders
+from thinwire._kernels.layout import Layout
 
 
 @triton.jit
@@ -132,10 +121,7 @@ def _scatter(
     return ~any_true(spoilt)
 
 
-@triton.jit(
-    do_not_specialize=["stride", "sources", "seed", "listed_stride"],
-    do_not_specialize_on_alignment=["payloads"],
-)
+@Kernel
 def _decode_kernel(
     payloads: tensor,
     stride: tl.int64,
@@ -159,7 +145,7 @@ def _decode_kernel(
 ) -> None:
     segment, number, task = my_job(segments, tasks)
     share, count = shares + number * SHARE_COLUMNS, tl.load(segment + COUNT)
-    begin, end = task * _TASK, tl.minimum((task + 1) * _TASK, count)
+    begin, end = task * SPAN, tl.minimum((task + 1) * SPAN, count)
     scale = count.to(tl.float64) / tl.load(share + KEPT).to(tl.float64)
     out += tl.load(segment + START)
     if sums is None:
@@ -212,8 +198,7 @@ def decode(
     listed = None if sent_as.draws else elias_fano.list_positions(payloads, tables)
     sums = out.new_empty(layout.count, dtype=torch_type(work)) if len(sources) > 1 else None
     finite = out.new_empty(len(tables.by_task), dtype=torch.bool)
-    launch(
-        _decode_kernel,
+    _decode_kernel(
         len(finite),
         *(payloads, payloads.stride(0), *senders(sources, out.device), listed, tables.kept),
         *(tables.segments, tables.shares, tables.by_task, sums, out, finite, subtract),

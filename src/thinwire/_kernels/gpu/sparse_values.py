@@ -9,17 +9,9 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from thinwire._kernels.dtypes import Array
-from thinwire._kernels.gpu.launch import (
-    BLOCK,
-    COUNT,
-    OFFSET,
-    START,
-    Tables,
-    jobs,
-    tables_of,
-    upload,
-)
-from thinwire._kernels.gpu.numbers import load, rounded, widened, write
+from thinwire._kernels.gpu.kernel import BLOCK
+from thinwire._kernels.gpu.numbers import rounded, widened, write
+from thinwire._kernels.gpu.tables import OFFSET, Tables, jobs, tables_of, upload
 from thinwire._kernels.layout import TASK, Layout, starts_of
 
 # The columns of a table of shares: those of `SHARE`, then where the segment's part of the list of
@@ -27,6 +19,7 @@ from thinwire._kernels.layout import TASK, Layout, starts_of
 KEPT, LOW_BITS, POSITION_BYTES, FIRST_KEPT, UNARY_BITS, FIRST_WORD = map(tl.constexpr, range(6))
 SHARE_COLUMNS = tl.constexpr(6)
 
+SPAN = tl.constexpr(TASK)  # values that a program handles in turn
 ENTRIES = tl.constexpr(256)  # kept values that a program handles at once
 UNARY_BLOCK = tl.constexpr(512)  # and bits of the unary code, about half of which are entries
 
@@ -35,7 +28,7 @@ class SparseTables:
     """A layout's shares on a GPU, and the ways to divide the work on them."""
 
     def __init__(self, tables: Tables, shares: Array) -> None:
-        self.segments, self.blocks = tables.segments, tables.blocks
+        self.segments = tables.segments
         self._counts, self._shares, self._place = tables.on_host["count"], shares, tables.place
         kept, low_bits, nbytes = (shares[name] for name in ("kept", "low_bits", "position_bytes"))
         self._unary_bits, words = kept + ((self._counts - kept) >> low_bits), -(-nbytes // 8)
@@ -78,23 +71,19 @@ def sent_at(
 
 
 @triton.jit
-def gather(
-    values: tensor,
+def send(
+    x: tensor,
     payload: tensor,
     segment: tensor,
     share: tensor,
     index: tensor,
-    position: tensor,
     STORED: constexpr,
     ALIGN: constexpr,
 ) -> None:
-    """Store the values at `position` as the segment's kept values with these indices."""
-    exists = index < tl.load(share + KEPT)
-    inside = exists & (position >= 0) & (position < tl.load(segment + COUNT))
-    x = load(values + tl.load(segment + START) + position, inside)
+    """Store `x` as the segment's kept values with these indices, where it has such."""
     if x.dtype != STORED:
         x = rounded(widened(x), STORED)
-    write(sent_at(payload, segment, share, index, STORED), x, exists, ALIGN)
+    write(sent_at(payload, segment, share, index, STORED), x, index < tl.load(share + KEPT), ALIGN)
 
 
 @triton.jit

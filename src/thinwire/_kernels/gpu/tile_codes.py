@@ -11,9 +11,9 @@ from triton.language import constexpr, tensor
 from thinwire._kernels.dtypes import DType
 from thinwire._kernels.formats import TileFormat
 from thinwire._kernels.gpu import dither, rotated
-from thinwire._kernels.gpu.launch import OFFSET, POSITION, TENSOR, TILES, triton_type
+from thinwire._kernels.gpu.kernel import BLOCK, THREADS, triton_type
 from thinwire._kernels.gpu.numbers import (
-    flipped,
+    negated,
     random_counter,
     read,
     rounded,
@@ -21,11 +21,12 @@ from thinwire._kernels.gpu.numbers import (
     working,
     write,
 )
-from thinwire._kernels.gpu.tiles import axes
+from thinwire._kernels.gpu.tables import OFFSET, POSITION, TENSOR
+from thinwire._kernels.gpu.tiles import among, axes, places, row_bits, transposed
 from thinwire._kernels.rotation import quantiser, scale_type
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashing the fields would slow each launch
 class TileCode:
     """A `TileFormat` as constants for the compiler."""
 
@@ -64,12 +65,18 @@ def tile_code(tiles: TileFormat, dtype: DType) -> TileCode:
 def _locate(
     payload: tensor, segment: tensor, begin: tensor, seed: tensor, CODE: constexpr, ALIGN: constexpr
 ) -> tuple[tensor, tensor, tensor]:
-    """The bytes and the random counter of each tile from `begin` on, and the segment's norm."""
+    """The bytes of the block from `begin` on, each tile's random counter, and the norm."""
     own, tile = payload + tl.load(segment + OFFSET), axes()[1]
-    at = own + CODE.norm_bytes + (begin >> 8) * CODE.nbytes + tile * CODE.nbytes
+    at = own + CODE.norm_bytes + (begin >> 8) * CODE.nbytes
     position = tl.load(segment + POSITION) + begin + 256 * tile
     counter = random_counter(seed, tl.load(segment + TENSOR), position)
     return at, counter, read(own, CODE.norm_bytes > 0, working(CODE.dtype), ALIGN)
+
+
+@triton.jit
+def _plain_values(first: tensor, count: tensor, CODE: constexpr) -> tuple[tensor, tensor]:
+    """Their bytes, and which exist. Flat, as Triton sees no order in addresses that skip."""
+    return places(first, CODE.nbytes // 256).reshape(BLOCK), among(count).reshape(BLOCK)
 
 
 @triton.jit
@@ -84,20 +91,21 @@ def encode(
     ALIGN: constexpr,
 ) -> None:
     """Store a block, which holds `count` of the segment's values from `begin` on."""
-    row, tile, column = axes()
-    at, counter, norm = _locate(payload, segment, begin, seed, CODE, ALIGN)
-    left = count - 256 * tile
+    _, tile, column = axes()
+    first, counter, norm = _locate(payload, segment, begin, seed, CODE, ALIGN)
+    at, left = first + tile * CODE.nbytes, count - 256 * tile
     if CODE.kind == "rotated":
         rotated.encode(x, at, left > 0, counter, CODE, ALIGN)
     elif CODE.kind == "dither":
         dither.encode(x, at, left > 0, counter, norm, CODE, ALIGN)
     elif CODE.kind == "onebit":
-        signs = tl.sum(((x < 0).to(tl.int32) << (column & 7)).reshape(16, TILES, 2, 8), 3)
-        byte = 2 * row + tl.arange(0, 2)[None, None, :]
-        tl.store(at + byte, signs.to(tl.uint8), 8 * byte < left)
+        signs = row_bits(x < 0)
+        for byte in tl.static_range(2):
+            exists = 16 * column + 8 * byte < left
+            tl.store(at + 2 * column + byte, (signs >> 8 * byte).to(tl.uint8), exists)
     else:
-        index = 16 * row + column
-        write(at + index * (CODE.nbytes // 256), rounded(x, CODE.stored), index < left, ALIGN)
+        at, exists = _plain_values(first, count, CODE)
+        write(at, rounded(x, CODE.stored).reshape(BLOCK), exists, ALIGN)
 
 
 @triton.jit
@@ -113,16 +121,19 @@ def decode(
 ) -> tensor:
     """Undo `encode`, to the working type."""
     row, tile, column = axes()
-    at, counter, norm = _locate(payload, segment, begin, seed, CODE, ALIGN)
-    left = count - 256 * tile
+    first, counter, norm = _locate(payload, segment, begin, seed, CODE, ALIGN)
+    at, left = first + tile * CODE.nbytes, count - 256 * tile
     if CODE.kind == "rotated":
         return rotated.decode(at, left > 0, counter, CODE, ALIGN)
     elif CODE.kind == "dither":
         return dither.decode(at, left > 0, norm, levels, CODE, ALIGN)
     elif CODE.kind == "onebit":
-        byte = 2 * row + (column >> 3)
-        return flipped(norm, tl.load(at + byte, 8 * byte < left, 0).to(tl.int32) >> (column & 7))
+        signs = tl.zeros([THREADS], tl.int32)
+        for byte in tl.static_range(2):
+            exists = 16 * column + 8 * byte < left
+            signs |= tl.load(at + 2 * column + byte, exists, 0).to(tl.int32) << 8 * byte
+        return transposed(negated(norm, signs[None, :] & 1 << row != 0))
     else:
-        index = 16 * row + column
-        stored = read(at + index * (CODE.nbytes // 256), index < left, CODE.stored, ALIGN)
+        at, exists = _plain_values(first, count, CODE)
+        stored = read(at, exists, CODE.stored, ALIGN).reshape(16, THREADS)
         return widened(stored).to(working(CODE.dtype))

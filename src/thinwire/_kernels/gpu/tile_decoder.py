@@ -10,31 +10,23 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from thinwire._kernels.device import Flags
 from thinwire._kernels.dtypes import Array
 from thinwire._kernels.formats import TileFormat, for_decoder
 from thinwire._kernels.gpu import row_masks, tile_codes
-from thinwire._kernels.gpu.launch import (
-    BLOCK,
-    COUNT,
-    START,
-    TILES,
-    alignment,
-    launch,
-    my_job,
-    senders,
-    tables_of,
-)
+from thinwire._kernels.gpu.kernel import BLOCK, THREADS, Kernel
 from thinwire._kernels.gpu.numbers import (
     any_true,
+    bits_of,
     divided,
-    flipped,
     is_finite,
-    load,
+    negated,
     rounded,
     widened,
     working,
 )
-from thinwire._kernels.gpu.tiles import axes, largest_magnitude
+from thinwire._kernels.gpu.tables import START, alignment, my_block, senders, tables_of
+from thinwire._kernels.gpu.tiles import among, column_top, load_block, store_block, tile_top
 from thinwire._kernels.layout import Layout
 
 
@@ -54,10 +46,7 @@ def _decode_one(
     return row_masks.hide(x, payload, segment, begin, count) if MASKED else x
 
 
-@triton.jit(
-    do_not_specialize=["stride", "sources", "seed", "reply_seed", "levels"],
-    do_not_specialize_on_alignment=["payloads"],
-)
+@Kernel
 def _decode_kernel(
     payloads: tensor,
     stride: tl.int64,
@@ -72,20 +61,17 @@ def _decode_kernel(
     finite: tensor,
     levels: tl.int32,
     CODE: constexpr,
-    AVERAGES: constexpr,
     ACTION: constexpr,
     MASKED: constexpr,
     ALIGN: constexpr,
 ) -> None:
     WORK: constexpr = working(CODE.dtype)
-    segment, _, block = my_job(segments, blocks)
-    begin = block * BLOCK
-    count = tl.minimum(tl.load(segment + COUNT) - begin, BLOCK).to(tl.int32)
-    if AVERAGES:
-        x, shrink = tl.zeros([16, TILES, 16], WORK), tl.full([1, TILES, 1], 1, WORK)
+    segment, _, begin, count = my_block(segments, blocks)
+    if weights is not None:
+        x, shrink = tl.zeros([16, THREADS], WORK), tl.full([THREADS], 1, WORK)
         tries = 2
         while tries > 0:
-            x = flipped(tl.zeros(x.shape, WORK), tl.full([], 1, tl.int32))
+            x = negated(tl.zeros(x.shape, WORK), True)
             for source in tl.range(sources, disable_licm=True):  # hoisting would spill
                 own_seed = seed.to(tl.uint64) + tl.load(seed_steps + source).to(tl.uint64)
                 payload = payloads + source * stride.to(tl.int64)
@@ -94,24 +80,29 @@ def _decode_kernel(
                 )
                 x += sent * (tl.load(weights + 2 + source).to(WORK) * shrink)
             # Where a tile's sum overflowed, its mean may yet fit.
-            retried = (tries == 2) & ~is_finite(largest_magnitude(x))
+            retried = (tries == 2) & ~is_finite(tile_top(column_top(x)))
             shrink = tl.where(retried, tl.load(weights + 1).to(WORK), shrink)
             tries = any_true(retried).to(tl.int32)
-        x = divided(x, tl.load(weights).to(WORK) * shrink)
+        weight = tl.load(weights).to(WORK)
+        if bits_of(weight) & (1 << WORK.fp_mantissa_width) - 1 == 0:
+            x *= divided(tl.full(shrink.shape, 1, WORK), weight * shrink)  # exact, and far cheaper
+        else:
+            x = divided(x, weight * shrink)
     else:
         x = _decode_one(payloads, segment, begin, count, seed, levels, CODE, MASKED, ALIGN)
 
-    row, tile, column = axes()
-    index, result = 256 * tile + 16 * row + column, rounded(x, CODE.dtype)
+    result = rounded(x, CODE.dtype)
+    if ACTION == "subtract":
+        result = load_block(out + tl.load(segment + START) + begin, count) - widened(result)
+    x = widened(result)
+    if count < BLOCK:
+        x = tl.where(among(count), x, 0)
     if ACTION == "reply":
-        x = tl.where(index < count, widened(result), 0)
         tile_codes.encode(x, out, segment, begin, count, reply_seed, CODE, ALIGN)
     else:
-        at = out + tl.load(segment + START) + begin + index
-        if ACTION == "subtract":
-            result = load(at, index < count) - widened(result)
-        tl.store(at, result, index < count)
-    tl.store(finite + tl.program_id(0), ~any_true((index < count) & ~is_finite(widened(result))))
+        store_block(out + tl.load(segment + START) + begin, result, count)
+    if finite is not None:
+        tl.store(finite + tl.program_id(0), ~any_true(~is_finite(column_top(x))))
 
 
 def _run(
@@ -122,21 +113,21 @@ def _run(
     layout: Layout,
     out: torch.Tensor,
     reply_seed: int = 0,
-) -> torch.Tensor:
+) -> Flags:
     tiles, levels = for_decoder(tiles)
     tables = tables_of(layout, out.device)
-    finite = out.new_empty(len(tables.blocks), dtype=torch.bool)
+    blocks, watches = tables.block_count, action != "store" or layout.between_ranks
+    finite = out.new_empty(blocks, dtype=torch.bool) if watches else None
     reply_address = out.data_ptr() if action == "reply" else 0
-    launch(
-        _decode_kernel,
-        len(finite),
+    _decode_kernel(
+        blocks,
         *(payloads, payloads.stride(0), *senders(sources, out.device)),
         *(tables.segments, tables.blocks, out, reply_seed, finite, levels),
         tile_codes.tile_code(tiles, layout.dtype),
-        *(len(sources) > 1, action, layout.keeps_zero_rows),
+        *(action, layout.keeps_zero_rows),
         alignment(payloads, tables.offset_bits, tiles.nbytes, reply_address),
     )
-    return finite
+    return True if finite is None else finite
 
 
 def decode(
@@ -146,7 +137,7 @@ def decode(
     layout: Layout,
     out: torch.Tensor,
     subtract: bool,
-) -> torch.Tensor:
+) -> Flags:
     return _run("subtract" if subtract else "store", tiles, payloads, sources, layout, out)
 
 
@@ -157,7 +148,7 @@ def reply(
     layout: Layout,
     payload: torch.Tensor,
     seed: int,
-) -> torch.Tensor:
+) -> Flags:
     if layout.keeps_zero_rows:
         row_masks.write(None, layout, payload, payloads)
     return _run("reply", tiles, payloads, sources, layout, payload, seed)

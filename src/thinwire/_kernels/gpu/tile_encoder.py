@@ -1,28 +1,19 @@
 """The one kernel that reads values block by block, to blend, encode and measure them."""
 
 import torch
-import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
 from thinwire._kernels.formats import Norm, TileFormat
 from thinwire._kernels.gpu import norms, tile_codes
-from thinwire._kernels.gpu.launch import (
-    BLOCK,
-    COUNT,
-    START,
-    STATE,
-    alignment,
-    launch,
-    my_job,
-    tables_of,
-)
-from thinwire._kernels.gpu.numbers import load, widened
-from thinwire._kernels.gpu.tiles import axes
+from thinwire._kernels.gpu.kernel import Kernel
+from thinwire._kernels.gpu.numbers import widened
+from thinwire._kernels.gpu.tables import START, STATE, alignment, my_block, tables_of
+from thinwire._kernels.gpu.tiles import load_block, store_block
 from thinwire._kernels.layout import Blend, Layout
 
 
-@triton.jit(do_not_specialize=["seed"])
+@Kernel
 def _scan_kernel(
     values: tensor,
     segments: tensor,
@@ -37,16 +28,12 @@ def _scan_kernel(
     NORM: constexpr,
     ALIGN: constexpr,
 ) -> None:
-    segment, number, block = my_job(segments, blocks)
-    begin = block * BLOCK
-    count = tl.minimum(tl.load(segment + COUNT) - begin, BLOCK).to(tl.int32)
-    row, tile, column = axes()
-    index = 256 * tile + 16 * row + column
-    x = widened(load(values + tl.load(segment + START) + begin + index, index < count))
+    segment, number, begin, count = my_block(segments, blocks)
+    x = widened(load_block(values + tl.load(segment + START) + begin, count))
     if weights is not None:
         state = tl.load(segment + STATE) + begin
-        x += load(carried + state + index, index < count) * tl.load(weights + number).to(x.dtype)
-        tl.store(result + state + index, x, index < count)
+        x += load_block(carried + state, count) * tl.load(weights + number).to(x.dtype)
+        store_block(result + state, x, count)
     if CODE is not None:
         tile_codes.encode(x, payload, segment, begin, count, seed, CODE, ALIGN)
     if NORM is not None:
@@ -67,7 +54,7 @@ def scan(
     if tiles is not None and payload is not None:
         code = tile_codes.tile_code(tiles, layout.dtype)
         align = alignment(payload, tables.offset_bits, tiles.nbytes)
-    parts = values.new_empty(len(tables.blocks), dtype=torch.float64) if norm else None
+    parts = values.new_empty(tables.block_count, dtype=torch.float64) if norm else None
     arguments = (values, tables.segments, tables.blocks, payload, seed, *(blend or [None] * 3))
-    launch(_scan_kernel, len(tables.blocks), *arguments, parts, code, norm, align)
+    _scan_kernel(tables.block_count, *arguments, parts, code, norm, align)
     return parts

@@ -1,6 +1,6 @@
-"""Top-k's encoding: find each segment's cut a byte at a time, then list what makes it.
+"""Top-k's encoding: find each segment's cut a byte at a time, then send what makes it.
 
-The passes are the same whatever the values, so the host never has to wait for a count.
+The launches are the same whatever the values, so the host never has to wait for a count.
 """
 
 import torch
@@ -10,141 +10,145 @@ from triton.language import constexpr, tensor
 
 from thinwire._kernels.dtypes import Array, DType
 from thinwire._kernels.gpu import elias_fano
-from thinwire._kernels.gpu.launch import BLOCK, COUNT, START, alignment, launch, my_job, triton_type
-from thinwire._kernels.gpu.numbers import bits_of, load
+from thinwire._kernels.gpu.kernel import Kernel, triton_type
+from thinwire._kernels.gpu.numbers import load
+from thinwire._kernels.gpu.sifting import candidates, keys_of, place_of, sift
 from thinwire._kernels.gpu.sparse_values import (
-    ENTRIES,
-    FIRST_KEPT,
     KEPT,
     SHARE_COLUMNS,
-    gather,
+    SPAN,
+    send,
     sparse_tables,
     sum_before,
 )
+from thinwire._kernels.gpu.tables import alignment, my_job
 from thinwire._kernels.layout import Layout
 
-# A segment's cut: a count for each value of the next byte, the threshold's bytes so far, and how
-# many keys are known to lie above it.
+# A segment has a blank cut, and one per pass: a count for each value of the pass's byte, the
+# threshold's earlier bytes, and how many keys are known to lie above those.
 _BINS, _THRESHOLD, _ABOVE, _CUT = map(tl.constexpr, (256, 256, 257, 258))
-_FEW = tl.constexpr(64)  # candidates in a block, up to which each is counted by its own atomic
+_STEP = tl.constexpr(512)  # candidates at a time; a list for the top 1% has about 300
+_FEW = tl.constexpr(32)  # of those, up to which each is counted by its own atomic
 
 
 @triton.jit
-def _keys(values: tensor, segment: tensor, block: tensor) -> tuple[tensor, tensor]:
-    """Unsigned integers in the order of a block's magnitudes, and which of them exist."""
-    begin, index = block * BLOCK, tl.arange(0, BLOCK)
-    exists = index < tl.minimum(tl.load(segment + COUNT) - begin, BLOCK).to(tl.int32)
-    x = load(values + tl.load(segment + START) + begin + index, exists)
-    keys = bits_of(x) << 1 if x.dtype.is_floating() else bits_of(tl.abs(x))
-    return keys.to(tl.uint64 if x.dtype.primitive_bitwidth == 64 else tl.uint32), exists
-
-
-@triton.jit(do_not_specialize=["shift"])
-def _count_kernel(
-    values: tensor, segments: tensor, blocks: tensor, cuts: tensor, shift: tl.int32
-) -> None:
-    segment, number, block = my_job(segments, blocks)
-    keys, exists = _keys(values, segment, block)
-    cut, keys = cuts + number * _CUT, keys >> shift.to(keys.dtype)
-    candidate = exists & (keys >> 8 == tl.load(cut + _THRESHOLD).to(keys.dtype))
-    byte = (keys & 255).to(tl.int32)
-    if tl.sum(candidate.to(tl.int32)) <= _FEW:
-        tl.atomic_add(cut + byte, tl.full([BLOCK], 1, tl.int64), candidate, "relaxed")
-    else:
-        counts = tl.histogram(byte, _BINS, candidate)
-        tl.atomic_add(cut + tl.arange(0, _BINS), counts.to(tl.int64), counts > 0, "relaxed")
+def _cut(cuts: tensor, values: tensor, number: tensor, passes: tensor) -> tensor:
+    each = 1 + values.dtype.element_ty.primitive_bitwidth // 8
+    return cuts + (number.to(tl.int64) * each + passes) * _CUT
 
 
 @triton.jit
-def _narrow_kernel(cuts: tensor, shares: tensor) -> None:
-    cut, bins = cuts + tl.program_id(0) * _CUT, tl.arange(0, _BINS)
-    counts, threshold, above = tl.load(cut + bins), tl.load(cut + _THRESHOLD), tl.load(cut + _ABOVE)
+def _narrowed(cut: tensor, kept: tensor) -> tuple[tensor, tensor]:
+    """The threshold with one more byte, and the keys above it. Cheaper repeated than launched."""
+    bins = tl.arange(0, _BINS)
+    counts, above = tl.load(cut + bins), tl.load(cut + _ABOVE)
     reaching = above + tl.sum(counts) - tl.cumsum(counts, 0) + counts
-    kept = tl.load(shares + tl.program_id(0) * SHARE_COLUMNS + KEPT)
     byte = tl.max(tl.where(reaching >= kept, bins, 0))
-    above += tl.sum(tl.where(bins > byte, counts, 0))
-    tl.debug_barrier()  # all threads have read the cut
-    tl.store(cut + bins, 0)
-    tl.store(cut + _THRESHOLD, threshold << 8 | byte)
-    tl.store(cut + _ABOVE, above)
+    return tl.load(cut + _THRESHOLD) << 8 | byte, above + tl.sum(tl.where(bins > byte, counts, 0))
 
 
-@triton.jit
-def _list_kernel(
+@Kernel
+def _count_kernel(
     values: tensor,
     segments: tensor,
     shares: tensor,
-    blocks: tensor,
+    tasks: tensor,
+    listed: tensor,
+    places: tensor,
+    totals: tensor,
+    segment_count: tl.int64,
     cuts: tensor,
-    counts: tensor,
-    sums: tensor,
-    positions: tensor,
+    passes: tl.int32,
 ) -> None:
-    """Count a block's keys above and at the threshold; or, given `sums`, list those it keeps."""
-    segment, number, block = my_job(segments, blocks)
-    keys, exists = _keys(values, segment, block)
-    cut, share = cuts + number * _CUT, shares + number * SHARE_COLUMNS
-    threshold = tl.load(cut + _THRESHOLD).to(keys.dtype)
-    above, tied = keys > threshold, exists & (keys == threshold)
-    both = above.to(tl.int32) | tied.to(tl.int32) << 16  # so that one sum counts both
-    above_job, tied_job = tl.program_id(0), tl.program_id(0) + tl.num_programs(0)
-    if sums is None:
-        both = tl.sum(both)
-        tl.store(counts + above_job, both & 0xFFFF)
-        tl.store(counts + tied_job, both >> 16)
-    else:
-        kept, both = tl.load(share + KEPT), tl.cumsum(both, 0)
-        all_ties = kept - tl.load(cut + _ABOVE)
-        earlier_ties = tl.minimum(sum_before(counts, sums, tied_job, block), all_ties)
-        first = sum_before(counts, sums, above_job, block) + earlier_ties
-        ties = tl.minimum(all_ties - earlier_ties, BLOCK).to(tl.int32)
-        index = (both & 0xFFFF) + tl.minimum(both >> 16, ties) - 1
-        # There is room for all, unless another stream is changing the values.
-        room = tl.minimum(kept - first, BLOCK).to(tl.int32)
-        chosen = (above | tied & (both >> 16 <= ties)) & (index < room)
-        at = positions + tl.load(share + FIRST_KEPT) + first + index
-        tl.store(at, block * BLOCK + tl.arange(0, BLOCK), chosen)
+    segment, number, task = my_job(segments, tasks)
+    kept, cut = tl.load(shares + number * SHARE_COLUMNS + KEPT), _cut(cuts, values, number, passes)
+    first, count, _ = candidates(values, segment, number, task, kept, listed, totals, segment_count)
+    threshold, above = _narrowed(cut, kept)
+    cut += _CUT
+    tl.store(cut + _THRESHOLD, threshold, task == 0)
+    tl.store(cut + _ABOVE, above, task == 0)
+
+    shift = values.dtype.element_ty.primitive_bitwidth - 8 - 8 * passes
+    counts = tl.zeros([_BINS], tl.int32)
+    for begin in range(0, count, _STEP):
+        index = begin + tl.arange(0, _STEP)
+        keys = keys_of(load(first + index, index < count))
+        keys >>= shift.to(keys.dtype)
+        undecided = (index < count) & (keys >> 8 == threshold.to(keys.dtype))
+        byte = (keys & 255).to(tl.int32)
+        if tl.sum(undecided.to(tl.int32)) <= _FEW:
+            tl.atomic_add(cut + byte, tl.full([_STEP], 1, tl.int64), undecided, "relaxed")
+        else:
+            counts += tl.histogram(byte, _BINS, undecided)
+    tl.atomic_add(cut + tl.arange(0, _BINS), counts.to(tl.int64), counts > 0, "relaxed")
 
 
-@triton.jit(do_not_specialize_on_alignment=["payload"])
+@Kernel
 def _send_kernel(
     values: tensor,
     segments: tensor,
     shares: tensor,
-    jobs: tensor,
-    positions: tensor,
+    tasks: tensor,
+    listed: tensor,
+    places: tensor,
+    totals: tensor,
+    segment_count: tl.int64,
+    cuts: tensor,
+    counts: tensor,
+    sums: tensor,
     words: tensor,
     payload: tensor,
     STORED: constexpr,
     ALIGN: constexpr,
 ) -> None:
-    segment, number, part = my_job(segments, jobs)
-    share, index = shares + number * SHARE_COLUMNS, part * ENTRIES + tl.arange(0, ENTRIES)
-    position = load(positions + tl.load(share + FIRST_KEPT) + index, index < tl.load(share + KEPT))
-    gather(values, payload, segment, share, index, position, STORED, ALIGN)
-    elias_fano.add(words, share, index, position)
+    """Count a task's keys above and at the threshold; or, given `sums`, send those it keeps."""
+    segment, number, task = my_job(segments, tasks)
+    share = shares + number * SHARE_COLUMNS
+    kept, passes = tl.load(share + KEPT), values.dtype.element_ty.primitive_bitwidth // 8
+    first, count, is_list = candidates(
+        values, segment, number, task, kept, listed, totals, segment_count
+    )
+    threshold, all_above = _narrowed(_cut(cuts, values, number, passes), kept)
+    above_job, tied_job = tl.program_id(0), tl.program_id(0) + tl.num_programs(0)
+    if sums is not None:
+        earlier_ties = tl.minimum(sum_before(counts, sums, tied_job, task), kept - all_above)
+        earlier = sum_before(counts, sums, above_job, task) + earlier_ties
+        ties = tl.minimum(kept - all_above - earlier_ties, SPAN).to(tl.int32)
+
+    so_far = 0
+    for begin in range(0, count, _STEP):
+        index = begin + tl.arange(0, _STEP)
+        x = load(first + index, index < count)
+        keys = keys_of(x)
+        above = keys > threshold.to(keys.dtype)
+        tied = (index < count) & (keys == threshold.to(keys.dtype))
+        both = above.to(tl.int32) | tied.to(tl.int32) << 16  # so that one sum counts both
+        if sums is not None:
+            seen = so_far + tl.cumsum(both, 0)
+            chosen = above | tied & (seen >> 16 <= ties)
+            entry = earlier + ((seen & 0xFFFF) + tl.minimum(seen >> 16, ties) - 1)
+            entry = tl.where(chosen, entry, kept)
+            send(x, payload, segment, share, entry, STORED, ALIGN)
+            position = task * SPAN + place_of(places, is_list, index, chosen)
+            elias_fano.add(words, share, entry, position)
+        so_far += tl.sum(both)
+    if sums is None:
+        tl.store(counts + above_job, so_far & 0xFFFF)
+        tl.store(counts + tied_job, so_far >> 16)
 
 
 def encode(
     values: torch.Tensor, layout: Layout, shares: Array, stored: DType, payload: torch.Tensor
 ) -> None:
     tables = sparse_tables(layout, shares, values.device)
-    segments, blocks = tables.segments, tables.blocks
-    cuts = segments.new_zeros(len(segments) * _CUT.value)
-    for shift in reversed(range(0, 8 * values.itemsize, 8)):
-        launch(_count_kernel, len(blocks), values, segments, blocks, cuts, shift)
-        launch(_narrow_kernel, len(segments), cuts, tables.shares)
-
-    counts, positions = segments.new_empty(2 * len(blocks)), segments.new_empty(tables.kept)
-    common = (values, segments, tables.shares, blocks, cuts, counts)
-    launch(_list_kernel, len(blocks), *common, None, positions)
-    launch(_list_kernel, len(blocks), *common, counts.cumsum(0), positions)
-
-    words = segments.new_zeros(tables.words + 1)  # never empty, which would have no address
-    launch(
-        _send_kernel,
-        len(tables.by_entry),
-        *(values, segments, tables.shares, tables.by_entry, positions, words, payload),
-        *(triton_type(stored), alignment(payload, tables.offset_bits)),
-    )
+    sifted, tasks, passes = sift(values, tables), tables.by_task.shape[0], values.itemsize
+    # The words are never empty, which would leave them no address.
+    sizes = sifted.segments * (1 + passes) * _CUT.value, 2 * tasks, tables.words + 1
+    cuts, counts, words = tables.segments.new_zeros(sum(sizes)).split_with_sizes(sizes)
+    common = (tasks, values, tables.segments, tables.shares, tables.by_task, *sifted, cuts)
+    for done in range(passes):
+        _count_kernel(*common, done)
+    _send_kernel(*common, counts, None, None, None, None, None)
+    sent_as = triton_type(stored), alignment(payload, tables.offset_bits)
+    _send_kernel(*common, counts, counts.cumsum(0), words, payload, *sent_as)
     elias_fano.store(words, tables, payload)

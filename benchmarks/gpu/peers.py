@@ -8,10 +8,9 @@ import torch
 
 from thinwire._kernels.rotation import SKEWS, quantiser
 
-_PER_NORM = {bits: quantiser(bits)[0] for bits in (2, 4)}
-_TO_CODE, _TO_LEVEL = (
-    {bits: tuple(map(tuple, quantiser(bits)[field])) for bits in _PER_NORM} for field in (1, 2)
-)
+_PER_NORM, *_LINES = quantiser(3)
+_TO_CODE, _TO_LEVEL = (tuple(map(tuple, lines)) for lines in _LINES)
+_SIGN = 4  # in a code of three bits, which is stored in four
 RANK = 4
 _LEVELS = 7
 
@@ -44,25 +43,25 @@ def _flip(x, first_bit):
     return torch.where(lanes >> rows & 1 == 1, -x, x)
 
 
-def _level(codes, bits):
-    return torch.stack([codes * slope + offset for slope, offset in _TO_LEVEL[bits]]).amax(0)
+def _level(codes):
+    return torch.stack([codes * slope + offset for slope, offset in _TO_LEVEL]).amax(0)
 
 
-def encode_rotated(x, bits=4):
-    x, sign = x.float().reshape(-1, 16, 16), 2 ** (bits - 1)
+def encode_rotated(x):
+    x = x.float().reshape(-1, 16, 16)
     energy = x.square().sum((1, 2), keepdim=True)
     for first_bit, skews in (0, SKEWS), (16, ()):
         x = _hadamard(_hadamard(_flip(x, first_bit), skews).mT)
-    size = x.abs() * (_PER_NORM[bits] / energy.sqrt())
-    codes = torch.stack([size * slope + offset for slope, offset in _TO_CODE[bits]]).amin(0)
-    codes = codes.clamp(max=sign - 1).int()
-    overlap = (x.abs() * _level(codes, bits)).sum((1, 2), keepdim=True)
-    return _pack(codes + sign * (x < 0), bits), (energy / overlap).bfloat16()
+    size = x.abs() * (_PER_NORM / energy.sqrt())
+    codes = torch.stack([size * slope + offset for slope, offset in _TO_CODE]).amin(0)
+    codes = codes.clamp(max=_SIGN - 1).int()
+    overlap = (x.abs() * _level(codes)).sum((1, 2), keepdim=True)
+    return _pack(codes + _SIGN * (x < 0), 4), (energy / overlap).bfloat16()
 
 
-def decode_rotated(out, packed, scales, bits=4):
-    codes, sign = _unpack(packed, bits).view(-1, 16, 16), 2 ** (bits - 1)
-    x = torch.where(codes >= sign, -1, 1) * _level(codes & sign - 1, bits)
+def decode_rotated(out, packed, scales):
+    codes = _unpack(packed, 4).view(-1, 16, 16)
+    x = torch.where(codes >= _SIGN, -1, 1) * _level(codes & _SIGN - 1)
     for first_bit, skews in (16, ()), (0, SKEWS):
         x = _flip(_hadamard(_hadamard(x).mT, skews), first_bit)
     out.copy_((x * scales).flatten())

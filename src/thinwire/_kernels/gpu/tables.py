@@ -1,4 +1,4 @@
-"""Starting kernels, and the tables that tell each program what to do."""
+"""The tables that tell each program of a kernel what to do."""
 
 import functools
 import weakref
@@ -11,38 +11,14 @@ import triton.language as tl
 from triton.language import tensor
 
 from thinwire._kernels.dtypes import Array, DType, to_tensor
-from thinwire._kernels.layout import TILE, Layout, mask_sizes, starts_of
-
-# Values per program. Four warps then have a thread for each column of each tile.
-TILES = tl.constexpr(8)
-BLOCK = tl.constexpr(TILES.value * TILE)
-
-# The enabled default would fuse multiplications with additions, and change the bits.
-OPTIONS = {"num_warps": 4, "enable_fp_fusion": False, "enable_reflect_ftz": False}
+from thinwire._kernels.gpu.kernel import BLOCK
+from thinwire._kernels.layout import Layout, mask_sizes, starts_of
 
 # The columns of a table of segments: first those of `SEGMENT`, then where the row mask lies, how
 # far into its row the segment begins, and the number of its first block.
 _COPIED = ("start", "count", "tensor", "position", "row", "offset", "state")
 START, COUNT, TENSOR, POSITION, ROW, OFFSET, STATE = map(tl.constexpr, range(7))
 MASK, PHASE, FIRST_BLOCK, COLUMNS = map(tl.constexpr, range(7, 11))
-
-
-def launch(kernel: Any, programs: int | tuple[int, int], *arguments: Any, **options: Any) -> None:
-    """Queue `kernel` on the current stream of the GPU that holds its first argument."""
-    grid = programs if isinstance(programs, tuple) else (programs,)
-    if all(grid):
-        with torch.cuda.device(arguments[0].get_device()):
-            kernel[grid](*arguments, **OPTIONS | options)
-
-
-@functools.cache
-def torch_type(dtype: DType) -> torch.dtype:
-    return getattr(torch, dtype.name)
-
-
-@functools.cache
-def triton_type(dtype: DType) -> Any:
-    return getattr(tl, dtype.name)
 
 
 def upload(array: Array, place: torch.device) -> torch.Tensor:
@@ -62,9 +38,9 @@ def _constant(data: bytes, dtype: DType, shape: tuple[int, ...], place: torch.de
 
 def alignment(payloads: torch.Tensor, *sizes: int) -> int:
     """The widest access, up to 4 bytes, that suits these payloads and sums of these sizes."""
-    bits = (
-        4 | payloads.data_ptr() | (payloads.stride(0) if payloads.dim() > 1 < len(payloads) else 0)
-    )
+    shape, bits = payloads.shape, 4 | payloads.data_ptr()
+    if len(shape) > 1 and shape[0] > 1:
+        bits |= payloads.stride(0)
     for size in sizes:
         bits |= size
     return bits & -bits
@@ -86,6 +62,14 @@ def my_job(segments: tensor, jobs: tensor) -> tuple[tensor, tensor, tensor]:
     return segments + number * COLUMNS, number, tl.load(job + 1).to(tl.int64)
 
 
+@triton.jit
+def my_block(segments: tensor, blocks: tensor) -> tuple[tensor, tensor, tensor, tensor]:
+    """As `my_job`, but with where the block begins in its segment, and how many values it has."""
+    segment, number, block = my_job(segments, blocks)
+    begin = block * BLOCK
+    return segment, number, begin, tl.minimum(tl.load(segment + COUNT) - begin, BLOCK).to(tl.int32)
+
+
 class Tables:
     """A layout on a GPU."""
 
@@ -97,6 +81,7 @@ class Tables:
         columns = [*(segments[name] for name in _COPIED), masks, phases, first_blocks]
         self.segments = upload(np.stack(columns, axis=1), place)
         self.blocks = jobs(segments["count"], BLOCK.value, place)
+        self.block_count = len(self.blocks)  # a tensor's `len` is slow
         self.offset_bits = int(np.bitwise_or.reduce(segments["offset"]))
         self.extras: dict[object, Any] = {}  # what only some kernels need
 
@@ -106,10 +91,10 @@ _tables: weakref.WeakKeyDictionary[Layout, dict[torch.device, Tables]] = weakref
 
 def tables_of(layout: Layout, place: torch.device) -> Tables:
     """Layouts last from step to step, so each is uploaded once."""
-    known = _tables.setdefault(layout, {})
-    if place not in known:
-        known[place] = Tables(layout.segments, place)
-    return known[place]
+    try:
+        return _tables[layout][place]
+    except KeyError:
+        return _tables.setdefault(layout, {}).setdefault(place, Tables(layout.segments, place))
 
 
 class Senders(NamedTuple):
@@ -117,16 +102,26 @@ class Senders(NamedTuple):
 
     sources: int
     first_seed: int
-    seed_steps: torch.Tensor  # what each seed adds to the first
-    weights: torch.Tensor  # their sum, a power of two that brings it to 1 or less, then each
+    # These two are None for one source, which needs no mean.
+    seed_steps: torch.Tensor | None  # what each seed adds to the first
+    weights: torch.Tensor | None  # their sum, a power of two that brings it to 1 or less, then each
 
 
 def senders(sources: Array, place: torch.device) -> Senders:
-    seeds, weights = sources["seed"], sources["weight"].tolist()
-    total, safe = sum(weights), 1.0
+    seeds = sources["seed"]
+    if len(seeds) == 1:
+        return Senders(1, seeds.item(), None, None)
+    tables = _sender_tables((seeds - seeds[0]).tobytes(), sources["weight"].tobytes(), place)
+    return Senders(len(seeds), seeds.item(0), *tables)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sender_tables(
+    seed_steps: bytes, weights: bytes, place: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    each = np.frombuffer(weights).tolist()
+    total, safe = sum(each), 1.0
     while total * safe > 1:
         safe /= 2
-    steps = constant((seeds - seeds[0]).view(np.int64), place)
-    return Senders(
-        len(seeds), int(seeds[0]), steps, constant(np.array([total, safe, *weights]), place)
-    )
+    steps = upload(np.frombuffer(seed_steps, np.int64).copy(), place)
+    return steps, upload(np.array([total, safe, *each]), place)

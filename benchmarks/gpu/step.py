@@ -1,0 +1,99 @@
+"""What the hook adds to a step of GPT-2, the link aside.
+
+One real rank has peers that are not there: DDP's all-reduce does nothing, and each of the hook's
+messages is copied back as the peer's. So the hook does all its work, and plain DDP none.
+"""
+
+import statistics
+import time
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import thinwire as tw
+from benchmarks.gpu.gpt2 import CONTEXT, GPT2, TOKENS
+from benchmarks.gpu.timing import setting
+from benchmarks.timing import print_table
+from thinwire.collectives import torch_transport
+from thinwire.collectives.transport import Transport
+
+BATCH = 16
+WARM_UP, STEPS, ROUNDS = 5, 6, 5
+# Each hook's machines and codec.
+HOOKS = {
+    "default, 2 machines": (2, None),
+    "default, 8 machines": (8, None),
+    "LowRank(16)": (2, tw.LowRank(16)),
+    "OneBit with feedback": (2, tw.ErrorFeedback(tw.OneBit())),
+    "TopK(0.01) with feedback": (2, tw.ErrorFeedback(tw.TopK(0.01))),
+}
+
+
+class Mirror(Transport):
+    reaches_devices = True
+
+    def __init__(self, size):
+        self.rank, self.size = 0, size
+
+    def start(self, sends, receives):
+        for peer, buffer in receives.items():
+            length = min(len(buffer), len(sends[peer]))
+            buffer[:length] = sends[peer][:length]
+        return lambda: None
+
+    def start_on(self, device, sends, receives):
+        """One launch for all peers, as NCCL has."""
+        targets = [buffer[: len(sends[peer])] for peer, buffer in receives.items()]
+        sources = [sends[peer][: len(buffer)] for peer, buffer in receives.items()]
+        torch._foreach_copy_(targets, sources)
+        return lambda: None
+
+
+def stepper(machines=None, codec=None):
+    """A function that trains for one step. The peers' gradients are noise, so the rate is 0."""
+    with torch.device("cuda"):
+        module, text = GPT2(), torch.randint(TOKENS, (BATCH, CONTEXT + 1))
+    model = DistributedDataParallel(module, gradient_as_bucket_view=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 0, fused=True)
+    if machines:
+        with mock.patch.object(torch_transport, "open_transport", return_value=Mirror(machines)):
+            tw.register(model, codec, scaler=False)
+
+    def step():
+        optimizer.zero_grad()
+        model(text[:, :-1], text[:, 1:]).backward()
+        optimizer.step()
+
+    return step
+
+
+def seconds(step, count):
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    for _ in range(count):
+        step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - began) / count
+
+
+def main():
+    print(setting())
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    steps = {"plain DDP": stepper()} | {name: stepper(*hook) for name, hook in HOOKS.items()}
+    for step in steps.values():
+        seconds(step, WARM_UP)
+    runs = [{name: seconds(step, STEPS) for name, step in steps.items()} for _ in range(ROUNDS)]
+    times = {name: 1e3 * statistics.median(run[name] for run in runs) for name in steps}
+    plain = times["plain DDP"]
+    print_table(
+        f"GPT-2, {BATCH * CONTEXT:,} tokens a step",
+        ("Hook", "Step, ms", "Added, ms", "Added, %"),
+        ((name, ms, ms - plain, 100 * (ms / plain - 1)) for name, ms in times.items()),
+    )
+
+
+if __name__ == "__main__":
+    main()
