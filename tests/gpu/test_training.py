@@ -56,9 +56,9 @@ class Given(torch.nn.Module):
 class Job:
     """Steps with a changing loss scale and learning rate. The weights stay as they are."""
 
-    def __init__(self, codec, place, process_group=None):
+    def __init__(self, codec, place):
         self.place, self.module = place, Given().to(place)
-        self.model = DistributedDataParallel(self.module, process_group=process_group)
+        self.model = DistributedDataParallel(self.module)
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.1, 0.9, weight_decay=0.01)
         self.scaler = torch.amp.GradScaler(torch.device(place).type, init_scale=4)
         self.hook = tw.register(self.model, codec, scaler=self.scaler, optimizer=self.optimizer)
@@ -137,49 +137,45 @@ def no_waiting():
         yield
 
 
-def job_over_nccl(rank, codec):
+def run_over_nccl(fn):
+    return run_ranks(fn, 2) if INTERPRETED else run_ranks(fn, 2, backend="nccl", timeout=90)
+
+
+def job_over_nccl(codec):
     """Under the interpreter, gloo carries what the NCCL transport sends."""
     if not INTERPRETED:
-        torch.cuda.set_device(rank)
-        return Job(codec, f"cuda:{rank}", dist.new_group(backend="nccl"))
+        return Job(codec, "cuda")
     transport = torch_transport.StagedTransport(dist.group.WORLD, PATIENCE)
     transport.device = torch.device("cpu")
     with mock.patch.object(torch_transport, "open_transport", return_value=transport):
         return Job(codec, "cpu")
 
 
-needs_two = pytest.mark.skipif(
-    not INTERPRETED and torch.cuda.device_count() < 2, reason="NCCL needs a GPU per rank"
-)
-
-
-@needs_two
 @pytest.mark.parametrize("codec", [None, WITH_ALL_STATE, LOW_RANK])
 def test_a_step_over_nccl_never_waits_for_the_gpu(codec):
     def run(rank):
         with gpu_path(), np.errstate(all="ignore"):
-            job = job_over_nccl(rank, codec)
+            job = job_over_nccl(codec)
             # The first steps upload tables, and look for accumulation.
             job.step(0), job.step(2), job.step(4)
             return job.step(3, no_waiting)
 
-    first, second = run_ranks(run, 2)
+    first, second = run_over_nccl(run)
     assert np.isfinite(first).all()
     assert_same_values(first, second)
 
 
-@needs_two
 def test_a_rank_that_loads_another_step_notices():
     def run(rank):
         with gpu_path(), np.errstate(all="ignore"):
-            job = job_over_nccl(rank, None)
+            job = job_over_nccl(None)
             job.step(0), job.step(2)
             if rank == 0:
                 job.hook.load_state_dict(job.hook.state_dict() | {"steps": 50})
             job.step(3)
 
     with pytest.raises(Exception, match="ranks disagree on the step: 2 on rank 1, 50 on rank 0"):
-        run_ranks(run, 2)
+        run_over_nccl(run)
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="a device mesh has one kind of device")

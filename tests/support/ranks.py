@@ -1,4 +1,4 @@
-"""Running a test function on real processes joined by gloo."""
+"""Running a test function on real processes joined by gloo or NCCL."""
 
 import multiprocessing
 import multiprocessing.connection
@@ -26,11 +26,11 @@ class RankDied(Exception):
     """A rank's process ended without a result."""
 
 
-def run_ranks(fn, size, *args, timeout=PATIENCE, raising=True):
-    """Call `fn(rank, *args)` in `size` processes of one gloo group; return the results by rank.
+def run_ranks(fn, size, *args, backend="gloo", timeout=PATIENCE, raising=True):
+    """Call `fn(rank, *args)` in `size` processes of one group; return the results by rank.
 
     The first exception is raised here, with the rank and its traceback. With `raising=False`
-    exceptions take the place of results.
+    exceptions take the place of results. With NCCL in `backend`, a rank's GPU is the current one.
     """
     call = pickled_by_value(fn, args)
     processes, pipes, results = [], {}, {}
@@ -38,7 +38,7 @@ def run_ranks(fn, size, *args, timeout=PATIENCE, raising=True):
         try:
             for rank in range(size):
                 ours, theirs = _context.Pipe()
-                setup = (rank, size, folder, timeout, dict(os.environ))
+                setup = (rank, size, backend, folder, timeout, dict(os.environ))
                 process = _context.Process(target=_serve, args=(theirs, call, *setup))
                 process.start()
                 processes.append(process)
@@ -78,7 +78,7 @@ def _receive(pipe, rank, process):
         return True, RankDied(f"rank {rank} ended with exit code {process.exitcode}")
 
 
-def _serve(pipe, call, rank, size, folder, timeout, environment):
+def _serve(pipe, call, rank, size, backend, folder, timeout, environment):
     import torch
     import torch.distributed as dist
 
@@ -88,9 +88,11 @@ def _serve(pipe, call, rank, size, folder, timeout, environment):
     torch.set_num_threads(1)
     seed_everything()
     try:
+        if "nccl" in backend:
+            _take_gpu(rank, size)
         store = dist.FileStore(f"{folder}/store", size)
         limit = timedelta(seconds=timeout)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=limit)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
         dist.barrier()  # a rank that ends at once must not upset those still connecting
         fn, args = cloudpickle.loads(call)
         outcome = cloudpickle.dumps((False, fn(rank, *args)))
@@ -99,6 +101,15 @@ def _serve(pipe, call, rank, size, folder, timeout, environment):
     sys.stdout.flush()
     pipe.send_bytes(outcome)
     pipe.poll(None)  # stay connected, so that the first failure to arrive is the cause
+
+
+def _take_gpu(rank, size):
+    import torch
+
+    gpus = torch.cuda.device_count()
+    torch.cuda.set_device(rank % gpus)
+    if size > gpus:  # NCCL lets ranks share a GPU only if they seem to be on different hosts
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 
 
 def _pickled_failure(error, note):
