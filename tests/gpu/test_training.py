@@ -10,14 +10,13 @@ import torch.distributed as dist
 from support import ddp
 from support.codecs import normal
 from support.gpu import INTERPRETED, MARKS, PLACE, assert_same_values, gpu_path, on_gpu
-from support.ranks import PATIENCE, run_ranks
+from support.ranks import as_nccl, run_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import thinwire as tw
-from thinwire.collectives import torch_transport
 
 pytestmark = MARKS
 
@@ -145,9 +144,7 @@ def job_over_nccl(codec):
     """Under the interpreter, gloo carries what the NCCL transport sends."""
     if not INTERPRETED:
         return Job(codec, "cuda")
-    transport = torch_transport.StagedTransport(dist.group.WORLD, PATIENCE)
-    transport.device = torch.device("cpu")
-    with mock.patch.object(torch_transport, "open_transport", return_value=transport):
+    with as_nccl():
         return Job(codec, "cpu")
 
 

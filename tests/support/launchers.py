@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from support.ranks import PATIENCE, pickled_by_value, run_ranks
+from support.ranks import PATIENCE, as_nccl, pickled_by_value, run_ranks
 from support.seeding import seed_everything
 
 import thinwire as tw
@@ -57,13 +57,8 @@ def _staged_on_gloo(fn, size, timeout=PATIENCE):
     """The code for NCCL, with the CPU in place of the CUDA device."""
 
     def run(rank):
-        import torch
-
-        from thinwire.collectives.torch_transport import StagedTransport
-
-        transport = StagedTransport(torch.distributed.group.WORLD, timeout)
-        transport.device = torch.device("cpu")
-        return fn(tw.Group(transport))
+        with as_nccl():
+            return fn(tw.Group.torch(timeout=timeout))
 
     return run_ranks(run, size)
 

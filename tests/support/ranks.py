@@ -9,6 +9,7 @@ import tempfile
 import time
 import traceback
 from datetime import timedelta
+from unittest import mock
 
 import cloudpickle
 from support.seeding import seed_everything
@@ -60,6 +61,22 @@ def run_ranks(fn, size, *args, backend="gloo", timeout=PATIENCE, raising=True):
             for process in processes:
                 process.join()
     return [results[rank] for rank in range(size)]
+
+
+def as_nccl():
+    """Groups and hooks made in here run the code for NCCL, with the CPU as its device."""
+    import torch
+    import torch.distributed as dist
+
+    from thinwire.collectives import torch_transport
+
+    def staged(process_group, timeout):
+        transport = torch_transport.StagedTransport(
+            process_group or dist.group.WORLD, timeout, "cpu"
+        )
+        return transport.for_place(torch.device("cpu"))
+
+    return mock.patch.object(torch_transport, "open_transport", staged)
 
 
 def pickled_by_value(fn, args=()):

@@ -46,7 +46,7 @@ class Terms:
         frames = transport.gather((self._digest + data).ljust(length, b"\0"))
         digests = memoryview(frames).cast("Q")[:: length // DIGEST_BYTES].tobytes()
         if digests != self._digest * transport.size:
-            raise _known_to_all(PeerError(_explain(_swap(transport, self._report))), transport)
+            raise _known_to_all(PeerError(_explain(swap_json(transport, self._report))), transport)
         return frames
 
 
@@ -95,7 +95,7 @@ class FailTogether:
         _known_to_all(error, self._transport)
         with contextlib.suppress(PeerError):  # this rank's own error says more
             self._transport.gather(bytes(frame_bytes(self._transport)))
-            _swap(self._transport, json.dumps({"failure": failure}))
+            swap_json(self._transport, json.dumps({"failure": failure}))
 
 
 def _known_to_all(error: BaseException, transport: Transport) -> BaseException:
@@ -108,7 +108,8 @@ def _plain(value: object) -> object:
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
 
 
-def _swap(transport: Transport, report: str) -> list[dict[str, Any]]:
+def swap_json(transport: Transport, report: str) -> list[Any]:
+    """Each rank's JSON text, of any length, parsed."""
     text = report.encode()
     longest = np.frombuffer(transport.gather(len(text).to_bytes(8, "little")), "<u8").max().item()
     texts = transport.gather(text.ljust(longest))

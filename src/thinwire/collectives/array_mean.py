@@ -1,6 +1,7 @@
 """`Group.mean`: one array, checked and agreed on, through a mean plan."""
 
 import functools
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,22 +19,31 @@ from thinwire.codecs.policy import Policy
 from thinwire.codecs.recipe import Recipe, Step
 from thinwire.codecs.state import State
 from thinwire.codecs.stateful import recipe_of
-from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms
+from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes
 from thinwire.collectives.exchange import Round
 from thinwire.collectives.low_rank import LowRankPlan, plan_mean
 from thinwire.collectives.mean import MeanPlan
 from thinwire.collectives.shards import Placed
 from thinwire.collectives.transport import Transport
 
+_OFFER = struct.Struct("<Q?")  # a seed, and whether the rank prefers the backend for GPUs
+
 
 class ArrayMean:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._plan = functools.lru_cache(maxsize=256)(functools.partial(_plan, transport))
+        self._plan = functools.lru_cache(maxsize=256)(_plan)
 
     def __call__(
-        self, machines: Sequence[int], x: Any, spec: CodecLike | None, seed: int | None, key: object
+        self,
+        preferred: Transport,
+        machines: Sequence[int],
+        x: Any,
+        spec: CodecLike | None,
+        seed: int | None,
+        key: object,
     ) -> Any:
+        """The payloads take the `preferred` transport if every rank prefers it."""
         transport = self._transport
         with FailTogether(transport):
             array = interop.as_buffer(x)
@@ -50,10 +60,12 @@ class ArrayMean:
             values, out = flattened(device.cast(array, dtype)), device.empty(shape, dtype)
         named = codec if isinstance(codec, Codec) else str(codec)  # a cache must not hold state
         terms = _terms(shape, given, named, None if seed is None else proposed)
-        frames = terms.agree(transport, proposed.to_bytes(8))
-        rank_0s_seed = int.from_bytes(frames[DIGEST_BYTES : DIGEST_BYTES + 8])
+        frames = terms.agree(transport, _OFFER.pack(proposed, preferred is not transport))
+        rank_0s_seed, _ = _OFFER.unpack_from(frames, DIGEST_BYTES)
+        if all(frames[DIGEST_BYTES + _OFFER.size - 1 :: frame_bytes(transport)]):
+            transport = preferred
         this = Round(values, out.ravel(), rank_0s_seed, step)
-        for wait in self._plan(machines, recipe, dtype, shape).run(this):
+        for wait in self._plan(transport, machines, recipe, dtype, shape).run(this):
             wait()
         step.state.finish_step()
         return out[()] if np.isscalar(x) else interop.like(out, x)

@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from thinwire import extras
+from thinwire._kernels.capture import refuse_capture
 from thinwire.arrays.integers import whole_number
+from thinwire.arrays.interop import is_tensor
 from thinwire.codecs.parse import CodecLike
 from thinwire.codecs.reuse import carries_on, parsed
 from thinwire.collectives import aggregators, labels
@@ -79,6 +81,10 @@ class Group:
             self._machines.extend(find_machines(self.transport, call))
         return tuple(self._machines)
 
+    def _transport_for(self, x: Any) -> Transport:
+        """This also tells NCCL which GPU to use, even for the messages that come before `x`."""
+        return self.transport.for_place(x.device) if is_tensor(x) else self.transport
+
     def _kept(self, spec: CodecLike | None) -> CodecLike | None:
         """The codec that a string or dict names: the same object each time, if that matters."""
         if not isinstance(spec, str | Mapping):
@@ -98,7 +104,10 @@ class Group:
         A rank sends about two payloads of `codec` at most, however many ranks there are. `seed`
         and `key` are as for `encode`. The group keeps the state of a codec given as a string.
         """
-        return self._mean(self._machines_for("mean"), x, self._kept(codec), seed, key)
+        if is_tensor(x):
+            refuse_capture(x.device, "Group.mean")
+        preferred = self._transport_for(x)
+        return self._mean(preferred, self._machines_for("mean"), x, self._kept(codec), seed, key)
 
     def sparse_mean(
         self, coords: Any, values: Any, codec: CodecLike | None = None, *, seed: int | None = None
@@ -109,6 +118,7 @@ class Group:
         rank's own and may be 0. Repeated coordinates add up, and absent ones count as zero.
         Floats keep their dtype, and integers give float64. A stateless `codec` compresses values.
         """
+        self._transport_for(values)
         return checked_sparse_mean(self.transport, coords, values, self._kept(codec), seed)
 
     def sum(self, x: Any) -> Any:
@@ -117,14 +127,17 @@ class Group:
         Floats are added in float64. Booleans and integers give int64, except that uint64 stays;
         an array whose sum does not fit raises `OverflowError` on every rank.
         """
+        self._transport_for(x)
         return aggregators.aggregate(self._samples, "sum", x)
 
     def max(self, x: Any) -> Any:
         """The element-wise maximum, in which NaN wins; under a column or vertical split, `x`."""
+        self._transport_for(x)
         return aggregators.aggregate(self._samples, "max", x)
 
     def ratio(self, dividend: Any, divisor: Any) -> Any:
         """`group.sum(dividend) / group.sum(divisor)` in float64, NaN unless the latter is > 0."""
+        self._transport_for(dividend if is_tensor(dividend) else divisor)
         return aggregators.ratio(self._samples, dividend, divisor)
 
     def with_split(self, split: str, label_rank: int = 0) -> Self:

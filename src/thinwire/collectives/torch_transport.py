@@ -1,31 +1,49 @@
 """Messages over a torch.distributed process group."""
 
-import functools
+import contextlib
 import itertools
 import os
 import sys
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from thinwire._kernels.device import Device
-from thinwire._kernels.dtypes import Array, Buffer
+from thinwire._kernels.dtypes import BYTE, Array, Buffer
+from thinwire.collectives import relay
 from thinwire.collectives.agreement import name_ranks
 from thinwire.collectives.transport import Transport, Wait, check_timeout
 from thinwire.errors import PeerError
 
 # Each transport on a process group has a tag of its own, far above those that people choose.
-_FIRST_TAG, _TAGS = 0x7477_0000, 1 << 27
-_opened: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
+_TAGS = range(0x7477_0000, 0x7C77_0000)
+_MPI_TAGS = range(0x7477, 0x8000)  # MPI promises none past 32767
+# These send only from host memory, whatever devices they are registered for.
+_HOST_BACKENDS = ("gloo", "mpi")
+# To gloo this stands for the process group's own limit. On NCCL only the stream waits then.
+_NO_LIMIT = timedelta(0)
+
+
+@dataclass
+class _Shared:
+    """What all transports on one process group have in common."""
+
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+    device: torch.device | None = None
+
+
+_shared: weakref.WeakKeyDictionary[Any, _Shared] = weakref.WeakKeyDictionary()
 
 
 def open_transport(process_group: Any, timeout: float | None) -> Transport:
-    """The transport that suits the process group's backend."""
+    """The transport that suits the process group's backends."""
     if not dist.is_initialized():
         raise RuntimeError("call torch.distributed.init_process_group() before Group.torch()")
     if process_group is None:
@@ -34,10 +52,25 @@ def open_transport(process_group: Any, timeout: float | None) -> Transport:
         raise ValueError(f"rank {dist.get_rank()} is not a member of this process group")
     if not isinstance(process_group, dist.ProcessGroup):
         raise TypeError(f"expected a ProcessGroup, not {type(process_group).__name__}")
-    if "cpu:" in dist.get_backend_config(process_group):
-        return HostTransport(process_group, timeout)
-    # Without a limit, NCCL's wait returns at once and never reports a failure.
-    return StagedTransport(process_group, check_timeout(timeout))
+    backends = backends_of(process_group)
+    for_host = (*_HOST_BACKENDS, backends.get("cpu"))
+    kind = next((kind for kind, name in backends.items() if name not in for_host), None)
+    if "cpu" in backends:
+        host = HostTransport(process_group, timeout)
+        if kind:
+            host.beside = StagedTransport(process_group, timeout, kind, host)
+        return host
+    if kind is None:
+        raise ValueError(
+            f"a process group of {dist.get_backend_config(process_group)} cannot send messages; "
+            'give it a backend for the CPU, as in "gloo"'
+        )
+    return StagedTransport(process_group, timeout, kind)
+
+
+def backends_of(process_group: Any) -> dict[str, str]:
+    """The backend's name for each kind of device."""
+    return dict(each.split(":") for each in dist.get_backend_config(process_group).split(","))
 
 
 def _tensor(buffer: Array) -> torch.Tensor:
@@ -48,19 +81,19 @@ def _tensor(buffer: Array) -> torch.Tensor:
 class TorchTransport(Transport):
     def __init__(self, process_group: Any, timeout: float | None) -> None:
         self.rank, self.size = process_group.rank(), process_group.size()
-        self._group = process_group
-        # Zero stands for the process group's own limit, and PyTorch counts whole milliseconds.
-        seconds = 0 if timeout is None else max(check_timeout(timeout), 0.001)
-        self._timeout = timedelta(seconds=seconds)
-        number = next(_opened.setdefault(process_group, itertools.count()))
-        self._tag = _FIRST_TAG + number % _TAGS
-        self._failure: str | None = None
+        self.group, self._shared = process_group, _shared.setdefault(process_group, _Shared())
+        self._timeout = _NO_LIMIT
+        if timeout is not None:  # PyTorch counts whole milliseconds
+            self._timeout = timedelta(seconds=max(check_timeout(timeout), 0.001))
+        tags = _MPI_TAGS if "mpi" in backends_of(process_group).values() else _TAGS
+        self._tag = tags[next(self._shared.numbers) % len(tags)]
+        self._lost: list[int] = []  # the ranks that broke the group
         self._abandoned: list[object] = []
 
     def start_sum(self, tensor: torch.Tensor) -> Wait:
         """The backend's own all-reduce, in place."""
         self._check_usable()
-        work = self._group.allreduce([tensor])
+        work = self.group.allreduce([tensor])
 
         def wait() -> None:
             try:
@@ -70,42 +103,42 @@ class TorchTransport(Transport):
 
         return wait
 
+    @property
+    def _failure(self) -> str:
+        return f"{name_ranks(self._lost)} died, left or did not answer in time"
+
     def _check_usable(self) -> None:
-        if self._failure:
+        if self._lost:
             raise PeerError(f"the group is broken: {self._failure}")
 
-    def _break(self, peers: list[int], cause: Exception, unfinished: object) -> PeerError:
+    def _break(self, peers: list[int], cause: object, unfinished: object) -> PeerError:
         self._abandoned.append(unfinished)  # the backend may yet use these buffers
-        self._failure = f"{name_ranks(peers)} died, left or did not answer in time"
+        self._lost[:] = sorted(peers) or [self.rank]
         return PeerError(f"{self._failure} ({cause})")
 
 
 class HostTransport(TorchTransport):
     """For gloo, which sends straight from host memory on a thread of its own."""
 
+    beside: "StagedTransport | None" = None  # if the group has a backend for GPUs too
+
     def __init__(self, process_group: Any, timeout: float | None) -> None:
         super().__init__(process_group, timeout)
         # Gloo's TCP transport does, and it is the default on Linux alone.
         self.takes_short_messages = (
-            "cpu:gloo" in dist.get_backend_config(process_group)
+            backends_of(process_group)["cpu"] == "gloo"
             and sys.platform == "linux"
             and os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP").startswith("TCP")
         )
 
+    def for_place(self, place: torch.device) -> Transport:
+        if self.beside and place.type == self.beside.kind:
+            return self.beside.for_place(place)
+        return self
+
     def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
         self._check_usable()
-        pending: deque[tuple[int, Any]] = deque()
-        lost = None
-        # Gloo holds a message back until its receive is posted.
-        for post, buffers in (self._group.recv, receives), (self._group.send, sends):
-            for peer, buffer in buffers.items():
-                try:
-                    if buffer.size:
-                        pending.append((peer, post([_tensor(buffer)], peer, self._tag)))
-                except RuntimeError as error:
-                    lost = peer, error  # go on, or the living would wait for this rank instead
-        if lost:
-            raise self._break([lost[0]], lost[1], pending) from None
+        pending = self._post(sends, receives)
 
         def wait() -> None:
             while pending:
@@ -119,63 +152,194 @@ class HostTransport(TorchTransport):
 
         return wait
 
+    def _post(
+        self, sends: Mapping[int, Array], receives: Mapping[int, Array]
+    ) -> deque[tuple[int, Any]]:
+        pending: deque[tuple[int, Any]] = deque()
+        lost = None
+        # Gloo holds a message back until its receive is posted.
+        for post, buffers in (self.group.recv, receives), (self.group.send, sends):
+            for peer, buffer in buffers.items():
+                try:
+                    if buffer.size:
+                        pending.append((peer, post([_tensor(buffer)], peer, self._tag)))
+                except RuntimeError as error:
+                    lost = peer, error  # go on, or the living would wait for this rank instead
+        if lost:
+            raise self._break([lost[0]], lost[1], pending) from None
+        return pending
+
+    def gather(self, message: bytes) -> bytearray:
+        """Not gloo's all-gather: that has no tag, and takes a round for each rank."""
+        if self.size <= relay.FAN_OUT:
+            return super().gather(message)
+        self._check_usable()
+        relayed = relay.Relay(self.rank, self.size, message)
+        rounds = relayed.rounds()
+        try:
+            for sends, receives in rounds:
+                self.start(sends, receives)()
+                if (lost := relayed.reported_lost(receives)) is not None:
+                    raise self._break([lost], "as another rank reports", None)
+        except PeerError:
+            # Most ranks never talk to the lost one, and would wait for this one until the timeout.
+            relayed.lost = self._lost[0]
+            for sends, receives in rounds:
+                with contextlib.suppress(PeerError):
+                    self._abandoned.append(self._post(sends, receives))
+            raise
+        return relayed.joined()
+
 
 class StagedTransport(TorchTransport):
-    """For NCCL, which sends from device memory, and deadlocks unless an exchange is one batch."""
+    """For NCCL and its kin, which send from device memory and have no tags.
+
+    Messages in host memory go through `host`, or without one are staged on the device.
+    """
 
     reaches_devices = True
 
-    @functools.cached_property
+    def __init__(
+        self,
+        process_group: Any,
+        timeout: float | None,
+        kind: str = "cuda",
+        host: HostTransport | None = None,
+    ) -> None:
+        super().__init__(process_group, timeout)
+        self.kind, self._host = kind, host
+        if host:
+            self._lost = host._lost
+
+    def for_place(self, place: torch.device) -> Transport:
+        if place.type == self.kind:
+            self.device = place
+        return self
+
+    @property
     def device(self) -> torch.device:
-        """The CUDA device that is current at the first exchange."""
-        return torch.device("cuda", torch.cuda.current_device())
+        """That of the latest tensor or model, or the group's own, or else the current one.
+
+        It is kept, because NCCL would wait for all ranks to connect anew on another.
+        """
+        if self._shared.device is None:
+            self._shared.device = self.group.bound_device_id or torch.device(
+                self.kind, torch.get_device_module(self.kind).current_device()
+            )
+        return self._shared.device
+
+    @device.setter
+    def device(self, place: torch.device) -> None:
+        self._shared.device = place
+
+    @property
+    def group_timeout(self) -> timedelta:
+        """The process group's own limit."""
+        options = getattr(self.group._get_backend(self.device), "options", None)
+        return getattr(options, "_timeout", None) or timedelta(seconds=check_timeout(None))
+
+    def upload(self, buffer: Array) -> torch.Tensor:
+        """Any other copy would wait, with no time limit, for whatever holds up the stream."""
+        pinned = torch.empty(
+            len(buffer), dtype=torch.uint8, device="cpu", pin_memory=self.device.type != "cpu"
+        )
+        pinned.numpy()[:] = buffer
+        return pinned.to(self.device, non_blocking=True)
+
+    def blank(self, nbytes: int) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+
+    def gather(self, message: bytes) -> bytearray:
+        if self._host:
+            return self._host.gather(message)
+        return self.gather_on_device(message)
+
+    def gather_on_device(self, message: bytes) -> bytearray:
+        """`gather`, through the backend's all-gather."""
+        if self.size == 1 or not message:
+            return bytearray(message)
+        own, joined = (
+            self.upload(np.frombuffer(message, BYTE)),
+            self.blank(len(message) * self.size),
+        )
+        self.launch(None, all_gather_of(self.group), joined, own).block()
+        return bytearray(joined.cpu().numpy().data)
 
     def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
-        outgoing = {p: _tensor(buffer).to(self.device) for p, buffer in sends.items()}
-        incoming = {
-            peer: torch.empty(buffer.size, dtype=torch.uint8, device=self.device)
-            for peer, buffer in receives.items()
-        }
-        return self._start_batch(outgoing, incoming, self._timeout, dict(receives))
+        return (self._host.start if self._host else self._start_staged)(sends, receives)
 
     def start_on(
         self, device: Device, sends: Mapping[int, Buffer], receives: Mapping[int, Buffer]
     ) -> Wait:
+        # A peer's buffers may be on its GPU although these are not.
         if device.is_host:
-            return self.start(sends, receives)
-        # With no limit only the stream waits, not the host. NCCL's watchdog keeps the time.
-        return self._start_batch(sends, receives, timedelta(0), {})
+            return self._start_staged(sends, receives)
+        return self.start_batch(sends, receives)
 
-    def _start_batch(
-        self,
-        outgoing: Mapping[int, torch.Tensor],
-        incoming: Mapping[int, torch.Tensor],
-        limit: timedelta,
-        destinations: dict[int, Array],
-    ) -> Wait:
-        self._check_usable()
+    def _start_staged(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
+        incoming = {peer: self.blank(buffer.size) for peer, buffer in receives.items()}
+        queued = self.start_batch({p: self.upload(each) for p, each in sends.items()}, incoming)
+
+        def wait() -> None:
+            queued.block()
+            while incoming:
+                peer, message = incoming.popitem()
+                torch.from_numpy(receives[peer]).copy_(message)
+
+        return wait
+
+    def start_batch(
+        self, sends: Mapping[int, torch.Tensor], receives: Mapping[int, torch.Tensor]
+    ) -> "Queued":
+        """`start`, for tensors. NCCL deadlocks unless an exchange is one batch."""
         batch = [
-            dist.P2POp(post, tensor, group=self._group, tag=self._tag, group_peer=peer)
-            for post, tensors in ((dist.irecv, incoming), (dist.isend, outgoing))
+            dist.P2POp(post, tensor, group=self.group, tag=self._tag, group_peer=peer)
+            for post, tensors in ((dist.irecv, receives), (dist.isend, sends))
             for peer, tensor in tensors.items()
             if tensor.numel()
         ]
-        peers = sorted({*outgoing, *incoming})
+        return self.launch([*{*sends, *receives}], dist.batch_isend_irecv if batch else list, batch)
+
+    def launch(
+        self, peers: list[int] | None, call: Callable[..., Any], *arguments: Any
+    ) -> "Queued":
+        """Make a call of the backend that involves `peers`, by default all."""
+        self._check_usable()
         try:
-            works = dist.batch_isend_irecv(batch) if batch else []
+            works = call(*arguments)
         except RuntimeError as error:
-            raise self._break(peers, error, batch) from None
+            raise self._break(peers or self.peers, error, arguments) from None
+        return Queued(self, peers, works if type(works) is list else [works], arguments)
 
-        def wait() -> None:
-            try:
-                while works:
-                    self._check_usable()
-                    works[-1].wait(limit)
-                    works.pop()
-                while destinations:
-                    peer, buffer = destinations.popitem()
-                    torch.from_numpy(buffer).copy_(incoming[peer])
-            except RuntimeError as error:
-                raise self._break(peers, error, (batch, works)) from None
+    def _finish(self, queued: "Queued", on_host: bool) -> None:
+        limit = (self._timeout or self.group_timeout) if on_host else _NO_LIMIT
+        try:
+            while queued.works:
+                self._check_usable()
+                queued.works[-1].wait(limit)
+                queued.works.pop()
+        except RuntimeError as error:
+            raise self._break(queued.peers or self.peers, error, queued) from None
 
-        return wait
+
+@dataclass(slots=True)
+class Queued:
+    """Messages under way between devices."""
+
+    transport: StagedTransport
+    peers: list[int] | None
+    works: list[Any]
+    buffers: object
+
+    def __call__(self) -> None:
+        """Make the current stream wait, and not the host. NCCL's watchdog keeps the time."""
+        self.transport._finish(self, on_host=False)
+
+    def block(self) -> None:
+        """Make the host wait too, within the time limit."""
+        self.transport._finish(self, on_host=True)
+
+
+def all_gather_of(process_group: Any) -> Callable[..., Any]:
+    """PyTorch 2.13 renames it."""
+    return getattr(process_group, "all_gather_single", None) or process_group._allgather_base

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -52,6 +52,10 @@ class Transport(ABC):
                 receives[peer][...] = device.put(message)
 
         return wait
+
+    def for_place(self, place: Any) -> "Transport":
+        """The transport for payloads on the torch device `place`, if all ranks have theirs so."""
+        return self
 
     @property
     def peers(self) -> list[int]:

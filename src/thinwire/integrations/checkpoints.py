@@ -47,13 +47,11 @@ def restore(hook: Hook, state: Mapping[str, Any] | None) -> None:
             learned = hook._learned()
         except ValueError as error:
             problem, *_advice = str(error).split(";")
-    outcomes = [(state and state["steps"], learned)] * rank_and_size()[1]
-    if len(outcomes) > 1:
-        dist.all_gather_object(outcomes, outcomes[0])
+    outcomes = hook._everyones([state["steps"] if state else None, learned])
     steps = next((each for each, _ in outcomes if each is not None), None)
     learned = next((each for _, each in outcomes if each is not None), {})
     # If one rank restarts all do, as some state must be equal on all of them.
-    if all(each == (steps, learned) for each in outcomes):
+    if all(each == [steps, learned] for each in outcomes):
         return
     fresh: dict[str, Any] = {"steps": steps or 0, "has carried": False, "carried": {}}
     hook.load_state_dict(hook.state_dict() | fresh | learned)

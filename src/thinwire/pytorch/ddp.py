@@ -17,6 +17,7 @@ from thinwire.codecs.parse import CodecLike
 from thinwire.codecs.policy import SMALL, Policy
 from thinwire.codecs.recipe import Step
 from thinwire.codecs.weight_decay import add_decay_momentum
+from thinwire.collectives import torch_transport
 from thinwire.collectives.agreement import FailTogether, agree
 from thinwire.collectives.exchange import Round
 from thinwire.collectives.group import Group
@@ -24,7 +25,6 @@ from thinwire.collectives.low_rank import LowRankPlan, plan_mean
 from thinwire.collectives.mean import MeanPlan, quantisations
 from thinwire.collectives.shards import Placed
 from thinwire.collectives.sparse_mean import row_codec, sparse_mean
-from thinwire.collectives.torch_transport import TorchTransport
 from thinwire.collectives.transport import Metered, Wait
 from thinwire.pytorch.accumulation import LeftoverCheck
 from thinwire.pytorch.hook import Hook, trainable
@@ -59,8 +59,10 @@ class DDPHook(Hook):
         optimizer: Any,
         sparse_codec: CodecLike | None,
     ) -> None:
-        group = Group.torch(model.process_group)
-        self._transport = cast(TorchTransport, group.transport)
+        group = Group(
+            torch_transport.open_transport(model.process_group, None).for_place(model.device)
+        )
+        self._transport = cast(torch_transport.TorchTransport, group.transport)
         with FailTogether(self._transport, reveal=True):
             named = trainable(model.module)
             # DDP goes on exchanging parameters that were frozen after it wrapped them.

@@ -15,6 +15,7 @@ from thinwire.codecs.factors import Factors
 from thinwire.codecs.parse import CodecLike
 from thinwire.codecs.policy import UNCOMPRESSED, Policy
 from thinwire.codecs.recipe import Step
+from thinwire.collectives import torch_transport
 from thinwire.collectives.agreement import FailTogether, agree
 from thinwire.collectives.exchange import Round
 from thinwire.collectives.group import Group
@@ -43,8 +44,13 @@ class FSDPHook(Hook):
         sharded = ShardedModel(model)
         if not sharded.units:
             raise ValueError("fully_shard manages none of this model's parameters")
+        place = sharded.units[0].device
         self._groups = self._shards, self._replicas = [
-            Group(Alone()) if each is None else Group.torch(each)
+            Group(
+                Alone()
+                if each is None
+                else torch_transport.open_transport(each, None).for_place(place)
+            )
             for each in sharded.units[0].process_groups
         ]
         # A failure spreads among the shards, and from them to all replicas.
@@ -69,7 +75,7 @@ class FSDPHook(Hook):
         transports = [group.transport for group in self._groups]
         # On unequal machines, some shards' replicas span more of them than others'.
         most = self._anywhere(np.arange(2) < quantisations(self._replicas.machines)).sum()
-        self._connect(transports, scatters + int(most), sharded.units[0].device)
+        self._connect(transports, scatters + int(most), place)
         self._plans: dict[tuple[Unit, Policy], _Plan] = {}
         self._step = Step(self._state)
         self._reduced: set[Unit] = set()  # in this step
@@ -77,7 +83,7 @@ class FSDPHook(Hook):
         self._used = np.zeros(len(self._parameters), bool)  # by this rank, and not yet delivered
         self._delivered = np.zeros_like(self._used)  # in this step
         self._in_doubt: list[tuple[Shard, Tensor]] = []
-        in_order = OneStream().on(sharded.units[0].device)
+        in_order = OneStream().on(place)
         for unit in sharded.units:
             unit.replace_reduction(in_order(self._reduce))
         sharded.after_backward(in_order(self._end_backward), in_order(self._abandon_backward))
@@ -111,10 +117,11 @@ class FSDPHook(Hook):
 
     def _anywhere(self, flags: Array) -> Array:
         """Which flags are set on some rank of the mesh."""
+        bits = np.packbits(flags)
         for group in self._groups:
-            rows = np.frombuffer(group.transport.gather(flags.tobytes()), bool)
-            flags = np.logical_or.reduce(rows.reshape(group.size, -1))
-        return flags
+            rows = np.frombuffer(group.transport.gather(bits.tobytes()), np.uint8)
+            bits = np.bitwise_or.reduce(rows.reshape(group.size, -1))
+        return np.unpackbits(bits, count=len(flags)).view(bool)
 
     def _reduce(self, unit: Unit) -> None:
         shards = [shard for shard in unit.shards if shard.is_trainable]

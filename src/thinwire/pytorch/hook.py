@@ -1,5 +1,6 @@
 """What `register` returns: a model's compressed means, with their statistics and checkpoints."""
 
+import json
 import math
 import struct
 import zlib
@@ -16,6 +17,7 @@ from thinwire.codecs.policy import SMALL, UNCOMPRESSED, Policy, default_codec
 from thinwire.codecs.recipe import Step
 from thinwire.codecs.state import State
 from thinwire.codecs.stateful import Stateful, recipe_of
+from thinwire.collectives.agreement import swap_json
 from thinwire.collectives.pipeline import Pipeline
 from thinwire.collectives.transport import Transport
 from thinwire.errors import PeerError
@@ -43,7 +45,8 @@ class Hook:
         self._shapes = [[name, list(tensor.shape)] for name, tensor in parameters.items()]
         self._quantisations, self._accumulates = 0, False
         self._auto: Auto | None = None
-        self._unchecked: Sequence[Transport] = ()
+        self._transports: Sequence[Transport] = ()
+        self._has_begun = False
         self._choose_policy()
         self._recipe = self._compressing.recipe  # only its bits can change, by default or auto
         self._training: Training | None = None
@@ -143,7 +146,7 @@ class Hook:
         self, transports: Sequence[Transport], quantisations: int, device: torch.device
     ) -> None:
         """Learn which links gradients cross, and how often they are quantised on their way."""
-        self._unchecked, self._quantisations = transports, quantisations
+        self._transports, self._quantisations = transports, quantisations
         self._choose_policy()
         if self._asked == "auto":
             self._auto = Auto(transports, device)
@@ -177,10 +180,17 @@ class Hook:
         choices = [list(choice) for choice in self._auto.choices] if self._auto else []
         return {"accumulates": self._accumulates, "choices": choices}
 
+    def _everyones(self, value: object) -> list[Any]:
+        """The `value` of each rank that the hook exchanges with, as JSON gives it back."""
+        values = [value]
+        for transport in self._transports:
+            values = [each for some in swap_json(transport, json.dumps(values)) for each in some]
+        return values
+
     def _next_step(self) -> Step:
-        if self._unchecked:
-            _check_same_start(self._unchecked, self._steps, self._learned())
-            self._unchecked = ()
+        if not self._has_begun:
+            _check_same_start(self._transports, self._steps, self._learned())
+            self._has_begun = True
         if self._auto:
             self._auto.begin_step()
         return self._training.step(self._state) if self._training else Step(self._state)
