@@ -10,8 +10,8 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import thinwire as tw
 from benchmarks.gpu.gpt2 import CONTEXT, GPT2, TOKENS
@@ -56,11 +56,13 @@ def stepper(machines=None, codec=None):
     """A function that trains for one step. The peers' gradients are noise, so the rate is 0."""
     with torch.device("cuda"):
         module, text = GPT2(), torch.randint(TOKENS, (BATCH, CONTEXT + 1))
-    model = DistributedDataParallel(module, gradient_as_bucket_view=True)
+    model = DistributedDataParallel(module, init_sync=False)
     optimizer = torch.optim.AdamW(model.parameters(), 0, fused=True)
     if machines:
         with mock.patch.object(torch_transport, "open_transport", return_value=Mirror(machines)):
             tw.register(model, codec, scaler=False)
+    else:
+        model.register_comm_hook(None, noop_hook)
 
     def step():
         optimizer.zero_grad()
@@ -81,7 +83,7 @@ def seconds(step, count):
 
 def main():
     print(setting())
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     steps = {"plain DDP": stepper()} | {name: stepper(*hook) for name, hook in HOOKS.items()}
     for step in steps.values():
         seconds(step, WARM_UP)
