@@ -71,4 +71,15 @@ def test_two_processes(tmp_path):
 
 
 def test_one_process(tmp_path):
-    launch(lambda folder: check_alone(train, folder), 1, tmp_path)
+    def check(folder):
+        from thinwire.integrations.transformers import register
+
+        check_alone(train, folder)
+        trainer = make_trainer(folder / "several GPUs")
+        trainer.args._n_gpu = 2
+        callback = register(trainer, FEEDBACK)
+        trainer.train()
+        assert isinstance(trainer.model_wrapped, torch.nn.DataParallel)
+        assert (trainer.state.global_step, callback.hook.stats()["bytes_sent"]) == (STEPS, 0)
+
+    launch(check, 1, tmp_path)

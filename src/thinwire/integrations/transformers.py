@@ -6,6 +6,7 @@ from thinwire import extras
 
 extras.require("transformers", __name__)
 
+from torch import nn
 from transformers import Trainer, TrainerCallback
 
 from thinwire.codecs.parse import CodecLike
@@ -32,8 +33,11 @@ class ThinwireCallback(LateHook, TrainerCallback):
         """Register the model, which the trainer has wrapped by now."""
         trainer = self._trainer
         scaler = trainer.accelerator.scaler
+        model = trainer.model_wrapped
+        if isinstance(model, nn.DataParallel):  # Trainer's choice for one process with several GPUs
+            model = model.module
         try:
-            hook = self._register(trainer.model_wrapped, scaler, [trainer.optimizer])
+            hook = self._register(model, scaler, [trainer.optimizer])
         except TypeError as error:
             error.add_note(
                 "Trainer leaves the model unwrapped if evaluate() or predict() comes before the "
