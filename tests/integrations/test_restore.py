@@ -1,8 +1,15 @@
+from unittest import mock
+
 import pytest
 import torch
+import torch.distributed as dist
 from support import ddp
 from support.ranks import run_ranks
+from torch.distributed.fsdp import fully_shard
 
+import thinwire as tw
+from thinwire.collectives import torch_transport
+from thinwire.integrations import checkpoints
 from thinwire.integrations.checkpoints import restore
 
 
@@ -24,5 +31,44 @@ def test_a_rank_with_no_state_takes_the_codec_that_the_others_load():
         restore(hook, hook.state_dict() | learned if rank else None)
         assert learned.items() <= hook.state_dict().items()
         ddp.loss_of(model(ddp.batch(0))).backward()
+
+    run_ranks(check, 2)
+
+
+def test_rank_0_collects_states_in_pieces_and_without_the_backend():
+    def state(rank):
+        return {"rank": rank, "values": torch.arange(1000.0 * rank)}
+
+    def check(rank):
+        checkpoints._PIECE = 1000
+        store = dist.distributed_c10d._get_default_store()
+        dist.barrier()
+        with mock.patch.multiple(dist.ProcessGroup, send=None, recv=None):
+            for _ in range(2):
+                collected = checkpoints.collect(state(rank))
+                torch.testing.assert_close(collected, [*map(state, [rank] if rank else range(3))])
+        dist.barrier()
+        assert not store.check(["thinwire/states/0/1/0"])
+
+    run_ranks(check, 3)
+
+
+def test_hooks_and_restore_send_through_the_models_device():
+    def check(rank):
+        transports = []
+
+        def opened(process_group, timeout):
+            transport = torch_transport.StagedTransport(process_group, timeout, "cpu")
+            transports.append(transport)
+            transport.device = torch.device("meta")  # as useless as another rank's GPU
+            return transport
+
+        with mock.patch.object(torch_transport, "open_transport", opened):
+            hooks = ddp.hooked(ddp.mlp())[1], tw.register(fully_shard(ddp.mlp()))
+        with mock.patch.object(dist, "all_gather_object", None):  # which uses the current one
+            for hook in hooks:
+                restore(hook, hook.state_dict() | {"steps": 7} if rank else None)
+                assert hook.stats()["steps"] == 7
+        assert [each.device.type for each in transports] == ["cpu"] * 2
 
     run_ranks(check, 2)

@@ -1,5 +1,7 @@
 """Keeping a hook in a framework's checkpoints."""
 
+import io
+import itertools
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,9 +9,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
 from thinwire.codecs.stateful import Stateful
 from thinwire.pytorch.hook import Hook
+
+_PIECE = 1 << 22  # bytes; a TCPStore refuses values past 8 MiB
+_collections = itertools.count()
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -31,6 +37,43 @@ def load_from(hook: Hook, folder: str, name: str = "thinwire") -> None:
     """Undo `save_to`, by the rules of `restore`."""
     file = _own_file(folder, name)
     restore(hook, torch.load(file, "cpu", weights_only=True) if file.exists() else None)
+
+
+def collect(state: dict[str, Any]) -> list[dict[str, Any]]:
+    """On rank 0 every rank's state, and on the others just their own. All ranks must call this.
+
+    The states go through the job's store. NCCL would take them through the GPUs' memory, and a
+    gloo group may be unable to connect where only NCCL was set up.
+    """
+    rank, size = rank_and_size()
+    if size == 1:
+        return [state]
+    prefix = f"thinwire/states/{next(_collections)}"
+    store = PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+    if rank:
+        _put(store, rank, state)
+        return [state]
+    return [state, *(_take(store, sender) for sender in range(1, size))]
+
+
+def _put(store: Any, rank: int, state: dict[str, Any]) -> None:
+    torch.save(state, file := io.BytesIO())
+    file.seek(0)
+    for number in itertools.count():
+        store.set(f"{rank}/{number}", piece := file.read(_PIECE))
+        if len(piece) < _PIECE:
+            return
+
+
+def _take(store: Any, rank: int) -> dict[str, Any]:
+    file = io.BytesIO()
+    for number in itertools.count():
+        length = file.write(store.get(f"{rank}/{number}"))
+        store.delete_key(f"{rank}/{number}")
+        if length < _PIECE:
+            break
+    file.seek(0)
+    return torch.load(file, "cpu", weights_only=True)
 
 
 def restore(hook: Hook, state: Mapping[str, Any] | None) -> None:

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 
 from thinwire.codecs.stateful import Stateful
-from thinwire.integrations.checkpoints import rank_and_size, restore
+from thinwire.integrations.checkpoints import collect, restore
 from thinwire.integrations.common import LateHook
 
 _KEY = "thinwire"
@@ -28,19 +27,11 @@ class LightningEvents(LateHook):
     def on_save_checkpoint(
         self, trainer: Any, module: nn.Module, checkpoint: dict[str, Any]
     ) -> None:
-        """Only rank 0 writes, so it collects the states; in turn, as they may cross its GPU."""
+        """Only rank 0 writes, so it collects the states."""
         if self.hook is None:
             return
-        states = checkpoint[_KEY] = [self.hook.state_dict()]
-        rank, size = rank_and_size()
-        if not isinstance(self.hook.codec, Stateful):
-            return
-        if rank:
-            dist.send_object_list(states, dst=0)
-            return
-        for sender in range(1, size):
-            dist.recv_object_list(received := [None], src=sender)
-            states += received
+        state = self.hook.state_dict()
+        checkpoint[_KEY] = collect(state) if isinstance(self.hook.codec, Stateful) else [state]
 
     def on_load_checkpoint(
         self, trainer: Any, module: nn.Module, checkpoint: dict[str, Any]
