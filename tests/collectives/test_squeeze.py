@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 from support import ddp
+from support.launchers import run_mpi
 from support.ranks import run_ranks
 
+import thinwire as tw
 from thinwire.collectives.squeeze import restore, squeeze
 
 
@@ -44,3 +46,27 @@ def test_the_unused_rows_of_an_embedding_cost_next_to_nothing(ranks):
         assert few < many / 20
 
     run_ranks(check, ranks)
+
+
+def test_mpi_leaves_zeros_out_unless_a_message_goes_in_pieces():
+    def run():
+        from thinwire.collectives import mpi_transport, squeeze
+
+        group, results = tw.Group.mpi(), []
+        x = np.ones((1000, 64), np.float32) * (np.arange(1000)[:, None] % 100 == group.rank)
+        start = group.transport.start
+
+        def counted(sends, receives):
+            sent.extend(map(len, sends.values()))
+            return start(sends, receives)
+
+        group.transport.start = counted
+        for squeeze.LONGEST_PIECE in 1 << 30, 10_000:
+            mpi_transport.LONGEST_PIECE, sent = squeeze.LONGEST_PIECE, []
+            results.append((group.mean(x), sum(sent)))
+        return results
+
+    for (squeezed, few), (whole, many) in run_mpi(run, 3):
+        assert np.count_nonzero(whole) == 30 * 64
+        assert (squeezed == whole).all()
+        assert few < many / 20

@@ -19,10 +19,9 @@ from mpi4py import MPI
 
 from thinwire._kernels.dtypes import Array
 from thinwire.collectives.agreement import name_ranks
-from thinwire.collectives.transport import Transport, Wait, check_timeout
+from thinwire.collectives.transport import LONGEST_PIECE, Transport, Wait, check_timeout
 from thinwire.errors import PeerError
 
-_LONGEST_MESSAGE = 1 << 30  # before MPI 4, a count is a C int
 _DATA_TAG, _GOODBYE_TAG = 0, 1
 _SENT, _RECEIVED, _GATHERED = range(3)  # the columns of a goodbye
 _EAGER_POLLS, _EAGER_SECONDS, _NAP_SECONDS = 32, 0.02, 0.0002
@@ -133,6 +132,8 @@ _progress = _Progress()
 class MpiTransport(Transport):
     """One rank's end of a duplicate of `comm`, which the caller's own messages cannot reach."""
 
+    takes_short_messages = True
+
     def __init__(self, comm: Any, timeout: float | None) -> None:
         comm = MPI.COMM_WORLD if comm is None else comm
         if isinstance(comm, MPI.Comm) and comm == MPI.COMM_NULL:
@@ -158,8 +159,8 @@ class MpiTransport(Transport):
             (channel.comm.Isend, sends, _SENT, _RECEIVED),
         ):
             for peer, buffer in buffers.items():
-                for start in range(0, buffer.size, _LONGEST_MESSAGE):
-                    piece = buffer[start : start + _LONGEST_MESSAGE]
+                for start in range(0, buffer.size, LONGEST_PIECE):
+                    piece = buffer[start : start + LONGEST_PIECE]
                     requests.append(post((piece, MPI.BYTE), peer, _DATA_TAG))
                     channel.counts[peer, ours] += 1
                     needs.append((peer, theirs, channel.counts.item(peer, ours)))

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from thinwire._kernels.dtypes import Array
-from thinwire.collectives.transport import Transport, Wait
+from thinwire.collectives.transport import LONGEST_PIECE, Transport, Wait
 
 _BLOCK = np.dtype("V32")
 # A message is squeezed if, in a sample of its words, this share is zero.
@@ -47,7 +47,7 @@ def _split(message: Array) -> tuple[Array, Array]:
 
 def squeeze(message: Array) -> Array:
     """The squeezed message, or the message itself if that would gain little."""
-    if len(message) < _SHORTEST:
+    if not _SHORTEST <= len(message) <= LONGEST_PIECE:
         return message
     blocks, tail = _split(message)
     words = blocks.view(np.uint64)

@@ -13,6 +13,8 @@ from thinwire._kernels.dtypes import BYTE, Array, Buffer
 Wait: TypeAlias = Callable[[], None]
 
 DEFAULT_TIMEOUT = 1800.0  # seconds, as in torch.distributed
+# Bytes. Longer messages may travel in pieces: before MPI 4, a count is a C int.
+LONGEST_PIECE = 1 << 30
 
 
 class Transport(ABC):
@@ -22,7 +24,7 @@ class Transport(ABC):
     size: int
     machine: str | None = None  # names this rank's machine, in place of what the system says
     reaches_devices = False  # sends straight from a GPU's memory
-    takes_short_messages = False  # a message may be shorter than the buffer that receives it
+    takes_short_messages = False  # a message may be shorter than a buffer of one piece
 
     @abstractmethod
     def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
