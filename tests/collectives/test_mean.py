@@ -134,16 +134,15 @@ def test_calls_draw_new_noise_and_threads_may_share_a_stateful_codec():
 
 @pytest.mark.parametrize("machines", [[0, 1], [0, 1, 2], [0, 1, 1, 2, 2]])
 @pytest.mark.parametrize("spec", ["rotated:bits=4", "onebit:ef=vanilla"])
-def test_waves_change_no_bit(spec, machines):
+def test_waves_change_no_bit(spec, machines, monkeypatch):
     xs = normal((len(machines), 3100, 1031))
 
-    def run(group, in_one_wave):
-        group.transport.reaches_devices, codec = in_one_wave, tw.codec(spec)
+    def run(group):
+        codec = tw.codec(spec)
         return [group.mean(xs[group.rank], codec, seed=step) for step in range(2)][-1]
 
-    waves, whole = (
-        tw.run_local(lambda group, one=one: run(group, one), len(xs), machines=machines)[-1]
-        for one in (False, True)
-    )
+    waves = tw.run_local(run, len(xs), machines=machines)[-1]
+    monkeypatch.setattr("thinwire.collectives.mean._MOST_WAVES", 1)
+    whole = tw.run_local(run, len(xs), machines=machines)[-1]
     assert_same_bits(waves, whole)
     assert squared_error(waves, xs.mean(0)) < (0.03 if spec.startswith("rotated") else 1.5)

@@ -1,10 +1,15 @@
 """The order between streams, with stand-ins for CUDA's."""
 
+import contextlib
 from unittest import mock
 
 import pytest
 import torch
+from support import ddp
+from support.ranks import run_ranks
+from torch.nn.parallel import DistributedDataParallel
 
+import thinwire as tw
 from thinwire.pytorch.streams import OneStream
 
 
@@ -25,3 +30,34 @@ def test_work_from_another_stream_moves_to_the_first_and_waits_both_ways():
         mock.call.work(),
         mock.call.second.wait_stream(cuda.first),
     ]
+
+
+def test_state_is_touched_only_on_the_hooks_stream():
+    def run(rank):
+        model = DistributedDataParallel(ddp.mlp())
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        scaler = torch.amp.GradScaler("cpu")
+        hook = tw.register(model, ddp.STATEFUL, scaler=scaler, optimizer=optimizer)
+        entered, touches = [], []
+
+        @contextlib.contextmanager
+        def on(device):
+            hook._one_stream._homes[device] = None
+            entered.append(device)
+            yield
+            entered.pop()
+
+        def watched(method):
+            return lambda *arguments: (touches.append(bool(entered)), method(*arguments))[1]
+
+        hook._one_stream.on, state = on, hook._state
+        state.note, state.finish_step = watched(state.note), watched(state.finish_step)
+        for between_steps in hook.state_dict, lambda: hook._follow(scaler, optimizer):
+            scaler.scale(ddp.loss_of(model(ddp.batch(0)))).backward()
+            touches.clear()
+            scaler.step(optimizer)
+            scaler.update()
+            between_steps()
+            assert touches == [True, True]
+
+    run_ranks(run, 1)

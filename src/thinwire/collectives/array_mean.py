@@ -23,6 +23,7 @@ from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, fr
 from thinwire.collectives.exchange import Round
 from thinwire.collectives.low_rank import LowRankPlan, plan_mean
 from thinwire.collectives.mean import MeanPlan
+from thinwire.collectives.ring import Ring
 from thinwire.collectives.shards import Placed
 from thinwire.collectives.transport import Transport
 
@@ -64,7 +65,7 @@ class ArrayMean:
         rank_0s_seed, _ = _OFFER.unpack_from(frames, DIGEST_BYTES)
         if all(frames[DIGEST_BYTES + _OFFER.size - 1 :: frame_bytes(transport)]):
             transport = preferred
-        this = Round(values, out.ravel(), rank_0s_seed, step)
+        this = Round(values, out.ravel(), rank_0s_seed, step, Ring())
         for wait in self._plan(transport, machines, recipe, dtype, shape).run(this):
             wait()
         step.state.finish_step()

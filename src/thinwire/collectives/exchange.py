@@ -17,14 +17,26 @@ from thinwire._kernels.device import Device
 from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import BYTE, Array, Buffer, DType
 from thinwire._kernels.layout import SOURCE, Layout, one_source, starts_of
-from thinwire.codecs.policy import Policy
+from thinwire.codecs.policy import UNCOMPRESSED, Policy
 from thinwire.codecs.recipe import Recipe, Step
-from thinwire.collectives.squeeze import Squeezed
-from thinwire.collectives.transport import Transport, Wait
+from thinwire.collectives.ring import NoRing, Ring
+from thinwire.collectives.team import Parts, Team
+from thinwire.collectives.transport import Wait
 from thinwire.errors import PeerError
 
 # A scattered message carries its seed: under another, its payload would decode to noise.
 _HEADER = np.dtype([("zero", "<u8"), ("seed", "<u8")])
+_HEADERS_PER_UPLOAD = 1024
+# Up to this much padding, as a share and in bytes, is worth the backend's own reduce-scatter.
+_PADDING_SHARE, _PADDING_BYTES = 1 / 4, 1 << 20
+_NO_RING, _UNSEEDED = NoRing(), one_source(0)
+
+
+class _Headers(NamedTuple):
+    device: Device
+    first: int  # the seed in the first row
+    rows: Buffer
+    places: Buffer  # of each message's header in the outbox
 
 
 class Round(NamedTuple):
@@ -34,6 +46,9 @@ class Round(NamedTuple):
     out: Buffer
     seed: int
     step: Step
+    # These two matter only where messages go from GPU to GPU.
+    ring: Ring = _NO_RING
+    checks_seed: bool = False  # once in a step is enough
 
 
 class Exchange:
@@ -41,33 +56,47 @@ class Exchange:
 
     def __init__(
         self,
-        transport: Transport,
-        ranks: Sequence[int],
+        team: Team,
         shards: Sequence[Array],
         policy: Policy,
         dtype: DType,
         weights: Sequence[int] | None = None,
     ) -> None:
         """`shards` has each rank's segments; or just one table, which every rank then averages."""
-        self._transport, self._policy, self._dtype = transport, policy, dtype
-        self._ranks, self._me = ranks, ranks.index(transport.rank)
-        self._others = [(self._me + i) % len(ranks) for i in range(1, len(ranks))]
-        self._weights = weights or [1] * len(ranks)
-        self._has_owners = len(shards) > 1
+        self._team, self._policy, self._dtype = team, policy, dtype
+        self._me, size = team.me, len(team.ranks)
+        self._has_owners, self._on_devices = len(shards) > 1, team.transport.reaches_devices
 
         tables = [self._message(shard) for shard in shards]
-        lengths = np.array([_HEADER.itemsize + table["nbytes"].sum() for table in tables])
+        lengths = team.padded(np.array([_HEADER.itemsize + t["nbytes"].sum() for t in tables]))
+        self._backend_averages = (
+            team.can_average
+            and policy.recipe == UNCOMPRESSED.recipe
+            and weights is None
+            and size * lengths.max() <= (1 + _PADDING_SHARE) * lengths.sum() + _PADDING_BYTES
+        )
+        if self._backend_averages:
+            lengths[:] = lengths.max()
         starts, own = starts_of(lengths), self._me * self._has_owners
-        self._own = self._parts(tables[own])
+        self._own = self._layouts(tables[own])
         for table, start in zip(tables, starts, strict=True):
             table["offset"] += start
-        self._all = self._parts(np.concatenate(tables))
-        spans = [slice(at, at + n) for at, n in zip(starts.tolist(), lengths.tolist(), strict=True)]
-        self._spans = spans if self._has_owners else spans * len(ranks)
-        self._nbytes, self._own_nbytes = int(lengths.sum()), int(lengths[own])
+        self._all = self._layouts(np.concatenate(tables))
+        self._outbox, self._inbox = Parts(lengths.tolist()), Parts([int(lengths[own])] * size)
+
+        # Senders' errors are independent, and average out.
+        self._seed_step = 0 if policy.recipe.codec.shares_seed else 1
+        self._sources = np.empty(size, SOURCE)
+        self._sources["seed"] = np.arange(size) * self._seed_step
+        self._sources["weight"] = weights or 1
         self._header_places = starts[:, None] + np.arange(_HEADER.itemsize)
+        self._headers: _Headers | None = None
         self._expected_seed: int | None = None
-        self.bytes_sent = 0  # since the last scatter began
+
+    @property
+    def bytes_sent(self) -> int:
+        """Since the last scatter began."""
+        return self._team.bytes_sent
 
     def _message(self, shard: Array) -> Array:
         table = shard.copy()
@@ -77,22 +106,26 @@ class Exchange:
         table["offset"] = _HEADER.itemsize + starts_of(table["nbytes"])
         return table
 
-    def _parts(self, table: Array) -> list[tuple[Recipe, Layout]]:
+    def _layouts(self, table: Array) -> list[tuple[Recipe, Layout]]:
         return [
             (recipe, Layout(table[chosen], self._dtype, between_ranks=True))
             for recipe, chosen in self._policy.divide(table)
         ]
 
     def _seed_of(self, sender: int, seed: int) -> int:
-        """Senders' errors are independent, and average out. The reply's sender is -1."""
-        is_shared = self._policy.recipe.codec.shares_seed
-        return (seed * GOLDEN_GAMMA + (0 if is_shared else sender)) % 2**64
+        """The reply's sender is -1."""
+        return (seed * GOLDEN_GAMMA + sender * self._seed_step) % 2**64
+
+    def _ring(self, this: Round) -> Ring:
+        return this.ring if self._on_devices else _NO_RING
 
     def scatter(self, this: Round) -> Iterator[Wait]:
         """Write the mean of this rank's segments to `out`."""
-        inbox, sources = yield from self._send_to_owners(this)
+        send = self._average_in_backend if self._backend_averages else self._send_to_owners
+        inbox, payloads, sources = yield from send(this)
         for recipe, layout in self._own:
-            this.step.state.note(recipe.codec.decode(inbox, sources, layout, this.out))
+            this.step.state.note(recipe.codec.decode(payloads, sources, layout, this.out))
+        self._ring(this).give_back(inbox)
 
     def gather(self, this: Round) -> Iterator[Wait]:
         """Replace `out`, in which each owner holds its own segments, by what they all send."""
@@ -106,73 +139,93 @@ class Exchange:
         if not self._has_owners:
             yield from self.scatter(this)
             return
-        inbox, sources = yield from self._send_to_owners(this)
+        inbox, payloads, sources = yield from self._send_to_owners(this)
         replies, own, seed = self._blank_replies(this)
         for recipe, layout in self._own:
-            recipe.reply(inbox, sources, layout, this.out, own, seed, this.step)
-        del inbox
+            recipe.reply(payloads, sources, layout, this.out, own, seed, this.step)
+        self._ring(this).give_back(inbox)
+        del inbox, payloads
         yield from self._share(this, replies, seed)
 
-    def _send_to_owners(self, this: Round) -> Generator[Wait, None, tuple[Buffer, Array]]:
-        """Return every rank's payload for this rank's segments, and their `SOURCE`s."""
-        device = device_of(this.values)
-        inbox = device.empty((len(self._ranks), self._own_nbytes), BYTE)
-        outbox = device.empty(self._nbytes, BYTE) if self._has_owners else inbox[self._me]
-        seeds = [self._seed_of(sender, this.seed) for sender in range(len(self._ranks))]
-        for recipe, layout in self._all:
-            recipe.encode(this.values, layout, outbox, seeds[self._me], this.step)
-        messages = [outbox[span] for span in self._spans]
-        outbox[device.table(self._header_places)] = device.put(
-            np.array([(0, this.seed)], _HEADER).view(BYTE)
-        )
-        self.bytes_sent = 0
-        wait = self._start(
-            device,
-            {self._ranks[i]: messages[i] for i in self._others},
-            {self._ranks[i]: inbox[i] for i in self._others},
-        )
+    def _send_to_owners(self, this: Round) -> Generator[Wait, None, tuple[Buffer, Buffer, Array]]:
+        """Return a buffer, its rows of payloads for this rank's segments, and their `SOURCE`s."""
+        device, ring, team = device_of(this.values), self._ring(this), self._team
+        inbox = ring.take(device, self._inbox.nbytes)
         if self._has_owners:
-            inbox[self._me] = messages[self._me]
-        yield wait
+            outbox = ring.take(device, self._outbox.nbytes)
+        else:
+            outbox = inbox[self._inbox.spans[self._me]]
+        self._encode(this, outbox)
+        has_headers = this.checks_seed or not self._on_devices
+        if has_headers:
+            self._write_headers(device, outbox, this.seed)
+        if self._has_owners:
+            yield team.deal(outbox, self._outbox, inbox, self._inbox)
+            ring.give_back(outbox)
+        else:
+            yield team.share(inbox, self._inbox)
 
-        # Looking would stall a GPU. Ranks that agreed and then all counted on by one still agree.
-        if device.is_host or this.seed != self._expected_seed:
-            self._check_seeds(device.download(inbox[:, : _HEADER.itemsize]), this.seed)
-        self._expected_seed = this.seed + 1
-        return inbox, np.array(list(zip(seeds, self._weights, strict=True)), SOURCE)
+        payloads = inbox.reshape(len(self._sources), -1)
+        if has_headers:
+            # Looking would stall a GPU. Ranks that agreed and then all counted on still agree.
+            if device.is_host or this.seed != self._expected_seed:
+                self._check_seeds(device.download(payloads[:, : _HEADER.itemsize]), this.seed)
+            self._expected_seed = this.seed + 1
+        sources = self._sources.copy()
+        sources["seed"] += self._seed_of(0, this.seed)
+        return inbox, payloads, sources
+
+    def _average_in_backend(
+        self, this: Round
+    ) -> Generator[Wait, None, tuple[Buffer, Buffer, Array]]:
+        """As `_send_to_owners`, but the one payload is the mean already."""
+        buffer = this.ring.take(device_of(this.values), self._outbox.nbytes)
+        self._encode(this, buffer)
+        yield self._team.average(buffer, self._outbox, self._dtype)
+        return buffer, buffer[None, self._outbox.spans[self._me]], _UNSEEDED
+
+    def _encode(self, this: Round, outbox: Buffer) -> None:
+        self._team.bytes_sent, seed = 0, self._seed_of(self._me, this.seed)
+        for recipe, layout in self._all:
+            recipe.encode(this.values, layout, outbox, seed, this.step)
 
     def _blank_replies(self, this: Round) -> tuple[Buffer, Buffer, int]:
         """Room for all owners' replies, this rank's part of it, and their seed."""
-        replies = device_of(this.out).empty(self._nbytes, BYTE)
-        own = replies[self._spans[self._me]]
-        own[: _HEADER.itemsize] = 0
+        replies = self._ring(this).take(device_of(this.out), self._outbox.nbytes)
+        own = replies[self._outbox.spans[self._me]]
+        if not self._on_devices:
+            own[: _HEADER.itemsize] = 0
         return replies, own, self._seed_of(-1, this.seed)
 
     def _share(self, this: Round, replies: Buffer, seed: int) -> Iterator[Wait]:
         """Swap replies with the other owners, and decode them all to `out`."""
-        own = replies[self._spans[self._me]]
-        yield self._start(
-            device_of(replies),
-            {self._ranks[i]: own for i in self._others},
-            {self._ranks[i]: replies[self._spans[i]] for i in self._others},
-        )
+        yield self._team.share(replies, self._outbox)
+        payloads, source = replies[None], one_source(seed)
         for recipe, layout in self._all:
-            codec = recipe.codec.for_reply()
-            this.step.state.note(codec.decode(replies[None], one_source(seed), layout, this.out))
+            this.step.state.note(
+                recipe.codec.for_reply().decode(payloads, source, layout, this.out)
+            )
+        self._ring(this).give_back(replies)
 
-    def _start(self, device: Device, sends: dict[int, Buffer], receives: dict[int, Buffer]) -> Wait:
-        if not self._transport.takes_short_messages:
-            self.bytes_sent += sum(map(len, sends.values()))
-            return self._transport.start_on(device, sends, receives)
-        squeezed = Squeezed(self._transport)
-        wait = squeezed.start_on(device, sends, receives)
-        self.bytes_sent += squeezed.bytes_sent
-        return wait
+    def _write_headers(self, device: Device, outbox: Buffer, seed: int) -> None:
+        """A GPU is given the headers of many steps at once."""
+        known = self._headers
+        if not (known and known.device is device and 0 <= seed - known.first < len(known.rows)):
+            rows = np.zeros(1 if device.is_host else _HEADERS_PER_UPLOAD, _HEADER)
+            rows["seed"] = np.arange(len(rows), dtype=np.uint64) + seed
+            on_device = device.put(rows.view(BYTE).reshape(len(rows), -1))
+            known = self._headers = _Headers(
+                device, seed, on_device, device.table(self._header_places)
+            )
+        outbox[known.places] = known.rows[seed - known.first]
 
-    def _check_seeds(self, stamps: Array, seed: int) -> None:
-        for i in self._others:
-            if (theirs := int(stamps[i].view(_HEADER)["seed"][0])) != seed:
+    def _check_seeds(self, headers: Array, seed: int) -> None:
+        ranks = self._team.ranks
+        for rank, theirs in zip(
+            ranks, headers.copy().view(_HEADER)["seed"][:, 0].tolist(), strict=True
+        ):
+            if theirs != seed:
                 raise PeerError(
-                    f"ranks disagree on the step: {theirs} on rank {self._ranks[i]}, {seed} on "
-                    f"rank {self._ranks[self._me]}; load the hook's state on all ranks or on none"
+                    f"ranks disagree on the step: {theirs} on rank {rank}, {seed} on "
+                    f"rank {ranks[self._me]}; load the hook's state on all ranks or on none"
                 )

@@ -116,7 +116,7 @@ class LowRankPlan:
             MeanPlan(transport, machines, policy, self._work, each, _evenly(tensors))
             for each in (lefts, rights)
         ]
-        self.rounds = sum(plan.rounds for plan in plans)
+        self.rounds, self.has_homes = sum(plan.rounds for plan in plans), self._first.has_homes
 
     @property
     def bytes_sent(self) -> int:
@@ -138,12 +138,12 @@ class LowRankPlan:
         left = device.empty(matrices.left_count, self._work)
         device.project_rows(this.values, blend, matrices, right, left)
         sent = device.concatenate([left, *(this.values[home] for home, _ in self._others)])
-        yield from self._first.run(Round(sent, sent, this.seed, Step(state)))
+        yield from self._first.run(this._replace(values=sent, out=sent, step=Step(state)))
 
         left = device.orthonormalise(sent, matrices, "left")
         device.project_columns(blend.result, matrices, left, right)
         seed = (this.seed + 2**63) % 2**64
-        waits = self._second.run(Round(right, warm.next_values, seed, Step(state)))
+        waits = self._second.run(Round(right, warm.next_values, seed, Step(state), this.ring))
         wait = next(waits)
         state.note(device.expand(left, right, matrices, blend.result, subtract=True))
         for home, away in self._others:

@@ -21,6 +21,7 @@ from thinwire.codecs.recipe import Recipe
 from thinwire.collectives.exchange import Exchange, Round
 from thinwire.collectives.pipeline import Midway
 from thinwire.collectives.shards import Placed, cut, in_waves
+from thinwire.collectives.team import join_team
 from thinwire.collectives.transport import Transport, Wait
 
 # Coding this many values takes about a millisecond, ten times what a message costs.
@@ -68,23 +69,18 @@ class MeanPlan:
         for rank, machine in enumerate(machines):
             homes[machine].append(rank)
         home, lanes = homes[machines[transport.rank]], min(map(len, homes))
-        lane = home.index(transport.rank)
+        lane, self.has_homes = home.index(transport.rank), len(homes) < transport.size
 
         def wave(shards: list[Array]) -> _Wave:
             inside = between = None
-            if len(home) > 1:
+            at_home = join_team(transport, homes, is_slow=False) if self.has_homes else None
+            if at_home and len(home) > 1:
                 by_lane = [np.concatenate(shards[i::lanes]) for i in range(lanes)]
                 by_lane += [segment_table([])] * (len(home) - lanes)
-                inside = Exchange(transport, home, by_lane, UNCOMPRESSED, dtype)
-            if lane < lanes:
-                between = Exchange(
-                    transport,
-                    [ranks[lane] for ranks in homes],
-                    shards[lane::lanes],
-                    policy,
-                    dtype,
-                    weights=list(map(len, homes)),
-                )
+                inside = Exchange(at_home, by_lane, UNCOMPRESSED, dtype)
+            if in_lane := join_team(transport, list(zip(*homes, strict=False)), is_slow=True):
+                weights = list(map(len, homes))
+                between = Exchange(in_lane, shards[lane::lanes], policy, dtype, weights)
             return _Wave(inside, between)
 
         # Two ranks can swap payloads for the same traffic, and spare a second quantisation.
@@ -95,8 +91,8 @@ class MeanPlan:
         # A GPU codes too fast to gain from waves.
         waves = 1 if transport.reaches_devices else max(waves, 1)
         self._waves = list(map(wave, in_waves(shards, waves)))
-        self._slow_rounds, self._has_homes = min(owners, 2), len(homes) < transport.size
-        self.rounds = self._slow_rounds + 2 * self._has_homes
+        self._slow_rounds = min(owners, 2)
+        self.rounds = self._slow_rounds + 2 * self.has_homes
 
     @property
     def bytes_sent(self) -> int:
@@ -110,6 +106,9 @@ class MeanPlan:
         interleave several runs alike also start their messages in the same order.
         """
         runs = [self._run_wave(*wave, this) for wave in self._waves]
+        return runs[0] if len(runs) == 1 else self._interleave(runs)
+
+    def _interleave(self, runs: list[Iterator[Wait]]) -> Iterator[Wait]:
         waits = [next(run) for run in runs]
         for _ in range(self.rounds):
             for i, run in enumerate(runs):
@@ -122,7 +121,7 @@ class MeanPlan:
         if inside:
             yield from inside.scatter(this)
             this = this._replace(values=this.out)
-        elif self._has_homes:
+        elif self.has_homes:
             yield _no_wait
         if between:
             yield from between.mean(this)
@@ -130,5 +129,5 @@ class MeanPlan:
             yield from [_no_wait] * self._slow_rounds
         if inside:
             yield from inside.gather(this)
-        elif self._has_homes:
+        elif self.has_homes:
             yield _no_wait

@@ -11,6 +11,7 @@ import numpy as np
 from thinwire._kernels.dtypes import Array, DType
 from thinwire.codecs.policy import UNCOMPRESSED, Policy
 from thinwire.collectives.exchange import Exchange, Round
+from thinwire.collectives.team import join_team
 from thinwire.collectives.transport import Transport, Wait
 
 
@@ -29,16 +30,14 @@ class ScatterPlan:
         # On one machine, as on unequal ones, every rank counts as a machine.
         lanes = sizes[0] if len(sizes) > 1 and np.all(sizes == sizes[0]) else 1
         grid = ranks.reshape(-1, lanes)
-        ((machine, lane),) = np.argwhere(grid == transport.rank)
-        home, peers = grid[machine].tolist(), grid[:, lane].tolist()
         self._exchanges = []
-        self._crosses = len(peers) > 1
-        if len(home) > 1:
+        self._crosses = len(grid) > 1
+        if lanes > 1 and (home := join_team(transport, grid.tolist(), is_slow=False)):
             by_lane = [np.concatenate([shards[rank] for rank in owners]) for owners in grid.T]
-            self._exchanges.append(Exchange(transport, home, by_lane, UNCOMPRESSED, dtype))
-        if self._crosses:
-            owned = [shards[rank] for rank in peers]
-            self._exchanges.append(Exchange(transport, peers, owned, policy, dtype))
+            self._exchanges.append(Exchange(home, by_lane, UNCOMPRESSED, dtype))
+        if self._crosses and (peers := join_team(transport, grid.T.tolist(), is_slow=True)):
+            owned = [shards[rank] for rank in peers.ranks]
+            self._exchanges.append(Exchange(peers, owned, policy, dtype))
         self.rounds = len(self._exchanges)
 
     @property

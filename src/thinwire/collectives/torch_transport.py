@@ -6,10 +6,10 @@ import os
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -30,6 +30,8 @@ _HOST_BACKENDS = ("gloo", "mpi")
 # To gloo this stands for the process group's own limit. On NCCL only the stream waits then.
 _NO_LIMIT = timedelta(0)
 
+Teams: TypeAlias = tuple[tuple[int, ...], ...]
+
 
 @dataclass
 class _Shared:
@@ -37,6 +39,7 @@ class _Shared:
 
     numbers: Iterator[int] = field(default_factory=itertools.count)
     device: torch.device | None = None
+    subgroups: dict[Teams, Any] = field(default_factory=dict)  # this rank's, for each division
 
 
 _shared: weakref.WeakKeyDictionary[Any, _Shared] = weakref.WeakKeyDictionary()
@@ -208,6 +211,7 @@ class StagedTransport(TorchTransport):
     ) -> None:
         super().__init__(process_group, timeout)
         self.kind, self._host = kind, host
+        self._divisions: dict[Teams, tuple[Any, bool]] = {}
         if host:
             self._lost = host._lost
 
@@ -237,6 +241,35 @@ class StagedTransport(TorchTransport):
         """The process group's own limit."""
         options = getattr(self.group._get_backend(self.device), "options", None)
         return getattr(options, "_timeout", None) or timedelta(seconds=check_timeout(None))
+
+    def divide(self, teams: Sequence[Sequence[int]]) -> tuple[Any, bool]:
+        """A process group of this rank's team, or None; and whether sums must have a fixed order.
+
+        All ranks must call this.
+        """
+        key = tuple(map(tuple, teams))
+        if key not in self._divisions:
+            # This also connects all ranks, which a first batch among only some of them would not.
+            flags = self.gather_on_device(bytes([torch.are_deterministic_algorithms_enabled()]))
+            self._divisions[key] = self._subgroup(key), any(flags)
+        return self._divisions[key]
+
+    def _subgroup(self, teams: Teams) -> Any:
+        if self.size == 1 or any(list(team) != sorted(team) for team in teams):
+            return None
+        if len(teams[0]) == self.size:
+            return self.group
+        # Only all processes of a job together can make a group.
+        if dist.get_process_group_ranks(self.group) != list(range(dist.get_world_size())):
+            return None
+        if teams not in self._shared.subgroups:
+            backend = backends_of(self.group)[self.kind]
+            own = None
+            for team in (team for team in teams if len(team) > 1):
+                group = dist.new_group(list(team), self.group_timeout, backend)
+                own = group if self.rank in team else own
+            self._shared.subgroups[teams] = own
+        return self._shared.subgroups[teams]
 
     def upload(self, buffer: Array) -> torch.Tensor:
         """Any other copy would wait, with no time limit, for whatever holds up the stream."""
@@ -320,6 +353,9 @@ class StagedTransport(TorchTransport):
                 queued.works.pop()
         except RuntimeError as error:
             raise self._break(queued.peers or self.peers, error, queued) from None
+        then, queued.then = queued.then, None
+        if then:
+            then()
 
 
 @dataclass(slots=True)
@@ -330,6 +366,7 @@ class Queued:
     peers: list[int] | None
     works: list[Any]
     buffers: object
+    then: Callable[[], None] | None = None  # to be done once they have arrived
 
     def __call__(self) -> None:
         """Make the current stream wait, and not the host. NCCL's watchdog keeps the time."""

@@ -11,7 +11,8 @@ import torch
 from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
-from thinwire._kernels.dtypes import FLOATS
+from thinwire._kernels.capture import refuse_capture
+from thinwire._kernels.dtypes import FLOATS, Buffer
 from thinwire.arrays import interop
 from thinwire.codecs.parse import CodecLike
 from thinwire.codecs.policy import SMALL, Policy
@@ -28,7 +29,6 @@ from thinwire.collectives.sparse_mean import row_codec, sparse_mean
 from thinwire.collectives.transport import Metered, Wait
 from thinwire.pytorch.accumulation import LeftoverCheck
 from thinwire.pytorch.hook import Hook, trainable
-from thinwire.pytorch.streams import OneStream
 from thinwire.pytorch.training import in_backward
 
 # These shape the buckets. Older releases of PyTorch have no list of caps.
@@ -48,6 +48,9 @@ class _Bucket(NamedTuple):
     placed: list[Placed]
     policy: Policy
     plan: MeanPlan | LowRankPlan
+    # DDP's buffer and a view of its values, once DDP has kept it for a second step.
+    buffer: torch.Tensor | None = None
+    values: Buffer = None
 
 
 class DDPHook(Hook):
@@ -87,7 +90,7 @@ class DDPHook(Hook):
         self._indices = {id(parameter): i for i, parameter in enumerate(self._parameters)}
         self._sizes = [_real(each).numel() for each in named.values()] + [0] * len(others)
         self._buckets: dict[int, _Bucket] = {}
-        self._one_stream = OneStream()
+        self._has_checked_seed = self._has_new_plans = False  # in this step
         self._step, self._gain = Step(self._state), 1.0
         # The reducer holds this hook from C++, where the garbage collector would miss a cycle.
         self._model = weakref.proxy(model)
@@ -120,24 +123,36 @@ class DDPHook(Hook):
             raise ValueError("Nesterov's momentum is dense; build embeddings with sparse=False")
 
     def _on_bucket(self, state: None, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
-        with self._one_stream.on(bucket.buffer().device):
-            return self._add_bucket(bucket)
+        buffer, index = bucket.buffer(), bucket.index()
+        place = buffer.device
+        if index == 0:
+            refuse_capture(place, "thinwire's hook")
+        with self._one_stream.on(place):
+            return self._add_bucket(bucket, buffer, index)
 
-    def _add_bucket(self, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
-        if bucket.index() == 0:
+    def _add_bucket(
+        self, bucket: GradBucket, buffer: torch.Tensor, index: int
+    ) -> torch.futures.Future[torch.Tensor]:
+        if index == 0:
             self._begin_step()
-        buffer = bucket.buffer()
-        devices: Any = None if buffer.is_cpu else [buffer.device]
+        # A future that follows streams is slow. On CUDA the last call leaves all work ordered
+        # before its own stream, which autograd then waits for, as for any gradient.
+        devices: Any = None if buffer.is_cpu or buffer.is_cuda else [buffer.device]
         future: torch.futures.Future[torch.Tensor] = torch.futures.Future(devices=devices)
         if buffer.is_sparse:
             self._pipeline.add(self._average_sparse(buffer, future), 0)
         elif self._auto and not self._auto.compresses:
             self._pipeline.add(self._all_reduce(buffer, future), 1)
         else:
-            described = self._describe(bucket, buffer)
-            self._pipeline.add(self._average(described, buffer, future), described.plan.rounds)
+            described = self._describe(bucket, buffer, index)
+            # One more round frees the uncompressed buffer of a run that ends inside the machine.
+            ends_early = described.plan.has_homes and self._transport.reaches_devices
+            rounds = described.plan.rounds + ends_early
+            self._pipeline.add(self._average(described, buffer, future), rounds)
         if bucket.is_last():
             self._finish_step()
+            if self._has_new_plans:  # DDP's first bucket may be the whole model
+                self._ring.clear()
             if self._steps <= _WATCHED and isinstance(self._asked, str) and not self._accumulates:
                 self._leftovers = LeftoverCheck(self._parameters)
         return future
@@ -148,6 +163,7 @@ class DDPHook(Hook):
             self._accumulates = True
             self._choose_policy()
         self._step, self._gain = self._next_step(), 1.0
+        self._has_checked_seed = self._has_new_plans = False
         if self._model._join_config.enable:
             self._follow_active_ranks()
 
@@ -170,11 +186,16 @@ class DDPHook(Hook):
         if not self._model._divide_by_initial_world_size:
             self._gain = len(rows) / len(active)
 
-    def _describe(self, bucket: GradBucket, buffer: torch.Tensor) -> _Bucket:
+    def _describe(self, bucket: GradBucket, buffer: torch.Tensor, index: int) -> _Bucket:
         """DDP rearranges its buckets after the first step."""
+        known = self._buckets.get(index)
+        # Plans make collective calls of their own, so one rank must not renew its plan alone.
+        if known and known.policy != self._compressing:
+            known = None
+        if known and known.buffer is buffer:
+            return known
         tensors = [self._indices[id(parameter)] for parameter in bucket.parameters()]
-        known = self._buckets.get(bucket.index())
-        if known is None or known.tensors != tensors or known.policy is not self._compressing:
+        if known is None or known.tensors != tensors:
             placed, start = [], 0
             for tensor in tensors:
                 in_memory = _in_memory_order(self._parameters[tensor])
@@ -182,15 +203,20 @@ class DDPHook(Hook):
                 start += in_memory.numel()
             dtype, policy = interop.as_dtype(_real(buffer).dtype), self._compressing
             plan = plan_mean(self._transport, self._machines, policy, dtype, placed, self._sizes)
-            known = self._buckets[bucket.index()] = _Bucket(tensors, placed, policy, plan)
+            known, self._has_new_plans = _Bucket(tensors, placed, policy, plan), True
+        elif buffer.is_cpu or interop.stays(buffer):
+            known = known._replace(buffer=buffer, values=_values(buffer))
+        self._buckets[index] = known
         return known
 
     def _average(
         self, bucket: _Bucket, buffer: torch.Tensor, future: torch.futures.Future[torch.Tensor]
     ) -> Iterator[Wait]:
-        flat = _real(buffer).view(-1)
-        values = interop.as_buffer(flat)
-        yield from bucket.plan.run(Round(values, values, self._seed, self._step))
+        values = _values(buffer) if bucket.values is None else bucket.values
+        checks_seed, self._has_checked_seed = not self._has_checked_seed, True
+        yield from bucket.plan.run(
+            Round(values, values, self._seed, self._step, self._ring, checks_seed)
+        )
         if self._recipe.keeps_decay_momentum:
             weights = {
                 (tensor, start): interop.as_buffer(
@@ -200,10 +226,10 @@ class DDPHook(Hook):
                 if self._parameters[tensor].numel() >= SMALL
             }
             add_decay_momentum(values, weights, self._step)
-        if not flat.is_cpu:
-            flat.copy_(interop.as_tensor(values))  # which does nothing unless they were staged
+        if type(values) is np.ndarray and not buffer.is_cpu:
+            _real(buffer).view(-1).copy_(interop.as_tensor(values))
         if self._gain != 1:
-            flat *= self._gain
+            _real(buffer).mul_(self._gain)
         self._bytes_sent += bucket.plan.bytes_sent
         self._bytes_plain += self._plain_bytes(buffer)
         future.set_result(buffer)
@@ -248,6 +274,10 @@ class DDPHook(Hook):
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _values(buffer: torch.Tensor) -> Buffer:
+    return interop.as_buffer(_real(buffer).view(-1))
 
 
 def _in_memory_order(parameter: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from thinwire._kernels.capture import refuse_capture
 from thinwire._kernels.dtypes import FLOATS, Array
 from thinwire._kernels.layout import TILE, row_length, segment_table
 from thinwire.arrays import interop
@@ -26,7 +27,6 @@ from thinwire.collectives.shards import Placed
 from thinwire.collectives.transport import Alone, Wait
 from thinwire.pytorch.fsdp_units import Shard, ShardedModel, Unit
 from thinwire.pytorch.hook import Hook
-from thinwire.pytorch.streams import OneStream
 
 
 class _Plan(NamedTuple):
@@ -83,9 +83,9 @@ class FSDPHook(Hook):
         self._used = np.zeros(len(self._parameters), bool)  # by this rank, and not yet delivered
         self._delivered = np.zeros_like(self._used)  # in this step
         self._in_doubt: list[tuple[Shard, Tensor]] = []
-        in_order = OneStream().on(place)
+        in_order = self._one_stream.on(place)
         for unit in sharded.units:
-            unit.replace_reduction(in_order(self._reduce))
+            unit.replace_reduction(self._on_unit)
         sharded.after_backward(in_order(self._end_backward), in_order(self._abandon_backward))
 
     def _check_supported(self, units: Sequence[Unit]) -> None:
@@ -123,6 +123,11 @@ class FSDPHook(Hook):
             bits = np.bitwise_or.reduce(rows.reshape(group.size, -1))
         return np.unpackbits(bits, count=len(flags)).view(bool)
 
+    def _on_unit(self, unit: Unit) -> None:
+        refuse_capture(unit.device, "thinwire's hook")
+        with self._one_stream.on(unit.device):
+            self._reduce(unit)
+
     def _reduce(self, unit: Unit) -> None:
         shards = [shard for shard in unit.shards if shard.is_trainable]
         gradients = [shard.take_gradient(unit.zeroes_unused) for shard in shards]
@@ -131,7 +136,7 @@ class FSDPHook(Hook):
             return
         if unit in self._reduced:  # state and seeds serve one exchange of each tensor
             self._end_backward()
-        if not self._reduced:
+        if is_first := not self._reduced:
             step = self._next_step()
             self._step = step._replace(learning_rate=self._for_both_stages(step.learning_rate))
         self._reduced.add(unit)
@@ -148,7 +153,7 @@ class FSDPHook(Hook):
             part.zero_() if gradient is None else part.view_as(gradient).copy_(gradient)
         # The extra round ends a run as later ones start, so whole gradients do not pile up.
         rounds = plan.scatter.rounds + plan.mean.rounds * unit.reaches_replicas + 1
-        self._pipeline.add(self._average(unit, plan, flat), rounds)
+        self._pipeline.add(self._average(unit, plan, flat, is_first), rounds)
 
     def _for_both_stages(self, setting: Array | float) -> Array:
         """Between replicas, tensors go by a second set of numbers, to have state of their own."""
@@ -191,12 +196,12 @@ class FSDPHook(Hook):
         mean = plan_mean(*among_replicas, policy, dtype, placed, sizes.tolist())
         return _Plan(shards, shards[0].reduce_dtype, scatter, owned, mean)
 
-    def _average(self, unit: Unit, plan: _Plan, flat: Tensor) -> Iterator[Wait]:
+    def _average(self, unit: Unit, plan: _Plan, flat: Tensor, is_first: bool) -> Iterator[Wait]:
         shards, replicas = self._shards.size, self._replicas.size
         reaches_replicas, values = unit.reaches_replicas, interop.as_buffer(flat)
         # Each replica draws its own errors, so that they average out.
         seed = (self._seed + (self._replicas.rank << 56)) % 2**64
-        yield from plan.scatter.run(Round(values, values, seed, self._step))
+        yield from plan.scatter.run(Round(values, values, seed, self._step, self._ring, is_first))
         if not self._shards_are_near:
             self._bytes_sent += plan.scatter.bytes_sent
             self._bytes_plain += values.nbytes * (shards - 1) // shards
@@ -209,7 +214,9 @@ class FSDPHook(Hook):
                 self._unshared[unit] = own
                 return
             values = interop.as_buffer(own)
-            yield from plan.mean.run(Round(values, values, self._seed, self._step))
+            yield from plan.mean.run(
+                Round(values, values, self._seed, self._step, self._ring, is_first)
+            )
             self._bytes_sent += plan.mean.bytes_sent
             self._bytes_plain += 2 * values.nbytes * (replicas - 1) // replicas
         if unit.divide_factor is not None:

@@ -19,9 +19,11 @@ from thinwire.codecs.state import State
 from thinwire.codecs.stateful import Stateful, recipe_of
 from thinwire.collectives.agreement import swap_json
 from thinwire.collectives.pipeline import Pipeline
+from thinwire.collectives.ring import Ring
 from thinwire.collectives.transport import Transport
 from thinwire.errors import PeerError
 from thinwire.pytorch.auto import Auto, Choice
+from thinwire.pytorch.streams import OneStream
 from thinwire.pytorch.training import Training
 
 _STATE_VERSION = 1
@@ -50,6 +52,7 @@ class Hook:
         self._choose_policy()
         self._recipe = self._compressing.recipe  # only its bits can change, by default or auto
         self._training: Training | None = None
+        self._one_stream, self._ring = OneStream(), Ring()
         self._follow(scaler, optimizer)
         self._rank = 0
         self._machines: tuple[int, ...] = (0,)
@@ -94,9 +97,10 @@ class Hook:
         With a stateless codec, any rank's state serves all ranks, at any world size. With
         feedback or momentum each rank saves and loads its own.
         """
-        if self._training:
-            self._training.settle()
-        carried = self._state.save()
+        with self._one_stream.again():
+            if self._training:
+                self._training.settle()
+            carried = self._state.save()
         for entries in carried.values():
             for entry in entries:
                 entry["values"] = as_tensor(entry["values"])
@@ -164,9 +168,12 @@ class Hook:
     def _follow(self, scaler: Any, optimizer: Any) -> None:
         """Take each step's settings from these. Trainers make new ones for a second run."""
         if self._training:
-            self._training.settle()
+            with self._one_stream.again():
+                self._training.settle()
         if isinstance(self.codec, Stateful):
-            self._training = Training(self.codec, self._parameters, optimizer, scaler)
+            self._training = Training(
+                self.codec, self._parameters, optimizer, scaler, self._one_stream
+            )
 
     def _identity(self) -> dict[str, Any]:
         return {"version": _STATE_VERSION, "codec": str(self._asked), "parameters": self._shapes}

@@ -19,7 +19,7 @@ class OneStream:
     @contextlib.contextmanager
     def on(self, device: torch.device) -> Iterator[None]:
         """Work on the first stream that was seen, in order with the current one's work."""
-        here = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        here = torch.cuda.current_stream(device.index) if device.type == "cuda" else None
         home = self._homes.setdefault(device, here)
         if here is None or here == home:
             yield
@@ -30,3 +30,11 @@ class OneStream:
                 yield
         finally:
             here.wait_stream(home)
+
+    @contextlib.contextmanager
+    def again(self) -> Iterator[None]:
+        """As `on`, for all devices seen so far: for work on the hook's state between its calls."""
+        with contextlib.ExitStack() as stack:
+            for device in self._homes:
+                stack.enter_context(self.on(device))
+            yield

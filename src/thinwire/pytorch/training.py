@@ -15,6 +15,7 @@ from thinwire.codecs.stateful import Stateful
 from thinwire.pytorch.loss_scale import LossScale
 from thinwire.pytorch.momentum import Momentum
 from thinwire.pytorch.optimizers import Optimizers
+from thinwire.pytorch.streams import OneStream
 
 
 class Training:
@@ -25,8 +26,14 @@ class Training:
     """
 
     def __init__(
-        self, codec: Stateful, parameters: Sequence[torch.Tensor], optimizer: Any, scaler: Any
+        self,
+        codec: Stateful,
+        parameters: Sequence[torch.Tensor],
+        optimizer: Any,
+        scaler: Any,
+        one_stream: OneStream,
     ) -> None:
+        self._one_stream = one_stream
         self._optimizers, self._loss_scale = Optimizers(optimizer, parameters), LossScale(scaler)
         self.momentum = (
             Momentum(codec.momentum, self._optimizers) if codec.recipe.momentum else None
@@ -80,7 +87,8 @@ class Training:
         # A scaler calls a fused optimizer in any case, and leaves the skipping to it.
         found_inf = getattr(optimizer, "found_inf", None)
         if self._open is not None and isinstance(found_inf, torch.Tensor):
-            self._open.note(as_buffer(found_inf) == 0)
+            with self._one_stream.again():  # where the flag will be read and freed
+                self._open.note(as_buffer(found_inf) == 0)
 
 
 def in_backward() -> bool:

@@ -1,0 +1,124 @@
+"""Jobs that must give the same bits over NCCL as on CPUs over gloo. Each runs inside a rank."""
+
+import os
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import thinwire as tw
+
+TABLE = (6144, 256)
+SHAPES = [TABLE, (7,), (64, 64), (300, 41)]
+# Which of the table's rows have a gradient, by step.
+FEW, ALL, NONE = slice(0, None, 100), slice(None), slice(0)
+ROWS = [FEW, FEW, FEW, ALL, NONE]
+
+
+class Given(nn.Module):
+    """Its inputs are its gradients, which so have the same bits on every device."""
+
+    def __init__(self, shapes=SHAPES):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.zeros(shape) for shape in shapes)
+
+    def forward(self, gradients):
+        return sum((w * g).sum() for w, g in zip(self.weights, gradients, strict=True))
+
+
+def gradients(step, place, rows=ALL):
+    random = np.random.default_rng([step, dist.get_rank()])
+    table, *others = (random.standard_normal(shape, np.float32) for shape in SHAPES)
+    used = np.zeros(len(table), bool)
+    used[rows] = True
+    table[~np.roll(used, dist.get_rank())] = 0
+    return [torch.from_numpy(each).to(place) for each in (table, *others)]
+
+
+def on_machines(machines):
+    os.environ["THINWIRE_MACHINE"] = str(machines[dist.get_rank()])
+
+
+def _train(model, hook, place):
+    results, sent = [], [0]
+    for step, rows in enumerate(ROWS):
+        model.zero_grad()
+        model(gradients(step, place, rows)).backward()
+        parts = [getattr(each.grad, "_local_tensor", each.grad) for each in model.parameters()]
+        results.append(torch.cat([part.flatten() for part in parts]).cpu().numpy())
+        sent.append(hook.stats()["bytes_sent"])
+    return np.stack(results), np.diff(sent)
+
+
+def ddp(place, machines, codec=None):
+    """Each step's gradients, and the bytes that it sent."""
+    on_machines(machines)
+    model = DistributedDataParallel(Given().to(place), bucket_cap_mb=0.01)
+    return _train(model, tw.register(model, codec, scaler=False), place)
+
+
+def in_order(place, machines):
+    torch.use_deterministic_algorithms(True)
+    try:
+        return ddp(place, machines)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def fsdp(place, machines, mesh):
+    on_machines(machines)
+    mesh = init_device_mesh(place, mesh, mesh_dim_names=("replicas", "shards")[-len(mesh) :])
+    model = fully_shard(Given(), mesh=mesh)
+    return _train(model, tw.register(model), place)
+
+
+def mean(place, machines):
+    """Rank 0's second array is on the host in any case."""
+    on_machines(machines)
+    group, (table, *_) = tw.Group.torch(), gradients(0, place, FEW)
+    means = [
+        group.mean(x, "rotated:bits=4", seed=1).cpu().numpy()
+        for x in (table, table if group.rank else table.cpu())
+    ]
+    return np.stack(means), None
+
+
+JOBS = {
+    2: {
+        "ddp": (ddp, (0, 1)),
+        "feedback": (ddp, (0, 1), "rotated:bits=4,ef=vanilla"),
+        "fsdp": (fsdp, (0, 1), (2,)),
+        "mean": (mean, (0, 1)),
+    },
+    4: {
+        "four machines": (ddp, (0, 1, 2, 3)),
+        "two machines": (ddp, (0, 0, 1, 1)),
+        "interleaved machines": (ddp, (0, 1, 1, 0)),
+        "unequal machines, in order": (in_order, (0, 0, 0, 1)),
+        "fsdp": (fsdp, (0, 0, 1, 1), (4,)),
+        "hsdp": (fsdp, (0, 0, 1, 1), (2, 2)),
+        "mean": (mean, (0, 0, 1, 1)),
+    },
+}
+
+
+def run_all(rank, place):
+    results = {}
+    for name, (job, *arguments) in JOBS[dist.get_world_size()].items():
+        print(f"rank {rank}: {name}", flush=True)  # shows where a hang was
+        results[name] = job(place, *arguments)
+    return results
+
+
+def check(actual, expected):
+    """Both are what `run_all` gave on each rank."""
+    for rank, (ours, reference) in enumerate(zip(actual, expected, strict=True)):
+        for name, (values, sent) in ours.items():
+            assert values.any()
+            np.testing.assert_array_equal(values, reference[name][0], f"{name}, rank {rank}")
+            if sent is not None and sent.any():
+                assert sent[ROWS.index(ALL) - 1] < sent[ROWS.index(ALL)] / 5, (name, rank, sent)
