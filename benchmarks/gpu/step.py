@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import thinwire as tw
 from benchmarks.gpu.gpt2 import CONTEXT, GPT2, TOKENS
 from benchmarks.gpu.timing import setting
 from benchmarks.timing import print_table
 from thinwire.collectives import torch_transport
-from thinwire.collectives.transport import Transport
 
 BATCH = 16
 WARM_UP, STEPS, ROUNDS = 5, 6, 5
@@ -32,24 +32,13 @@ HOOKS = {
 }
 
 
-class Mirror(Transport):
-    reaches_devices = True
-
-    def __init__(self, size):
-        self.rank, self.size = 0, size
-
-    def start(self, sends, receives):
-        for peer, buffer in receives.items():
-            length = min(len(buffer), len(sends[peer]))
-            buffer[:length] = sends[peer][:length]
-        return lambda: None
-
-    def start_on(self, device, sends, receives):
-        """One launch for all peers, as NCCL has."""
-        targets = [buffer[: len(sends[peer])] for peer, buffer in receives.items()]
-        sources = [sends[peer][: len(buffer)] for peer, buffer in receives.items()]
-        torch._foreach_copy_(targets, sources)
-        return lambda: None
+class Mirror(torch_transport.StagedTransport):
+    def launch(self, peers, call, arriving, leaving, *options):
+        """Uneven replies are left as they lie: their buffer has just held payloads like them."""
+        if not (options and options[0]):
+            rows = arriving.view(self.size, -1)[leaving.data_ptr() == arriving.data_ptr() :]
+            rows.copy_(leaving[: rows.shape[1]])
+        return torch_transport.Queued(self, peers, [], None)
 
 
 def stepper(machines=None, codec=None):
@@ -59,7 +48,8 @@ def stepper(machines=None, codec=None):
     model = DistributedDataParallel(module, init_sync=False)
     optimizer = torch.optim.AdamW(model.parameters(), 0, fused=True)
     if machines:
-        with mock.patch.object(torch_transport, "open_transport", return_value=Mirror(machines)):
+        mirror = Mirror(dist.new_group(range(machines)), None, text.device.type)
+        with mock.patch.object(torch_transport, "open_transport", return_value=mirror):
             tw.register(model, codec, scaler=False)
     else:
         model.register_comm_hook(None, noop_hook)
@@ -83,7 +73,7 @@ def seconds(step, count):
 
 def main():
     print(setting())
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
     steps = {"plain DDP": stepper()} | {name: stepper(*hook) for name, hook in HOOKS.items()}
     for step in steps.values():
         seconds(step, WARM_UP)
