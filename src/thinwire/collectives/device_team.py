@@ -80,9 +80,8 @@ class DeviceTeam(Team):
         if self._group is None:
             return cast(Queued, super().deal(outbox, sent, inbox, received))
         self.bytes_sent += sent.nbytes - sent.lengths[self.me]
-        # An empty list stands for even parts.
-        arriving = [] if received.are_even else received.lengths
-        return self._launch(self._all_to_all, inbox, outbox, arriving, sent.lengths, self._dealing)
+        lengths = received.lengths, sent.lengths
+        return self._launch(self._all_to_all, inbox, outbox, *lengths, self._dealing)
 
     def _share(self, buffer: Buffer, parts: Parts) -> Queued:
         if self._group is None:
@@ -92,8 +91,12 @@ class DeviceTeam(Team):
         if parts.are_even:
             return self._launch(self._all_gather, buffer, own)
         # Padding would cross the slow link, and a copy for each rank does not.
-        copies = own.expand(len(self.ranks), -1).contiguous()
-        return self._launch(self._all_to_all, buffer, copies, parts.lengths, [], self._dealing)
+        size = len(self.ranks)
+        copies, lengths = (
+            own.expand(size, -1).contiguous().view(-1),
+            [parts.lengths[self.me]] * size,
+        )
+        return self._launch(self._all_to_all, buffer, copies, parts.lengths, lengths, self._dealing)
 
     def _launch(self, call: Callable[..., Any], *arguments: Any) -> Queued:
         return self.transport.launch(self._peers, call, *arguments)
