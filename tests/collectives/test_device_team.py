@@ -49,7 +49,8 @@ def test_a_machine_uses_the_backends_collectives_and_a_few_buffers_again_and_aga
         ddp.train(model, optimizer, range(2))
 
         def held():
-            return {id(each): each.nbytes for free in hook._ring._free.values() for each in free}
+            buffers = [each.buffer for free in hook._ring._free.values() for each in free]
+            return {id(each): each.nbytes for each in buffers}
 
         before = held()
         with backend_calls() as calls:

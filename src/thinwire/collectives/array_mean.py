@@ -20,10 +20,10 @@ from thinwire.codecs.recipe import Recipe, Step
 from thinwire.codecs.state import State
 from thinwire.codecs.stateful import recipe_of
 from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes
+from thinwire.collectives.boxes import Ring
 from thinwire.collectives.exchange import Round
 from thinwire.collectives.low_rank import LowRankPlan, plan_mean
 from thinwire.collectives.mean import MeanPlan
-from thinwire.collectives.ring import Ring
 from thinwire.collectives.shards import Placed
 from thinwire.collectives.transport import Transport
 

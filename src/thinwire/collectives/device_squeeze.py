@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from thinwire._kernels.dtypes import Array
+from thinwire.collectives.boxes import Box, Parts
 from thinwire.collectives.device_team import DeviceTeam
-from thinwire.collectives.team import Parts
 from thinwire.collectives.torch_transport import Queued, StagedTransport
 
 _BLOCK = 32
@@ -48,32 +48,32 @@ class SqueezingTeam(DeviceTeam):
             return super().padded(lengths)
         return -(-lengths // _BYTES_PER_MASK_BYTE) * _BYTES_PER_MASK_BYTE
 
-    def _deal(self, outbox: Tensor, sent: Parts, inbox: Tensor, received: Parts) -> Queued:
-        total = sent.nbytes * len(self.ranks)
-        if not (self._is_large and self._squeezes(self._dealt, outbox, total, sent)):
-            return super()._deal(outbox, sent, inbox, received)
-        leaving, masks = _used(outbox), outbox.new_empty(len(inbox) // _BYTES_PER_MASK_BYTE)
-        super()._deal(_pack(leaving), _of_masks(sent), masks, _of_masks(received)).block()
+    def _deal(self, outbox: Box, inbox: Box) -> Queued:
+        sent, size = outbox.parts, len(self.ranks)
+        if not (
+            self._is_large and self._squeezes(self._dealt, outbox.whole, sent.nbytes * size, sent)
+        ):
+            return super()._deal(outbox, inbox)
+        leaving, masks = _used(outbox.whole), _blank(inbox, _of_masks(inbox.parts))
+        super()._deal(Box(_pack(leaving), _of_masks(sent)), masks).block()
         sources, short_sent = _locate(leaving, sent)
-        places, short_received = _locate(_unpack(masks), received)
-        short = outbox.new_empty(short_received.nbytes)
-        chosen = _blocks(outbox)[sources].view(-1).view(torch.uint8)
-        queued = super()._deal(chosen, short_sent, short, short_received)
-        queued.then = functools.partial(_restore, short, places, inbox)
+        places, short_received = _locate(_unpack(masks.whole), inbox.parts)
+        short = _blank(inbox, short_received)
+        queued = super()._deal(Box(_chosen(outbox.whole, sources), short_sent), short)
+        queued.then = functools.partial(_restore, short.whole, places, inbox.whole)
         return queued
 
-    def _share(self, buffer: Tensor, parts: Parts) -> Queued:
-        own = parts.spans[self.me]
-        if not (self._is_large and self._squeezes(self._shared, buffer[own], parts.nbytes, parts)):
-            return super()._share(buffer, parts)
-        mask_parts, leaving = _of_masks(parts), _used(buffer[own])
-        masks = buffer.new_empty(mask_parts.nbytes)
-        masks[mask_parts.spans[self.me]] = _pack(leaving)
-        super()._share(masks, mask_parts).block()
-        places, short_parts = _locate(_unpack(masks), parts)
-        short = _blocks(buffer)[places].view(-1).view(torch.uint8)  # the others' parts are replaced
-        queued = super()._share(short, short_parts)
-        queued.then = functools.partial(_restore, short, places, buffer)
+    def _share(self, box: Box) -> Queued:
+        parts = box.parts
+        if not (self._is_large and self._squeezes(self._shared, box.own, parts.nbytes, parts)):
+            return super()._share(box)
+        masks = _blank(box, _of_masks(parts))
+        masks.own.copy_(_pack(_used(box.own)))
+        super()._share(masks).block()
+        places, short_parts = _locate(_unpack(masks.whole), parts)
+        short = Box(_chosen(box.whole, places), short_parts)  # the others' parts are yet to come
+        queued = super()._share(short)
+        queued.then = functools.partial(_restore, short.whole, places, box.whole)
         return queued
 
     def _squeezes(self, census: _Census, outgoing: Tensor, total: int, parts: Parts) -> bool:
@@ -83,7 +83,7 @@ class SqueezingTeam(DeviceTeam):
         if uses % USES_BETWEEN_CENSUSES == 0:
             counts = outgoing.new_zeros(size, dtype=torch.int64)
             counts[self.me] = _used(outgoing).sum()
-            queued = super()._share(counts.view(torch.uint8), Parts([counts.itemsize] * size))
+            queued = super()._share(Box(counts.view(torch.uint8), Parts([8] * size, self.me)))
             census.unread = queued, counts
             if uses:  # it will have arrived by the next step
                 return census.squeezes
@@ -100,6 +100,14 @@ class SqueezingTeam(DeviceTeam):
 
 def _blocks(buffer: Tensor) -> Tensor:
     return buffer.view(torch.int64).view(-1, _BLOCK // 8)
+
+
+def _blank(like: Box, parts: Parts) -> Box:
+    return Box(like.whole.new_empty(parts.nbytes), parts)
+
+
+def _chosen(buffer: Tensor, places: Tensor) -> Tensor:
+    return _blocks(buffer)[places].view(-1).view(torch.uint8)
 
 
 def _used(buffer: Tensor) -> Tensor:
@@ -119,7 +127,7 @@ def _unpack(mask: Tensor) -> Tensor:
 
 
 def _of_masks(parts: Parts) -> Parts:
-    return Parts(length // _BYTES_PER_MASK_BYTE for length in parts.lengths)
+    return Parts((length // _BYTES_PER_MASK_BYTE for length in parts.lengths), parts.me)
 
 
 def _locate(used: Tensor, parts: Parts) -> tuple[Tensor, Parts]:
@@ -127,7 +135,7 @@ def _locate(used: Tensor, parts: Parts) -> tuple[Tensor, Parts]:
     places = used.nonzero().view(-1)
     ends = places.new_tensor([span.stop // _BLOCK for span in parts.spans])
     counts = np.diff([0, *torch.searchsorted(places, ends).tolist()])
-    return places, Parts((counts * _BLOCK).tolist())
+    return places, Parts((counts * _BLOCK).tolist(), parts.me)
 
 
 def _restore(short: Tensor, places: Tensor, out: Tensor) -> None:

@@ -4,8 +4,7 @@ Messages between all pairs cost microseconds of Python each, and inside a machin
 NCCL's buffers. The backend's collectives need a process group with just the team in it.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self, cast
 
 import numpy as np
@@ -13,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from thinwire._kernels.dtypes import Array, Buffer, DType
-from thinwire.collectives.team import Parts, Team
+from thinwire.collectives.boxes import Box
+from thinwire.collectives.team import Team
 from thinwire.collectives.torch_transport import Queued, StagedTransport, all_gather_of
 from thinwire.collectives.transport import Transport, Wait
 
@@ -40,7 +40,6 @@ class DeviceTeam(Team):
             )
             self._dealing, self._averaging = dist.AllToAllOptions(), dist.ReduceScatterOptions()
             self._averaging.reduceOp = dist.ReduceOp(dist.ReduceOp.AVG)
-        self._peers = [ranks[i] for i in self._others]
 
     @classmethod
     def join(cls, transport: Transport, teams: Sequence[Sequence[int]]) -> Self | None:
@@ -53,66 +52,64 @@ class DeviceTeam(Team):
     def padded(self, lengths: Array) -> Array:
         return -(-lengths // _ALIGNMENT) * _ALIGNMENT
 
-    def deal(self, outbox: Buffer, sent: Parts, inbox: Buffer, received: Parts) -> Wait:
-        if type(outbox) is np.ndarray:
-            staged = self.transport.blank(len(inbox))
-            wait = self.deal(self.transport.upload(outbox), sent, staged, received)
-            return self._then_download(wait, staged, inbox)
-        return self._deal(outbox, sent, inbox, received)
+    def deal(self, outbox: Box, inbox: Box) -> Wait:
+        if type(outbox.whole) is not np.ndarray:
+            return self._deal(outbox, inbox)
+        staged = Box(self.transport.blank(inbox.parts.nbytes), inbox.parts)
+        return _then_download(self._deal(self._upload(outbox), staged), staged.whole, inbox.whole)
 
-    def share(self, buffer: Buffer, parts: Parts) -> Wait:
-        if type(buffer) is np.ndarray:
-            staged = self.transport.upload(buffer)
-            return self._then_download(self.share(staged, parts), staged, buffer)
-        return self._share(buffer, parts)
+    def share(self, box: Box) -> Wait:
+        if type(box.whole) is not np.ndarray:
+            return self._share(box)
+        staged = self._upload(box)
+        return _then_download(self._share(staged), staged.whole, box.whole)
 
-    def average(self, buffer: Buffer, parts: Parts, dtype: DType) -> Wait:
-        own = parts.spans[self.me]
-        if type(buffer) is np.ndarray:
-            staged = self.transport.upload(buffer)
-            return self._then_download(self.average(staged, parts, dtype), staged[own], buffer[own])
-        self.bytes_sent += parts.nbytes - parts.lengths[self.me]
-        kind = _torch_type(dtype)
-        mean, values = buffer[own].view(kind), buffer.view(kind)
-        return self._launch(self._reduce_scatter, mean, values, self._averaging)
+    def average(self, box: Box, dtype: DType) -> Wait:
+        if type(box.whole) is not np.ndarray:
+            return self._average(box, dtype)
+        staged = self._upload(box)
+        return _then_download(self._average(staged, dtype), staged.own, box.own)
 
-    def _deal(self, outbox: Buffer, sent: Parts, inbox: Buffer, received: Parts) -> Queued:
+    def _upload(self, box: Box) -> Box:
+        return Box(self.transport.upload(box.whole), box.parts)
+
+    def _deal(self, outbox: Box, inbox: Box) -> Queued:
         if self._group is None:
-            return cast(Queued, super().deal(outbox, sent, inbox, received))
-        self.bytes_sent += sent.nbytes - sent.lengths[self.me]
-        lengths = received.lengths, sent.lengths
-        return self._launch(self._all_to_all, inbox, outbox, *lengths, self._dealing)
+            return cast(Queued, super().deal(outbox, inbox))
+        self.bytes_sent += outbox.parts.others_nbytes
+        arguments = inbox.whole, outbox.whole, inbox.parts.lengths, outbox.parts.lengths
+        return self.transport.launch(self._peers, self._all_to_all, *arguments, self._dealing)
 
-    def _share(self, buffer: Buffer, parts: Parts) -> Queued:
+    def _share(self, box: Box) -> Queued:
         if self._group is None:
-            return cast(Queued, super().share(buffer, parts))
-        own = buffer[parts.spans[self.me]]
-        self.bytes_sent += parts.lengths[self.me] * len(self._peers)
-        if parts.are_even:
-            return self._launch(self._all_gather, buffer, own)
+            return cast(Queued, super().share(box))
+        length, size = box.parts.lengths[self.me], len(self.ranks)
+        self.bytes_sent += length * (size - 1)
+        if box.parts.are_even:
+            return self.transport.launch(self._peers, self._all_gather, box.whole, box.own)
         # Padding would cross the slow link, and a copy for each rank does not.
-        size = len(self.ranks)
-        copies, lengths = (
-            own.expand(size, -1).contiguous().view(-1),
-            [parts.lengths[self.me]] * size,
-        )
-        return self._launch(self._all_to_all, buffer, copies, parts.lengths, lengths, self._dealing)
+        if "copies" not in box.views:
+            box.views["copies"] = box.own.expand(size, -1)
+        copies = box.views["copies"].contiguous().view(-1)
+        arguments = box.whole, copies, box.parts.lengths, [length] * size
+        return self.transport.launch(self._peers, self._all_to_all, *arguments, self._dealing)
 
-    def _launch(self, call: Callable[..., Any], *arguments: Any) -> Queued:
-        return self.transport.launch(self._peers, call, *arguments)
+    def _average(self, box: Box, dtype: DType) -> Queued:
+        self.bytes_sent += box.parts.others_nbytes
+        if dtype not in box.views:
+            kind = getattr(torch, dtype.name)
+            box.views[dtype] = box.own.view(kind), box.whole.view(kind)
+        arguments = *box.views[dtype], self._averaging
+        return self.transport.launch(self._peers, self._reduce_scatter, *arguments)
 
-    def _start(self, whole: Buffer, sends: dict[int, Buffer], receives: dict[int, Buffer]) -> Wait:
+    def _start(self, box: Box, sends: dict[int, Buffer], receives: dict[int, Buffer]) -> Wait:
         self.bytes_sent += sum(map(len, sends.values()))
         return self.transport.start_batch(sends, receives)
 
-    def _then_download(self, queued: Wait, staged: torch.Tensor, out: Array) -> Wait:
-        def wait() -> None:
-            cast(Queued, queued).block()
-            torch.from_numpy(out).copy_(staged)
 
-        return wait
+def _then_download(queued: Queued, staged: torch.Tensor, out: Array) -> Wait:
+    def wait() -> None:
+        queued.block()
+        torch.from_numpy(out).copy_(staged)
 
-
-@functools.cache
-def _torch_type(dtype: DType) -> torch.dtype:
-    return getattr(torch, dtype.name)
+    return wait

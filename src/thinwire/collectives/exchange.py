@@ -19,8 +19,8 @@ from thinwire._kernels.dtypes import BYTE, Array, Buffer, DType
 from thinwire._kernels.layout import SOURCE, Layout, one_source, starts_of
 from thinwire.codecs.policy import UNCOMPRESSED, Policy
 from thinwire.codecs.recipe import Recipe, Step
-from thinwire.collectives.ring import NoRing, Ring
-from thinwire.collectives.team import Parts, Team
+from thinwire.collectives.boxes import Box, NoRing, Parts, Ring
+from thinwire.collectives.team import Team
 from thinwire.collectives.transport import Wait
 from thinwire.errors import PeerError
 
@@ -29,7 +29,7 @@ _HEADER = np.dtype([("zero", "<u8"), ("seed", "<u8")])
 _HEADERS_PER_UPLOAD = 1024
 # Up to this much padding, as a share and in bytes, is worth the backend's own reduce-scatter.
 _PADDING_SHARE, _PADDING_BYTES = 1 / 4, 1 << 20
-_NO_RING, _UNSEEDED = NoRing(), one_source(0)
+_NO_RING = NoRing()
 
 
 class _Headers(NamedTuple):
@@ -82,13 +82,16 @@ class Exchange:
         for table, start in zip(tables, starts, strict=True):
             table["offset"] += start
         self._all = self._layouts(np.concatenate(tables))
-        self._outbox, self._inbox = Parts(lengths.tolist()), Parts([int(lengths[own])] * size)
+        self._outbox = Parts(lengths.tolist(), own)
+        self._inbox = Parts([int(lengths[own])] * size, self._me)
 
         # Senders' errors are independent, and average out.
         self._seed_step = 0 if policy.recipe.codec.shares_seed else 1
-        self._sources = np.empty(size, SOURCE)
-        self._sources["seed"] = np.arange(size) * self._seed_step
+        self._seed_steps = np.arange(size, dtype=np.uint64) * self._seed_step
+        # Each use writes its seeds into these.
+        self._sources, self._one_source = np.empty(size, SOURCE), one_source(0)
         self._sources["weight"] = weights or 1
+        self._seeds, self._one_seed = self._sources["seed"], self._one_source["seed"]
         self._header_places = starts[:, None] + np.arange(_HEADER.itemsize)
         self._headers: _Headers | None = None
         self._expected_seed: int | None = None
@@ -116,96 +119,88 @@ class Exchange:
         """The reply's sender is -1."""
         return (seed * GOLDEN_GAMMA + sender * self._seed_step) % 2**64
 
-    def _ring(self, this: Round) -> Ring:
-        return this.ring if self._on_devices else _NO_RING
-
     def scatter(self, this: Round) -> Iterator[Wait]:
         """Write the mean of this rank's segments to `out`."""
-        send = self._average_in_backend if self._backend_averages else self._send_to_owners
-        inbox, payloads, sources = yield from send(this)
+        ring = this.ring if self._on_devices else _NO_RING
+        if self._backend_averages:
+            box = ring.take(device_of(this.values), self._outbox)
+            self._encode(this, box.whole)
+            yield self._team.average(box, self._dtype)
+            payloads, sources = box.own_as_row, self._one_source
+        else:
+            box = yield from self._send_to_owners(this, ring)
+            payloads, sources = box.rows, self._sources
         for recipe, layout in self._own:
             this.step.state.note(recipe.codec.decode(payloads, sources, layout, this.out))
-        self._ring(this).give_back(inbox)
+        ring.give_back(box)
 
     def gather(self, this: Round) -> Iterator[Wait]:
         """Replace `out`, in which each owner holds its own segments, by what they all send."""
-        replies, own, seed = self._blank_replies(this)
+        ring = this.ring if self._on_devices else _NO_RING
+        replies, seed = self._blank_replies(this, ring)
         for recipe, layout in self._own:
-            recipe.codec.for_reply().encode(this.out, layout, own, seed)
-        yield from self._share(this, replies, seed)
+            recipe.codec.for_reply().encode(this.out, layout, replies.own, seed)
+        yield self._team.share(replies)
+        self._decode_replies(this, replies, seed)
+        ring.give_back(replies)
 
     def mean(self, this: Round) -> Iterator[Wait]:
         """Both halves at once, so that a codec may go straight from the payloads to its reply."""
         if not self._has_owners:
             yield from self.scatter(this)
             return
-        inbox, payloads, sources = yield from self._send_to_owners(this)
-        replies, own, seed = self._blank_replies(this)
+        ring = this.ring if self._on_devices else _NO_RING
+        inbox = yield from self._send_to_owners(this, ring)
+        replies, seed = self._blank_replies(this, ring)
         for recipe, layout in self._own:
-            recipe.reply(payloads, sources, layout, this.out, own, seed, this.step)
-        self._ring(this).give_back(inbox)
-        del inbox, payloads
-        yield from self._share(this, replies, seed)
+            recipe.reply(inbox.rows, self._sources, layout, this.out, replies.own, seed, this.step)
+        ring.give_back(inbox)
+        del inbox
+        yield self._team.share(replies)
+        self._decode_replies(this, replies, seed)
+        ring.give_back(replies)
 
-    def _send_to_owners(self, this: Round) -> Generator[Wait, None, tuple[Buffer, Buffer, Array]]:
-        """Return a buffer, its rows of payloads for this rank's segments, and their `SOURCE`s."""
-        device, ring, team = device_of(this.values), self._ring(this), self._team
-        inbox = ring.take(device, self._inbox.nbytes)
-        if self._has_owners:
-            outbox = ring.take(device, self._outbox.nbytes)
-        else:
-            outbox = inbox[self._inbox.spans[self._me]]
-        self._encode(this, outbox)
+    def _send_to_owners(self, this: Round, ring: Ring) -> Generator[Wait, None, Box]:
+        """Return every rank's payload for this rank's segments, and put their seeds in place."""
+        device = device_of(this.values)
+        inbox = ring.take(device, self._inbox)
+        outbox = ring.take(device, self._outbox) if self._has_owners else None
+        messages = outbox.whole if outbox else inbox.own
+        self._encode(this, messages)
         has_headers = this.checks_seed or not self._on_devices
         if has_headers:
-            self._write_headers(device, outbox, this.seed)
-        if self._has_owners:
-            yield team.deal(outbox, self._outbox, inbox, self._inbox)
+            self._write_headers(device, messages, this.seed)
+        if outbox:
+            yield self._team.deal(outbox, inbox)
             ring.give_back(outbox)
         else:
-            yield team.share(inbox, self._inbox)
+            yield self._team.share(inbox)
 
-        payloads = inbox.reshape(len(self._sources), -1)
         if has_headers:
             # Looking would stall a GPU. Ranks that agreed and then all counted on still agree.
             if device.is_host or this.seed != self._expected_seed:
-                self._check_seeds(device.download(payloads[:, : _HEADER.itemsize]), this.seed)
+                self._check_seeds(device.download(inbox.rows[:, : _HEADER.itemsize]), this.seed)
             self._expected_seed = this.seed + 1
-        sources = self._sources.copy()
-        sources["seed"] += self._seed_of(0, this.seed)
-        return inbox, payloads, sources
+        np.add(self._seed_steps, self._seed_of(0, this.seed), self._seeds)
+        return inbox
 
-    def _average_in_backend(
-        self, this: Round
-    ) -> Generator[Wait, None, tuple[Buffer, Buffer, Array]]:
-        """As `_send_to_owners`, but the one payload is the mean already."""
-        buffer = this.ring.take(device_of(this.values), self._outbox.nbytes)
-        self._encode(this, buffer)
-        yield self._team.average(buffer, self._outbox, self._dtype)
-        return buffer, buffer[None, self._outbox.spans[self._me]], _UNSEEDED
-
-    def _encode(self, this: Round, outbox: Buffer) -> None:
+    def _encode(self, this: Round, messages: Buffer) -> None:
         self._team.bytes_sent, seed = 0, self._seed_of(self._me, this.seed)
         for recipe, layout in self._all:
-            recipe.encode(this.values, layout, outbox, seed, this.step)
+            recipe.encode(this.values, layout, messages, seed, this.step)
 
-    def _blank_replies(self, this: Round) -> tuple[Buffer, Buffer, int]:
-        """Room for all owners' replies, this rank's part of it, and their seed."""
-        replies = self._ring(this).take(device_of(this.out), self._outbox.nbytes)
-        own = replies[self._outbox.spans[self._me]]
+    def _blank_replies(self, this: Round, ring: Ring) -> tuple[Box, int]:
+        """Room for all owners' replies, and their seed."""
+        replies = ring.take(device_of(this.out), self._outbox)
         if not self._on_devices:
-            own[: _HEADER.itemsize] = 0
-        return replies, own, self._seed_of(-1, this.seed)
+            replies.own[: _HEADER.itemsize] = 0
+        return replies, self._seed_of(-1, this.seed)
 
-    def _share(self, this: Round, replies: Buffer, seed: int) -> Iterator[Wait]:
-        """Swap replies with the other owners, and decode them all to `out`."""
-        yield self._team.share(replies, self._outbox)
-        payloads, source = replies[None], one_source(seed)
+    def _decode_replies(self, this: Round, replies: Box, seed: int) -> None:
+        self._one_seed[0] = seed
         for recipe, layout in self._all:
-            this.step.state.note(
-                recipe.codec.for_reply().decode(payloads, source, layout, this.out)
-            )
-        self._ring(this).give_back(replies)
+            decode = recipe.codec.for_reply().decode
+            this.step.state.note(decode(replies.whole_as_row, self._one_source, layout, this.out))
 
     def _write_headers(self, device: Device, outbox: Buffer, seed: int) -> None:
         """A GPU is given the headers of many steps at once."""

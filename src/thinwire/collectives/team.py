@@ -1,22 +1,12 @@
 """The ranks of one exchange, and the two ways in which they swap the parts of flat buffers."""
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import Array, Buffer, DType
+from thinwire.collectives.boxes import Box
 from thinwire.collectives.squeeze import Squeezed
 from thinwire.collectives.transport import Transport, Wait
-
-
-class Parts:
-    """A buffer's parts, one for each rank of a team, end to end."""
-
-    def __init__(self, lengths: Iterable[int]) -> None:
-        self.lengths = list(lengths)
-        bounds = [0, *itertools.accumulate(self.lengths)]
-        self.spans = list(itertools.starmap(slice, itertools.pairwise(bounds)))
-        self.nbytes, self.are_even = bounds[-1], len(set(self.lengths)) == 1
 
 
 class Team:
@@ -28,41 +18,35 @@ class Team:
         self.transport, self.ranks, self.me = transport, ranks, ranks.index(transport.rank)
         # Each rank starts with its successor, so that none is swamped.
         self._others = [*range(self.me + 1, len(ranks)), *range(self.me)]
-        self.bytes_sent = 0
+        self._peers, self.bytes_sent = [ranks[i] for i in self._others], 0
 
     def padded(self, lengths: Array) -> Array:
         """The lengths in which messages of these lengths travel."""
         return lengths
 
-    def deal(self, outbox: Buffer, sent: Parts, inbox: Buffer, received: Parts) -> Wait:
+    def deal(self, outbox: Box, inbox: Box) -> Wait:
         """Send each rank its part of `outbox`, and fill its part of `inbox` with what it sends."""
-        wait = self._start(
-            outbox,
-            {self.ranks[i]: outbox[sent.spans[i]] for i in self._others},
-            {self.ranks[i]: inbox[received.spans[i]] for i in self._others},
-        )
-        inbox[received.spans[self.me]] = outbox[sent.spans[self.me]]
+        wait = self._start(outbox, self._parts_of_peers(outbox), self._parts_of_peers(inbox))
+        inbox.own[...] = outbox.own
         return wait
 
-    def share(self, buffer: Buffer, parts: Parts) -> Wait:
-        """Complete `buffer`, in which each rank has filled its own part."""
-        own = buffer[parts.spans[self.me]]
-        return self._start(
-            buffer,
-            {self.ranks[i]: own for i in self._others},
-            {self.ranks[i]: buffer[parts.spans[i]] for i in self._others},
-        )
+    def share(self, box: Box) -> Wait:
+        """Complete `box`, in which each rank has filled its own part."""
+        return self._start(box, dict.fromkeys(self._peers, box.own), self._parts_of_peers(box))
 
-    def average(self, buffer: Buffer, parts: Parts, dtype: DType) -> Wait:
+    def average(self, box: Box, dtype: DType) -> Wait:
         """Replace this rank's part, of even ones, by all ranks' mean. Only if `can_average`."""
         raise NotImplementedError
 
-    def _start(self, whole: Buffer, sends: dict[int, Buffer], receives: dict[int, Buffer]) -> Wait:
+    def _parts_of_peers(self, box: Box) -> dict[int, Buffer]:
+        return {self.ranks[i]: box.whole[box.parts.spans[i]] for i in self._others}
+
+    def _start(self, box: Box, sends: dict[int, Buffer], receives: dict[int, Buffer]) -> Wait:
         if not self.transport.takes_short_messages:
             self.bytes_sent += sum(map(len, sends.values()))
-            return self.transport.start_on(device_of(whole), sends, receives)
+            return self.transport.start_on(device_of(box.whole), sends, receives)
         squeezed = Squeezed(self.transport)
-        wait = squeezed.start_on(device_of(whole), sends, receives)
+        wait = squeezed.start_on(device_of(box.whole), sends, receives)
         self.bytes_sent += squeezed.bytes_sent
         return wait
 

@@ -18,8 +18,8 @@ from thinwire.codecs.recipe import Step
 from thinwire.codecs.state import State
 from thinwire.codecs.stateful import Stateful, recipe_of
 from thinwire.collectives.agreement import swap_json
+from thinwire.collectives.boxes import Ring
 from thinwire.collectives.pipeline import Pipeline
-from thinwire.collectives.ring import Ring
 from thinwire.collectives.transport import Transport
 from thinwire.errors import PeerError
 from thinwire.pytorch.auto import Auto, Choice
