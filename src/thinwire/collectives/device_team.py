@@ -77,7 +77,8 @@ class DeviceTeam(Team):
         if self._group is None:
             return cast(Queued, super().deal(outbox, inbox))
         self.bytes_sent += outbox.parts.others_nbytes
-        arguments = inbox.whole, outbox.whole, inbox.parts.lengths, outbox.parts.lengths
+        arriving = [] if inbox.parts.are_even else inbox.parts.lengths
+        arguments = inbox.whole, outbox.whole, arriving, outbox.parts.lengths
         return self.transport.launch(self._peers, self._all_to_all, *arguments, self._dealing)
 
     def _share(self, box: Box) -> Queued:
