@@ -16,7 +16,6 @@ import thinwire as tw
 from benchmarks.gpu import peers
 from benchmarks.gpu.timing import best_times, setting
 from benchmarks.timing import print_table
-from thinwire.codecs.factors import Factors
 
 POWERS = {torch.float32: (20, 24, 28), torch.bfloat16: (24, 28)}
 PEERS = {
@@ -25,8 +24,7 @@ PEERS = {
     tw.Dither(7): (peers.encode_dither, peers.decode_dither),
     tw.TopK(0.01): (peers.encode_topk, peers.decode_topk),
     tw.RandomK(0.01): (peers.encode_randomk, peers.decode_randomk),
-    # What `LowRank` sends. As with the others, error feedback is left out.
-    Factors(peers.RANK): (peers.encode_lowrank, peers.decode_lowrank),
+    tw.LowRank(peers.RANK): (peers.encode_lowrank, peers.decode_lowrank),
 }
 HEADER = ("Case", "Call, µs", "On the GPU, µs", "Copies", "Peer", "Its call, µs", "Speed-up")
 UNCACHED = 1 << 28  # bytes that calls take turns on, so that none finds its input in the cache
@@ -34,23 +32,25 @@ UNCACHED = 1 << 28  # bytes that calls take turns on, so that none finds its inp
 
 def _values(codec, dtype, power):
     x = torch.randn(2**power, dtype=dtype, device="cuda")
-    return x.view(math.isqrt(len(x)), -1) if isinstance(codec, Factors) else x
+    return x.view(math.isqrt(len(x)), -1) if isinstance(codec, tw.LowRank) else x
 
 
 def _compile(codec, x):
     encode, decode = (torch.compile(each, dynamic=False, fullgraph=True) for each in PEERS[codec])
+    if isinstance(codec, tw.LowRank):
+        encode = functools.partial(encode, residual=torch.zeros_like(x, dtype=torch.float32))
     decode(x, *encode(x))
-    tw.decode(tw.encode(x, codec, 1), out=x)
+    tw.decode(tw.encode(x, codec, 1, key=len(x)), out=x)
     return encode, decode
 
 
 def _rows(codec, dtype, power, encode, decode):
     turns = min(max(UNCACHED // (2**power * dtype.itemsize), 1), 8)
     xs = [_values(codec, dtype, power) for _ in range(turns)]
-    outs = [torch.empty_like(x) for x in xs]
-    packets, sent = [tw.encode(x, codec, 1) for x in xs], [encode(x) for x in xs]
+    outs, key = [torch.empty_like(x) for x in xs], len(xs[0])
+    packets, sent = [tw.encode(x, codec, 1, key=key) for x in xs], [encode(x) for x in xs]
     encoders = {
-        "thinwire": lambda i: tw.encode(xs[i % turns], codec, 1),
+        "thinwire": lambda i: tw.encode(xs[i % turns], codec, 1, key=key),
         "torch.compile": lambda i: encode(xs[i % turns]),
     }
     if isinstance(codec, tw.TopK):

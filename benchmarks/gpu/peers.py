@@ -67,20 +67,26 @@ def decode_rotated(out, packed, scales):
     out.copy_((x * scales).flatten())
 
 
-def encode_lowrank(x):
-    """Two power iterations on a square matrix."""
-    matrix, right = x.float(), torch.randn(RANK, len(x), device=x.device)
+def encode_lowrank(x, residual):
+    """Two power iterations on a square matrix, with error feedback."""
+    matrix, right = x + residual, torch.randn(RANK, len(x), device=x.device)
     for _ in range(2):
         left = torch.linalg.qr(matrix @ torch.linalg.qr(right.T).Q).Q
         right = left.T @ matrix
+    residual.copy_(matrix - _outer_sum(left.T, right))
     return encode_rotated(torch.cat([left.T, right]))
+
+
+def _outer_sum(left, right):
+    """`left.T @ right`, in a form that the compiler fuses with what follows."""
+    return (left[:, :, None] * right[:, None, :]).sum(0)
 
 
 def decode_lowrank(out, packed, scales):
     factors = torch.empty(2 * RANK * len(out), device=out.device)
     decode_rotated(factors, packed, scales)
     left, right = factors.view(2, RANK, -1)
-    out.copy_(left.T @ right)
+    out.copy_(_outer_sum(left, right))
 
 
 def encode_onebit(x):

@@ -62,8 +62,12 @@ class Device(Protocol):
         *,
         blend: Blend | None = None,
         norm: Norm | None = None,
+        masks: bool = False,
     ) -> Buffer:
-        """In one pass: apply `blend`, store `tiles`, and return the parts of `norm` in float64."""
+        """In one pass: apply `blend`, store `tiles`, and return the parts of `norm` in float64.
+
+        `masks` also writes the row masks of `values`, which saves a GPU a launch.
+        """
 
     def write_row_masks(
         self, values: Buffer, layout: Layout, payload: Buffer, merged: Buffer | None
@@ -131,9 +135,9 @@ class Device(Protocol):
         """As `decode_tiles`."""
 
     def project_rows(
-        self, values: Buffer, blend: Blend, matrices: Matrices, right: Buffer, left: Buffer
+        self, values: Buffer, blend: Blend | None, matrices: Matrices, right: Buffer, left: Buffer
     ) -> None:
-        """Apply `blend`; and write its result @ right.T."""
+        """Apply `blend`, or without one take a state buffer; and write the result @ right.T."""
 
     def project_columns(
         self, state: Buffer, matrices: Matrices, left: Buffer, right: Buffer

@@ -1,5 +1,6 @@
 """Where matrices and their low-rank factors lie, so that one kernel call serves many."""
 
+import functools
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -49,6 +50,11 @@ class Matrices:
         self.right_count = int(table["columns"].sum()) * rank
         self.bands = _slices(table["rows"], -(-TASK // (4 * table["columns"])) * 4)
         self.strips = _slices(table["columns"], np.full(len(table), STRIP))
+
+    @functools.cached_property
+    def packed(self) -> "Matrices":
+        """The same matrices, in a state buffer."""
+        return Matrices(self.layout.packed, self.rank)
 
 
 def _slices(lengths: Array, steps: Array) -> Array:

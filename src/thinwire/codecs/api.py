@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from thinwire._kernels.capture import refuse_capture
 from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import BYTE, FLOATS, DType
 from thinwire._kernels.layout import one_source
@@ -41,7 +42,9 @@ def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = "
     The same `seed` gives the same bytes; by default each call draws a new one. A codec with
     feedback or momentum keeps separate state for each `key`, in the codec object.
     """
-    array = interop.as_buffer(x)
+    array, place = interop.as_buffer(x), x.device if interop.is_tensor(x) else None
+    if place is not None:
+        refuse_capture(place, "encode")
     dtype, shape = interop.dtype_of(array), tuple(array.shape)
     chosen = for_one_call(codec, dtype)
     used = chosen if isinstance(chosen, Codec) else chosen.recipe.codec
@@ -58,8 +61,7 @@ def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = "
         slabs.encode(used, array, layout, payload, seed)
     else:
         used.encode(flattened(array), layout, payload, seed)
-    device = x.device if interop.is_tensor(x) else None
-    return Packet(used, dtype, shape, seed, payload, device)
+    return Packet(used, dtype, shape, seed, payload, place)
 
 
 def decode(packet: Any, out: Any = None, *, max_values: int | None = MAX_VALUES) -> Any:
@@ -76,6 +78,8 @@ def decode(packet: Any, out: Any = None, *, max_values: int | None = MAX_VALUES)
     else:
         result = interop.output_buffer(out, shape, dtype)
     device, layout = device_of(result), wire.format_of(codec, dtype, shape).layout
+    if not device.is_host:
+        refuse_capture(result.device, "decode")
     payload = device.put(packet.payload)
     if interop.is_contiguous(result):
         codec.decode(payload[None], one_source(packet.seed), layout, result.ravel())

@@ -38,13 +38,17 @@ class DenseCodec(Codec):
         merged: Buffer | None = None,
     ) -> None:
         device, tiles, norm = device_of(values), self.tile_format(layout.dtype), self.stored_norm()
+        masks_later = self.norm_comes_first or blend is not None or merged is not None
         if self.norm_comes_first:
             parts = device.scan(values, layout, blend=blend, norm=norm)
         else:
-            parts = device.scan(values, layout, tiles, payload, seed, blend=blend, norm=norm)
+            masks = layout.keeps_zero_rows and not masks_later
+            parts = device.scan(
+                values, layout, tiles, payload, seed, blend=blend, norm=norm, masks=masks
+            )
         if blend is not None:
             values, layout = blend.result, layout.packed
-        if layout.keeps_zero_rows:
+        if layout.keeps_zero_rows and masks_later:
             device.write_row_masks(values, layout, payload, merged)
         if norm is not None:
             device.write_norms(values, layout, norm, parts, payload)

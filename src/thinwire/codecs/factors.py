@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from thinwire._kernels.device import Flags
+from thinwire._kernels.device import Device, Flags
 from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import FLOAT64, Array, Buffer, DType, working
 from thinwire._kernels.layout import Blend, Layout, segment_table, starts_of
@@ -72,7 +72,7 @@ class Factors(Codec):
         if blend is None:
             zeros = device.zeros(layout.count, work)
             blend = Blend(device.zeros(1, FLOAT64), zeros, zeros)
-        matrix, right = blend.result, device.put(small_noise(matrices))
+        matrix, right = blend.result, _start(matrices, device)
         # A packet has no warm start, so it takes a second iteration.
         for _ in range(2):
             left = device.empty(matrices.left_count, work)
@@ -80,7 +80,7 @@ class Factors(Codec):
             device.project_rows(values, blend, matrices, basis, left)
             left, right = device.orthonormalise(left, matrices, "left"), basis
             device.project_columns(matrix, matrices, left, right)
-            values, blend = matrix, Blend(0 * blend.weights, matrix, matrix)
+            values, blend = matrix, None
         self.quantiser.encode(left, left_layout, payload, seed)
         self.quantiser.encode(right, right_layout, payload, seed)
 
@@ -105,6 +105,11 @@ def _plan(codec: Factors, layout: Layout) -> tuple[Matrices, Layout, Layout] | N
         working(layout.dtype),
     )
     return Matrices(layout, codec.rank), Layout(segments[:1], work), Layout(segments[1:], work)
+
+
+@functools.lru_cache(maxsize=256)
+def _start(matrices: Matrices, device: Device) -> Buffer:
+    return device.table(small_noise(matrices))
 
 
 def small_noise(matrices: Matrices) -> Array:

@@ -70,7 +70,8 @@ class Cuda:
 
     def try_kernel(self) -> None:
         """Raise whatever keeps Triton from compiling for this GPU, or from running on it."""
-        _trial_kernel(1, self.empty(1, BYTE))
+        for _ in range(2):  # a kernel's later launches take a shorter way
+            _trial_kernel(1, self.empty(1, BYTE))
 
     def empty(self, shape: int | tuple[int, ...], dtype: DType) -> torch.Tensor:
         return torch.empty(shape, dtype=torch_type(dtype), device=self._place)

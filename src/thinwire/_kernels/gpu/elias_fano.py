@@ -16,7 +16,9 @@ from thinwire._kernels.gpu.sparse_values import (
     UNARY_BITS,
     UNARY_BLOCK,
     SparseTables,
+    record,
     sum_before,
+    tally_size,
 )
 from thinwire._kernels.gpu.tables import OFFSET, my_job
 
@@ -50,29 +52,29 @@ def _copy_kernel(
     segment, number, part = my_job(segments, jobs)
     share, byte = shares + number * SHARE_COLUMNS, part * BLOCK + tl.arange(0, BLOCK)
     exists = byte < tl.load(share + POSITION_BYTES)
-    code = tl.load(words + 8 * tl.load(share + FIRST_WORD) + byte, exists)
+    first = (words + tl.load(share + FIRST_WORD)).to(tl.pointer_type(tl.uint8))
+    code = tl.load(first + byte, exists)
     tl.store(payload + tl.load(segment + OFFSET) + byte, code, exists)
 
 
 def store(words: torch.Tensor, tables: SparseTables, payload: torch.Tensor) -> None:
     """Move the finished codes to the start of their segments."""
-    jobs, code = tables.by_position_byte, words.view(torch.uint8)
-    _copy_kernel(len(jobs), code, tables.segments, tables.shares, jobs, payload)
+    jobs = tables.by_position_byte
+    _copy_kernel(jobs.shape[0], words, tables.segments, tables.shares, jobs, payload)
 
 
 @Kernel
 def _list_kernel(
     payloads: tensor,
-    stride: tl.int64,
     segments: tensor,
     shares: tensor,
     jobs: tensor,
-    counts: tensor,
-    sums: tensor,
+    tally: tensor,
     positions: tensor,
+    stride: tl.int64,
     listed: tl.int64,
 ) -> None:
-    """Count a block's ones in the unary part; or, given the counts' `sums`, list its positions."""
+    """Count a block's ones in the unary part; or, with all counted, list its `positions`."""
     segment, number, part = my_job(segments, jobs)
     share, source = shares + number * SHARE_COLUMNS, tl.program_id(1).to(tl.int64)
     kept, width, unary_bits = (
@@ -87,10 +89,10 @@ def _list_kernel(
     byte = tl.load(own + (bit >> 3), exists & (unary_bits > kept), 255).to(tl.int32)
     ones = tl.where(exists, byte >> (bit & 7).to(tl.int32) & 1, 0)
     job = source * tl.num_programs(0) + tl.program_id(0)
-    if sums is None:
-        tl.store(counts + job, tl.sum(ones))
+    if positions is None:
+        record(tally, job, tl.sum(ones))
     else:
-        index = sum_before(counts, sums, job, part) + tl.cumsum(ones, 0) - 1
+        index = sum_before(tally, job, part) + tl.cumsum(ones, 0) - 1
         bit, exists = index * width, (ones != 0) & (index < kept)
         low = tl.zeros([UNARY_BLOCK], tl.int64)
         for shift in range(0, width + 7, 8):
@@ -103,10 +105,10 @@ def _list_kernel(
 
 def list_positions(payloads: torch.Tensor, tables: SparseTables) -> torch.Tensor:
     """A row of positions for each payload. Malformed bytes may give any numbers."""
-    jobs, sources = len(tables.by_unary_bit), len(payloads)
-    counts = payloads.new_empty(jobs * sources, dtype=torch.int64)
-    positions = counts.new_empty((sources, tables.kept))
-    common = (payloads, payloads.stride(0), tables.segments, tables.shares, tables.by_unary_bit)
-    _list_kernel(jobs, *common, counts, None, positions, tables.kept, layers=sources)
-    _list_kernel(jobs, *common, counts, counts.cumsum(0), positions, tables.kept, layers=sources)
+    jobs, sources = tables.by_unary_bit.shape[0], payloads.shape[0]
+    tally = tables.shares.new_zeros(tally_size(jobs * sources))
+    positions, strides = tally.new_empty((sources, tables.kept)), (payloads.stride(0), tables.kept)
+    common = (jobs, payloads, tables.segments, tables.shares, tables.by_unary_bit, tally)
+    _list_kernel(*common, None, *strides, layers=sources)
+    _list_kernel(*common, positions, *strides, layers=sources)
     return positions

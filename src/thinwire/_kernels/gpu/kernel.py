@@ -23,16 +23,17 @@ _INEXACT = ("enable_fp_fusion", "enable_reflect_ftz")
 
 
 class Kernel:
-    """A decorator for a kernel, whose `constexpr` parameters come last. Integers need a type.
+    """A decorator for a kernel. Its parameters are tensors, then typed integers, then `constexpr`s.
 
-    Only those parameters and the tensors' dtypes select a variant, so one look-up finds it.
-    Triton's own dispatch takes longer than encoding several million values.
+    Only the last and the tensors' dtypes select a variant, so one look-up finds it. Triton's own
+    dispatch, and its check of each pointer, take longer than encoding several million values.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        parameters = inspect.signature(function).parameters.values()
-        variables = [each.name for each in parameters if each.annotation is not tl.constexpr]
+        kinds = {n: p.annotation for n, p in inspect.signature(function).parameters.items()}
+        variables = [name for name, kind in kinds.items() if kind is not tl.constexpr]
         self._function = triton.jit(function, do_not_specialize=variables)
+        self._tensors = sum(kind is tl.tensor for kind in kinds.values())
         self._variables = len(variables)
         self._compiled: dict[tuple[object, ...], Any] = {}
 
@@ -42,15 +43,21 @@ class Kernel:
         """Queue `programs` by `layers` on the current stream of the first argument's GPU."""
         if not programs:
             return
-        grid, gpu, split = (programs, layers, 1), arguments[0].get_device(), self._variables
-        dtypes = [getattr(each, "dtype", None) for each in arguments[:split]]
-        variant = (gpu, threads, *dtypes, *arguments[split:])
+        tensors, gpu = arguments[: self._tensors], arguments[0].get_device()
+        dtypes = [None if each is None else each.dtype for each in tensors]
+        variant = (gpu, threads, *dtypes, *arguments[self._variables :])
         compiled = self._compiled.get(variant)
-        if compiled is not None and gpu == torch.cuda.current_device():
-            compiled[grid](*arguments)
-        else:
+        if compiled is None or gpu != torch._C._cuda_getDevice():
             with torch.cuda.device(gpu):
-                self._compiled[variant] = self._function[grid](*arguments, **_options(threads))
+                start = self._function[programs, layers]
+                self._compiled[variant] = start(*arguments, **_options(threads))
+            return
+        compiled.run(
+            *(programs, layers, 1, torch._C._cuda_getCurrentRawStream(gpu)),
+            *(compiled.function, compiled.packed_metadata, None, None, None),  # no profiler's hooks
+            *[None if each is None else each.data_ptr() for each in tensors],
+            *arguments[self._tensors :],
+        )
 
 
 def _options(threads: int) -> dict[str, Any]:
@@ -60,7 +67,8 @@ def _options(threads: int) -> dict[str, Any]:
     target = triton.runtime.driver.active.get_current_target()
     known = vars(make_backend(target).parse_options({}))
     exact = {name: False for name in _INEXACT if name in known}
-    return {"num_warps": max(threads // target.warp_size, 1), "num_stages": 2, **exact}
+    # Prefetching through shared memory made the projections up to five times slower on an H100.
+    return {"num_warps": max(threads // target.warp_size, 1), "num_stages": 1, **exact}
 
 
 @functools.cache

@@ -16,6 +16,9 @@ from thinwire._kernels.gpu.numbers import INFINITY, bits_of, is_finite, largest,
 from thinwire._kernels.gpu.tables import COLUMNS, COUNT, FIRST_BLOCK, OFFSET, START, tables_of
 from thinwire._kernels.layout import Layout
 
+# One program finishes a segment, however long, so it is a large one.
+_THREADS, _STEP = 512, tl.constexpr(8192)
+
 
 @triton.jit
 def measure(x: tensor, NORM: constexpr) -> tensor:
@@ -30,14 +33,14 @@ def measure(x: tensor, NORM: constexpr) -> tensor:
 @triton.jit
 def _combined(values: tensor, count: tensor, unit: tensor, NORM: constexpr) -> tensor:
     """`measure`, over any number of float64 values, each divided by `unit` if that is given."""
-    so_far = tl.zeros([BLOCK], tl.float64)
-    for first in range(0, count, BLOCK):
-        index = tl.arange(0, BLOCK).to(tl.int64) + first
-        x = tl.abs(load(values + index, index < count))
+    so_far, index = tl.zeros([_STEP], tl.float64), tl.arange(0, _STEP)
+    for first in range(0, count, _STEP):
+        left = tl.minimum(count - first, _STEP).to(tl.int32)
+        x = tl.abs(load(values + first + index, index < left))
         if unit is not None:
             x /= unit
         if NORM == "max":
-            so_far = tl.where((x > so_far) | (x != x), x, so_far)
+            so_far = tl.maximum(bits_of(so_far), bits_of(x)).to(tl.float64, bitcast=True)
         else:
             so_far += x if NORM == "mean" else x * x
     return measure(so_far, "max" if NORM == "max" else "mean")
@@ -76,7 +79,7 @@ def write(
     values: torch.Tensor, layout: Layout, norm: Norm, parts: torch.Tensor, payload: torch.Tensor
 ) -> None:
     segments = tables_of(layout, values.device).segments
-    _finish_kernel(len(segments), values, segments, parts, payload, norm)
+    _finish_kernel(segments.shape[0], values, segments, parts, payload, norm, threads=_THREADS)
 
 
 @Kernel
@@ -90,4 +93,4 @@ def mark_not_finite(
     layout: Layout, parts: torch.Tensor, stored: DType, payload: torch.Tensor
 ) -> None:
     segments = tables_of(layout, payload.device).segments
-    _mark_kernel(len(segments), segments, parts, payload, triton_type(stored))
+    _mark_kernel(segments.shape[0], segments, parts, payload, triton_type(stored), threads=_THREADS)

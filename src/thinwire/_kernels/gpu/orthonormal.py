@@ -15,7 +15,7 @@ from thinwire._kernels.gpu.numbers import bits_of, flipped, is_finite, load, nan
 from thinwire._kernels.matrices import DEPENDENT, GRID, Matrices, Side
 
 _GRID, _DEPENDENT = tl.constexpr(GRID), tl.constexpr(DEPENDENT)
-_RUN = tl.constexpr(512)  # positions whose products one program adds up
+_RUN = tl.constexpr(64)  # positions whose products one program adds up
 _SIDE = tl.constexpr(16)  # how many of those at a time, and how many vectors in a group
 
 
@@ -157,7 +157,7 @@ def orthonormalise(factors: torch.Tensor, matrices: Matrices, side: Side) -> tor
     def runs_of(length: int | None) -> tuple[int, torch.Tensor, torch.Tensor]:
         shape = (length, None) if is_left else (None, length)
         table, jobs, _ = tiling(matrices, factors.device, *shape)
-        return len(jobs), table, jobs
+        return jobs.shape[0], table, jobs
 
     zeros = factors.new_zeros(count * size * (1 + size), dtype=torch.int64)
     tops, grams = zeros[: count * size], zeros[count * size :]

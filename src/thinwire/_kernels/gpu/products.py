@@ -9,12 +9,12 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from thinwire._kernels.gpu.kernel import BLOCK, Kernel, triton_type
+from thinwire._kernels.gpu.kernel import Kernel, triton_type
 from thinwire._kernels.gpu.matrix_tables import corner, my_matrix, padded_rank, tiling
 from thinwire._kernels.gpu.numbers import (
     any_true,
+    bits_of,
     is_finite,
-    is_nonzero,
     load,
     rounded,
     saturated,
@@ -23,21 +23,26 @@ from thinwire._kernels.gpu.numbers import (
 from thinwire._kernels.layout import Blend
 from thinwire._kernels.matrices import Matrices
 
-_SIDE = tl.constexpr(32)  # of the squares of a matrix that the projections read
-_HEIGHT = tl.constexpr(8)  # of a tile of `expand`
-_WIDTH = tl.constexpr(BLOCK.value // _HEIGHT.value)
-# Columns are summed in bands of this many rows, or a tall matrix would leave most of a GPU idle.
-_BAND = tl.constexpr(1024)
+_ROWS_STEP = (16, 64)
+_COLUMNS_STEP = (32, 128, 256)
+_TILE = (8, 256)
+_MODE = tl.constexpr(0)
 
 
-def _threads(matrices: Matrices, factor: torch.Tensor) -> int:
-    """Enough to keep a projection's sums in registers."""
-    return 256 if padded_rank(matrices) * factor.itemsize > 512 else 128
+def _fitted(side: int, matrices: Matrices, factor: torch.Tensor) -> int:
+    """A tile's side, shortened for a large factor so that the sums stay in registers."""
+    return max(side * 64 // max(padded_rank(matrices) * factor.itemsize, 64), 16)
 
 
 @triton.jit
 def _plus_product(sums: tensor, a: tensor, b: tensor) -> tensor:
     return tl.dot(a, b, sums, input_precision="ieee", out_dtype=sums.dtype)
+
+
+@triton.jit
+def _before(index: tensor, end: tensor) -> tensor:
+    """Compare small indices with a wide `end` in 32 bits."""
+    return index < tl.minimum(end, 1 << 30).to(tl.int32)
 
 
 @Kernel
@@ -51,79 +56,126 @@ def _project_rows_kernel(
     right: tensor,
     left: tensor,
     RANK: constexpr,
+    HEIGHT: constexpr,
+    WIDTH: constexpr,
 ) -> None:
     WORK: constexpr = left.dtype.element_ty
     matrix, tile = my_matrix(table, jobs)
-    row, k = tile * _SIDE + tl.arange(0, _SIDE)[:, None], tl.arange(0, RANK)[None, :]
-    weight = tl.load(weights + matrix.number).to(WORK)
-    sums, used = tl.zeros([_SIDE, RANK], WORK), tl.zeros([_SIDE, _SIDE], tl.int32)
-    for first in range(0, matrix.columns, _SIDE):
-        column = first + tl.arange(0, _SIDE)
-        inside = column < matrix.columns
-        at, exists = row * matrix.columns + column[None, :], (row < matrix.rows) & inside[None, :]
-        fresh = widened(load(values + matrix.start + at, exists))
-        x = fresh + load(carried + matrix.state + at, exists) * weight
-        tl.store(result + matrix.state + at, x, exists)
-        used |= is_nonzero(x).to(tl.int32)
-        basis = right + matrix.right + k * matrix.columns + column[:, None]
-        sums = _plus_product(sums, x, load(basis, (k < matrix.rank) & inside[:, None]))
-    sums = tl.where(tl.max(used, 1, keep_dims=True) != 0, sums, 0)
+    row, k = tile * HEIGHT + tl.arange(0, HEIGHT)[:, None], tl.arange(0, RANK)[None, :]
+    column = tl.arange(0, WIDTH)
+    sums, used = tl.zeros([HEIGHT, RANK], WORK), tl.zeros([HEIGHT, WIDTH], tl.int1)
+    for first in range(0, matrix.columns, WIDTH):
+        inside = _before(column, matrix.columns - first)
+        flat = tl.arange(0, WIDTH * RANK)
+        wanted = (flat % RANK < matrix.rank) & _before(flat // RANK, matrix.columns - first)
+        if _MODE == 0:
+            vectors = right + matrix.right + first + flat % RANK * matrix.columns + flat // RANK
+        else:
+            vectors = (
+                right
+                + matrix.right
+                + first * matrix.rank
+                + (flat % RANK + flat // RANK * matrix.rank)
+            )
+        basis = load(vectors, wanted).reshape(WIDTH, RANK)
+        at = first + row * matrix.columns + column[None, :]
+        exists = (row < matrix.rows) & inside[None, :]
+        if weights is None:
+            x = load(values + matrix.state + at, exists)
+        else:
+            x = widened(load(values + matrix.start + at, exists))
+            x += load(carried + matrix.state + at, exists) * tl.load(weights + matrix.number).to(
+                WORK
+            )
+            tl.store(result + matrix.state + at, x, exists)
+        used |= x != 0
+        sums = _plus_product(sums, x, basis)
+    sums = tl.where(tl.max(used.to(tl.int32), 1, keep_dims=True) != 0, sums, 0)
     at = left + matrix.left + row * matrix.rank + k
     tl.store(at, sums, (row < matrix.rows) & (k < matrix.rank))
 
 
 def project_rows(
-    values: torch.Tensor, blend: Blend, matrices: Matrices, right: torch.Tensor, left: torch.Tensor
+    values: torch.Tensor,
+    blend: Blend | None,
+    matrices: Matrices,
+    right: torch.Tensor,
+    left: torch.Tensor,
 ) -> None:
-    table, jobs, _ = tiling(matrices, values.device, _SIDE.value, None)
-    arguments = (table, jobs, values, *blend, right, left, padded_rank(matrices))
-    _project_rows_kernel(len(jobs), *arguments, threads=_threads(matrices, left))
+    height, width = _ROWS_STEP[0], _fitted(_ROWS_STEP[1], matrices, left)
+    table, jobs, _ = tiling(matrices, values.device, height, None)
+    arguments = (table, jobs, values, *(blend or (None, None, None)), right, left)
+    _project_rows_kernel(
+        jobs.shape[0],
+        *arguments,
+        padded_rank(matrices),
+        height,
+        width,
+        threads=_ROWS_STEP[2] if _ROWS_STEP[2:] else 128,
+    )
 
 
 @Kernel
 def _project_columns_kernel(
-    table: tensor, jobs: tensor, state: tensor, left: tensor, parts: tensor, RANK: constexpr
+    table: tensor,
+    jobs: tensor,
+    state: tensor,
+    left: tensor,
+    parts: tensor,
+    RANK: constexpr,
+    DEPTH: constexpr,
+    WIDTH: constexpr,
+    BAND: constexpr,
 ) -> None:
     matrix, tile = my_matrix(table, jobs)
-    top, first_column = corner(matrix, tile, _BAND, _SIDE)
-    k, column = tl.arange(0, RANK)[:, None], first_column + tl.arange(0, _SIDE)[None, :]
-    sums = tl.zeros([RANK, _SIDE], left.dtype.element_ty)
-    for first in range(top, tl.minimum(top + _BAND, matrix.rows), _SIDE):
-        row = first + tl.arange(0, _SIDE)
-        at = left + matrix.left + row[None, :] * matrix.rank + k
-        weights = load(at, (row[None, :] < matrix.rows) & (k < matrix.rank))
-        used = tl.max(is_nonzero(weights).to(tl.int32), 0)[:, None] != 0
-        at = state + matrix.state + row[:, None] * matrix.columns + column
-        sums = _plus_product(sums, weights, load(at, used & (column < matrix.columns)))
-    part = parts + tl.program_id(0).to(tl.int64) * matrix.rank * _SIDE
-    tl.store(part + k * _SIDE + tl.arange(0, _SIDE)[None, :], sums, k < matrix.rank)
+    top, first_column = corner(matrix, tile, BAND, WIDTH)
+    k, row, column = tl.arange(0, RANK)[:, None], tl.arange(0, DEPTH), tl.arange(0, WIDTH)[None, :]
+    sums = tl.zeros([RANK, WIDTH], left.dtype.element_ty)
+    inside = _before(column, matrix.columns - first_column)
+    for first in range(top, tl.minimum(top + BAND, matrix.rows), DEPTH):
+        exists = _before(row, matrix.rows - first)
+        at = left + matrix.left + first * matrix.rank + (row[None, :] * matrix.rank + k)
+        weights = load(at, exists[None, :] & (k < matrix.rank))
+        at = state + matrix.state + first_column + (first + row[:, None]) * matrix.columns + column
+        sums = _plus_product(sums, weights, load(at, exists[:, None] & inside))
+    part = parts + tl.program_id(0).to(tl.int64) * matrix.rank * WIDTH
+    tl.store(part + k * WIDTH + column, sums, k < matrix.rank)
 
 
 @Kernel
 def _add_bands_kernel(
-    table: tensor, jobs: tensor, first_parts: tensor, parts: tensor, right: tensor, RANK: constexpr
+    table: tensor,
+    jobs: tensor,
+    first_parts: tensor,
+    parts: tensor,
+    right: tensor,
+    WIDTH: constexpr,
+    BAND: constexpr,
 ) -> None:
     matrix, strip = my_matrix(table, jobs)
-    k, within = tl.arange(0, RANK)[:, None], tl.arange(0, _SIDE)[None, :]
-    first, across = tl.load(first_parts + matrix.number) + strip, tl.cdiv(matrix.columns, _SIDE)
-    sums = tl.zeros([RANK, _SIDE], right.dtype.element_ty)
-    for band in range(tl.cdiv(matrix.rows, _BAND)):
-        part = parts + (first + band * across) * matrix.rank * _SIDE
-        sums += load(part + k * _SIDE + within, k < matrix.rank)
-    column = strip * _SIDE + within
+    k, band, within = tl.program_id(1), tl.arange(0, 16)[:, None], tl.arange(0, WIDTH)
+    first, across = tl.load(first_parts + matrix.number) + strip, tl.cdiv(matrix.columns, WIDTH)
+    sums, bands = tl.zeros([16, WIDTH], right.dtype.element_ty), tl.cdiv(matrix.rows, BAND)
+    for done in range(0, bands, 16):
+        part = parts + ((first + (done + band) * across) * matrix.rank + k) * WIDTH
+        sums += load(part + within[None, :], done + band < bands)
+    column = strip * WIDTH + within
     at = right + matrix.right + k * matrix.columns + column
-    tl.store(at, sums, (k < matrix.rank) & (column < matrix.columns))
+    tl.store(at, tl.sum(sums, 0), column < matrix.columns)
 
 
 def project_columns(
     state: torch.Tensor, matrices: Matrices, left: torch.Tensor, right: torch.Tensor
 ) -> None:
-    size, threads = padded_rank(matrices), _threads(matrices, left)
-    table, jobs, firsts = tiling(matrices, state.device, _BAND.value, _SIDE.value)
-    parts = right.new_empty(len(jobs) * matrices.rank * _SIDE.value)
-    _project_columns_kernel(len(jobs), table, jobs, state, left, parts, size, threads=threads)
-    table, strips, _ = tiling(matrices, state.device, None, _SIDE.value)
-    _add_bands_kernel(len(strips), table, strips, firsts, parts, right, size)
+    depth, width, band = _COLUMNS_STEP
+    width = _fitted(width, matrices, left)
+    table, jobs, firsts = tiling(matrices, state.device, band, width)
+    parts = right.new_empty(jobs.shape[0] * matrices.rank * width)
+    shape = padded_rank(matrices), depth, width, band
+    _project_columns_kernel(jobs.shape[0], table, jobs, state, left, parts, *shape)
+    table, strips, _ = tiling(matrices, state.device, None, width)
+    arguments = (table, strips, firsts, parts, right, width, band)
+    _add_bands_kernel(strips.shape[0], *arguments, layers=matrices.rank)
 
 
 @Kernel
@@ -136,19 +188,30 @@ def _expand_kernel(
     finite: tensor,
     DTYPE: constexpr,
     SUBTRACTS: constexpr,
+    HEIGHT: constexpr,
+    WIDTH: constexpr,
 ) -> None:
     matrix, tile = my_matrix(table, jobs)
-    top, first_column = corner(matrix, tile, _HEIGHT, _WIDTH)
-    row, column = top + tl.arange(0, _HEIGHT)[:, None], first_column + tl.arange(0, _WIDTH)[None, :]
-    weights, basis = left + matrix.left + row * matrix.rank, right + matrix.right + column
-    sums, used = tl.zeros([_HEIGHT, _WIDTH], left.dtype.element_ty), tl.zeros([_HEIGHT, 1], tl.int1)
+    top, first_column = corner(matrix, tile, HEIGHT, WIDTH)
+    row, column = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
+    has_row, has_column = (
+        _before(row, matrix.rows - top),
+        _before(column, matrix.columns - first_column),
+    )
+    # Past the matrix, its first row and column stand in, which spares the loop its masks.
+    weights = left + matrix.left + top * matrix.rank + tl.where(has_row, row, 0) * matrix.rank
+    basis = right + matrix.right + first_column + tl.where(has_column, column, 0)
+    sums = tl.zeros([HEIGHT, WIDTH], left.dtype.element_ty)
+    bits = bits_of(tl.zeros([HEIGHT, 1], sums.dtype))
     for k in range(matrix.rank):
-        weight = load(weights + k, row < matrix.rows)
-        sums += load(basis + k * matrix.columns, column < matrix.columns) * weight
-        used |= is_nonzero(weight)
+        weight = tl.load(weights + k)
+        sums += tl.load(basis + k * matrix.columns) * weight
+        bits |= bits_of(weight)
+    used = bits << 1 != 0
     result = rounded(saturated(tl.where(used, sums, 0), DTYPE), DTYPE)
-    written = (used if SUBTRACTS else row < matrix.rows) & (column < matrix.columns)
-    at = out + (matrix.state if SUBTRACTS else matrix.start) + row * matrix.columns + column
+    written = (used & has_row if SUBTRACTS else has_row) & has_column
+    out += (matrix.state if SUBTRACTS else matrix.start) + top * matrix.columns + first_column
+    at = out + row * matrix.columns + column
     if SUBTRACTS:
         result = load(at, written) - widened(result)
     tl.store(at, result, written)
@@ -158,7 +221,10 @@ def _expand_kernel(
 def expand(
     left: torch.Tensor, right: torch.Tensor, matrices: Matrices, out: torch.Tensor, subtract: bool
 ) -> torch.Tensor:
-    table, jobs, _ = tiling(matrices, out.device, _HEIGHT.value, _WIDTH.value)
-    finite, dtype = out.new_empty(len(jobs), dtype=torch.bool), triton_type(matrices.layout.dtype)
-    _expand_kernel(len(jobs), table, jobs, left, right, out, finite, dtype, subtract)
+    table, jobs, _ = tiling(matrices, out.device, *_TILE)
+    finite, dtype = (
+        out.new_empty(jobs.shape[0], dtype=torch.bool),
+        triton_type(matrices.layout.dtype),
+    )
+    _expand_kernel(jobs.shape[0], table, jobs, left, right, out, finite, dtype, subtract, *_TILE)
     return finite

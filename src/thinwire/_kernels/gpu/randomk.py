@@ -57,7 +57,7 @@ def encode(
 ) -> None:
     tables = sparse_tables(layout, shares, values.device)
     _encode_kernel(
-        len(tables.by_entry),
+        tables.by_entry.shape[0],
         *(values, tables.segments, tables.shares, tables.by_entry, payload, seed),
         *(triton_type(stored), alignment(payload, tables.offset_bits)),
     )

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-from thinwire._kernels.gpu.kernel import BLOCK, Kernel
+from thinwire._kernels.gpu.kernel import BLOCK, THREADS, Kernel
 from thinwire._kernels.gpu.numbers import any_true, is_nonzero, load
 from thinwire._kernels.gpu.tables import (
     COUNT,
@@ -13,16 +13,17 @@ from thinwire._kernels.gpu.tables import (
     PHASE,
     ROW,
     START,
+    Tables,
     jobs,
-    my_block,
     my_job,
     tables_of,
 )
 from thinwire._kernels.gpu.tiles import axes, load_block
 from thinwire._kernels.layout import Layout, mask_sizes
 
-_MASK_BYTES = tl.constexpr(8)  # per program
-_PROBE = tl.constexpr(16)  # values at a row's start, which settle nearly every row that is not zero
+_ROWS, _MASK_BYTES = THREADS, tl.constexpr(THREADS.value // 8)  # per program
+_PROBE = tl.constexpr(8)  # values at a row's start, which settle nearly every row that is not zero
+_RUN = tl.constexpr(32 * BLOCK.value)  # values in which a program looks for one that is not zero
 
 
 @triton.jit
@@ -84,23 +85,40 @@ def _all_zero(values: tensor, begin: tensor, end: tensor) -> tensor:
 
 
 @triton.jit
-def _zero_rows(origin: tensor, part: tensor, length: tensor, phase: tensor, end: tensor) -> tensor:
-    """One program's bytes of a mask. The segment lies from `phase` to `end` after `origin`."""
-    rows = part * 8 * _MASK_BYTES + tl.arange(0, 8 * _MASK_BYTES)
-    low, high = tl.maximum(rows * length, phase), tl.minimum((rows + 1) * length, end)
-    index, size = tl.arange(0, _PROBE)[None, :], tl.minimum(high - low, _PROBE)
-    exists = index < tl.maximum(size, 0).to(tl.int32)[:, None]
-    probed = is_nonzero(load((origin + low)[:, None] + index, exists))
-    zero = (low < high) & (tl.max(probed.to(tl.int32), 1) == 0)
+def _mask_bytes(segment: tensor, part: tensor) -> tuple[tensor, tensor]:
+    """Where one program's bytes of a mask lie in the payload, and which of them exist."""
+    byte, end = part * _MASK_BYTES + tl.arange(0, _MASK_BYTES), tl.load(segment + PHASE)
+    end += tl.load(segment + COUNT)
+    return tl.load(segment + MASK) + byte, 8 * byte * tl.load(segment + ROW) < end
+
+
+@triton.jit
+def _zero_rows(values: tensor, segment: tensor, part: tensor) -> tensor:
+    """One program's bytes of a mask."""
+    length, count = tl.load(segment + ROW), tl.load(segment + COUNT)
+    values += tl.load(segment + START)
+    first, rows = part * 8 * _MASK_BYTES * length - tl.load(segment + PHASE), tl.arange(0, _ROWS)
+    low, high = tl.maximum(first + rows * length, 0), tl.minimum(first + (rows + 1) * length, count)
+    zero = low < high
+    for step in tl.static_range(_PROBE):
+        zero &= ~is_nonzero(load(values + low + step, low + step < high))
 
     unsettled = tl.where(zero & (high - low > _PROBE), rows, -1)
     row = tl.max(unsettled)
     while row >= 0:
-        begin = tl.maximum(row * length, phase) + _PROBE
-        zero &= (rows != row) | _all_zero(origin, begin, tl.minimum((row + 1) * length, end))
+        begin, end = first + row * length, tl.minimum(first + (row + 1) * length, count)
+        zero &= (rows != row) | _all_zero(values, tl.maximum(begin, 0), end)
         row = tl.max(tl.where(unsettled < row, unsettled, -1))
 
     return tl.sum(zero.to(tl.int32).reshape(_MASK_BYTES, 8) << tl.arange(0, 8)[None, :], 1)
+
+
+@triton.jit
+def mark(values: tensor, segments: tensor, jobs: tensor, payload: tensor) -> None:
+    """Do this program's part of `mask_jobs`."""
+    segment, _, part = my_job(segments, jobs)
+    at, exists = _mask_bytes(segment, part)
+    tl.store(payload + at, _zero_rows(values, segment, part).to(tl.uint8), exists)
 
 
 @Kernel
@@ -114,17 +132,20 @@ def _mark_kernel(
     sources: tl.int32,
 ) -> None:
     segment, _, part = my_job(segments, jobs)
-    length, phase = tl.load(segment + ROW), tl.load(segment + PHASE)
-    end = phase + tl.load(segment + COUNT)
     if values is None:
         bits = tl.full([_MASK_BYTES], 255, tl.int32)
     else:
-        bits = _zero_rows(values + tl.load(segment + START) - phase, part, length, phase, end)
-    byte = part * _MASK_BYTES + tl.arange(0, _MASK_BYTES)
-    at, exists = tl.load(segment + MASK) + byte, 8 * byte * length < end
+        bits = _zero_rows(values, segment, part)
+    at, exists = _mask_bytes(segment, part)
     for source in range(sources):
         bits &= tl.load(merged + source * stride.to(tl.int64) + at, exists, 0).to(tl.int32)
     tl.store(payload + at, bits.to(tl.uint8), exists)
+
+
+def mask_jobs(tables: Tables) -> torch.Tensor:
+    if "masks" not in tables.extras:
+        tables.extras["masks"] = jobs(mask_sizes(tables.on_host), _MASK_BYTES.value, tables.place)
+    return tables.extras["masks"]
 
 
 def write(
@@ -132,24 +153,22 @@ def write(
 ) -> None:
     """The mean of `merged` needs no `values`: it is zero in the rows that all of them mask."""
     tables = tables_of(layout, payload.device)
-    if "masks" not in tables.extras:
-        tables.extras["masks"] = jobs(mask_sizes(layout.segments), _MASK_BYTES.value, tables.place)
-    work = tables.extras["masks"]
-    sources = (payload, 0, 0) if merged is None else (merged, merged.stride(0), len(merged))
-    _mark_kernel(len(work), tables.segments, work, values, payload, *sources)
+    work = mask_jobs(tables)
+    sources = (payload, 0, 0) if merged is None else (merged, merged.stride(0), merged.shape[0])
+    _mark_kernel(work.shape[0], tables.segments, work, values, payload, *sources)
 
 
 @Kernel
-def _idle_kernel(values: tensor, segments: tensor, blocks: tensor, idle: tensor) -> None:
-    segment, number, begin, count = my_block(segments, blocks)
-    # Later programs find the answer there already. The reduction makes all threads agree on it.
-    if any_true(tl.load(idle + number + tl.zeros([BLOCK // 16], tl.int32), volatile=True)):
-        own = load_block(values + tl.load(segment + START) + begin, count)
-        tl.store(idle + number, False, any_true(is_nonzero(own)))
+def _idle_kernel(values: tensor, segments: tensor, runs: tensor, idle: tensor) -> None:
+    segment, number, run = my_job(segments, runs)
+    end = tl.minimum((run + 1) * _RUN, tl.load(segment + COUNT))
+    tl.store(idle + number, False, ~_all_zero(values + tl.load(segment + START), run * _RUN, end))
 
 
 def idle_segments(values: torch.Tensor, layout: Layout) -> torch.Tensor:
     tables = tables_of(layout, values.device)
-    idle = values.new_ones(len(layout.segments), dtype=torch.bool)
-    _idle_kernel(tables.block_count, values, tables.segments, tables.blocks, idle)
+    if "runs" not in tables.extras:
+        tables.extras["runs"] = jobs(tables.on_host["count"], _RUN.value, tables.place)
+    runs, idle = tables.extras["runs"], values.new_ones(len(layout.segments), dtype=torch.bool)
+    _idle_kernel(runs.shape[0], values, tables.segments, runs, idle)
     return idle

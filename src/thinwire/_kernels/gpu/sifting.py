@@ -5,8 +5,6 @@ Later passes read these lists. Where one overflowed, or all fall short, they rea
 instead, so the sample decides the speed but never the result.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -21,15 +19,8 @@ from thinwire._kernels.gpu.tiles import load_block, row_bits
 _SAMPLE_BITS, _SAMPLES = tl.constexpr(12), tl.constexpr(2**12)
 _ROOM = tl.constexpr(SPAN.value // 8)  # in a task's list
 
-# The totals hold these for each segment, and then the length of each task's list.
-_FLOOR, _FOUND, _PER_SEGMENT = map(tl.constexpr, range(3))
-
-
-class Sifted(NamedTuple):
-    listed: torch.Tensor
-    places: torch.Tensor  # of the listed values, in their task
-    totals: torch.Tensor
-    segments: int
+# The totals have a row for each task. The first two columns belong to the segment of that number.
+_FLOOR, _FOUND, _LISTED, TOTALS = map(tl.constexpr, range(4))
 
 
 @triton.jit
@@ -58,8 +49,7 @@ def _sample_kernel(values: tensor, segments: tensor, shares: tensor, totals: ten
         floor = tl.where(reaching >= wanted, floor | bit, floor)
         reached = tl.where(reaching >= wanted, reaching, reached)
         bit >>= 1
-    tl.store(totals + number * _PER_SEGMENT + _FLOOR, floor.to(tl.int64))
-    tl.store(totals + number * _PER_SEGMENT + _FOUND, 0)
+    tl.store(totals + number * TOTALS + _FLOOR, floor.to(tl.int64))
 
 
 @triton.jit
@@ -84,11 +74,10 @@ def _sift_kernel(
     listed: tensor,
     places: tensor,
     totals: tensor,
-    segment_count: tl.int64,
 ) -> None:
     segment, number, task = my_job(segments, tasks)
     first, count = _own_values(values, segment, task)
-    floor, room = tl.load(totals + number * _PER_SEGMENT + _FLOOR), tl.program_id(0).to(tl.int64)
+    floor, room = tl.load(totals + number * TOTALS + _FLOOR), tl.program_id(0).to(tl.int64)
     listed, places, found = listed + room * _ROOM, places + room * _ROOM, 0
     for begin in range(0, count, BLOCK):
         left = count - begin
@@ -105,21 +94,20 @@ def _sift_kernel(
             tl.store(listed + slot, load(first + place, passing != 0), passing != 0)
             tl.store(places + slot, place.to(tl.int16), passing != 0)
             passing, slot = passing & passing - 1, slot + 1
-    tl.store(totals + segment_count * _PER_SEGMENT + tl.program_id(0), found)
-    tl.atomic_add(totals + number * _PER_SEGMENT + _FOUND, found.to(tl.int64), sem="relaxed")
+    tl.store(totals + tl.program_id(0) * TOTALS + _LISTED, found)
+    tl.atomic_add(totals + number * TOTALS + _FOUND, found.to(tl.int64), sem="relaxed")
 
 
-def sift(values: torch.Tensor, tables: SparseTables) -> Sifted:
-    segments, tasks = tables.segments.shape[0], tables.by_task.shape[0]
-    sifted = Sifted(
-        values.new_empty(tasks * _ROOM.value),
-        values.new_empty(tasks * _ROOM.value, dtype=torch.int16),
-        tables.segments.new_empty(segments * _PER_SEGMENT.value + tasks),
-        segments,
-    )
-    _sample_kernel(segments, values, tables.segments, tables.shares, sifted.totals)
-    _sift_kernel(tasks, values, tables.segments, tables.by_task, *sifted)
-    return sifted
+def sift(
+    values: torch.Tensor, tables: SparseTables, totals: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The tasks' lists of values, and of their places in the task. `totals` begins as zeros."""
+    tasks = tables.by_task.shape[0]
+    room = tasks * _ROOM.value
+    lists = values.new_empty(room), values.new_empty(room, dtype=torch.int16)
+    _sample_kernel(tables.segments.shape[0], values, tables.segments, tables.shares, totals)
+    _sift_kernel(tasks, values, tables.segments, tables.by_task, *lists, totals)
+    return lists
 
 
 @triton.jit
@@ -131,12 +119,11 @@ def candidates(
     kept: tensor,
     listed: tensor,
     totals: tensor,
-    segment_count: tensor,
 ) -> tuple[tensor, tensor, tensor]:
     """Where this task's candidates begin, how many there are, and whether they are its list."""
     first, count = _own_values(values, segment, task)
-    found = tl.load(totals + segment_count * _PER_SEGMENT + tl.program_id(0)).to(tl.int32)
-    is_list = (found <= _ROOM) & (tl.load(totals + number * _PER_SEGMENT + _FOUND) >= kept)
+    found = tl.load(totals + tl.program_id(0) * TOTALS + _LISTED).to(tl.int32)
+    is_list = (found <= _ROOM) & (tl.load(totals + number * TOTALS + _FOUND) >= kept)
     if is_list:
         first, count = listed + tl.program_id(0).to(tl.int64) * _ROOM, found
     return first, count, is_list

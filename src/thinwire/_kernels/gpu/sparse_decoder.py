@@ -9,10 +9,11 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from thinwire._kernels import dtypes
+from thinwire._kernels.device import Flags
 from thinwire._kernels.dtypes import Array
 from thinwire._kernels.formats import SparseFormat
 from thinwire._kernels.gpu import elias_fano, randomk
-from thinwire._kernels.gpu.kernel import BLOCK, Kernel, torch_type, triton_type
+from thinwire._kernels.gpu.kernel import BLOCK, THREADS, Kernel, torch_type, triton_type
 from thinwire._kernels.gpu.numbers import (
     any_true,
     divided,
@@ -26,7 +27,6 @@ from thinwire._kernels.gpu.numbers import (
     working,
 )
 from thinwire._kernels.gpu.sparse_values import (
-    ENTRIES,
     FIRST_KEPT,
     KEPT,
     SHARE_COLUMNS,
@@ -37,28 +37,36 @@ from thinwire._kernels.gpu.sparse_values import (
 from thinwire._kernels.gpu.tables import COUNT, START, STATE, alignment, my_job, senders
 from thinwire._kernels.layout import Layout
 
+# Values that are cleared and then filled in. More would leave the cache in between.
+_WINDOW = tl.constexpr(2 * BLOCK.value)
+
+
+@triton.jit
+def _entries(share: tensor, listed: tensor) -> tensor:
+    return tl.load(share + KEPT) * (2 if listed is None else 1)
+
 
 @triton.jit
 def _positions(
-    segment: tensor, share: tensor, listed: tensor, seed: tensor, index: tensor, exists: tensor
+    segment: tensor, share: tensor, listed: tensor, key: tensor, index: tensor, exists: tensor
 ) -> tensor:
-    """The positions of a segment's entries: from the list, or without one, from the seed."""
+    """The positions of a segment's entries: from `key` on in the list, or drawn with that seed."""
     if listed is None:
-        return randomk.drawn(segment, tl.load(share + KEPT), seed, index)
+        return randomk.drawn(segment, tl.load(share + KEPT), key, index)
     else:
-        return tl.load(listed + tl.load(share + FIRST_KEPT) + index, exists, 0)
+        return tl.load(listed + key + tl.load(share + FIRST_KEPT) + index, exists, 0)
 
 
 @triton.jit
 def _first_from(
-    segment: tensor, share: tensor, listed: tensor, seed: tensor, target: tensor
+    segment: tensor, share: tensor, listed: tensor, key: tensor, target: tensor
 ) -> tensor:
     """The first entry whose position is at least `target`, by a search with many probes a round."""
-    low, high = tl.zeros([], tl.int64), tl.load(share + KEPT) * (2 if listed is None else 1)
+    low, high = tl.zeros([], tl.int64), _entries(share, listed)
     while low < high:
-        step = tl.cdiv(high - low, ENTRIES)
-        probes = low + tl.arange(0, ENTRIES) * step
-        found = _positions(segment, share, listed, seed, probes, probes < high)
+        step = tl.cdiv(high - low, THREADS)
+        probes = low + tl.arange(0, THREADS) * step
+        found = _positions(segment, share, listed, key, probes, probes < high)
         below = tl.sum(((probes < high) & (found < target)).to(tl.int32))
         high = tl.minimum(high, low + below * step)
         low = tl.maximum(low, low + (below - 1) * step + 1)
@@ -87,7 +95,8 @@ def _scatter(
     segment: tensor,
     share: tensor,
     listed: tensor,
-    seed: tensor,
+    key: tensor,
+    entry: tensor,
     begin: tensor,
     end: tensor,
     out: tensor,
@@ -97,14 +106,19 @@ def _scatter(
     STORED: constexpr,
     SCALES: constexpr,
     ALIGN: constexpr,
-) -> tensor:
-    """Store, add or subtract one payload's entries from `begin` to `end`; say if all is finite."""
-    kept, spoilt = tl.load(share + KEPT), tl.zeros([ENTRIES], tl.int1)
-    last = _first_from(segment, share, listed, seed, end)
-    for first in range(_first_from(segment, share, listed, seed, begin), last, ENTRIES):
-        index = tl.arange(0, ENTRIES).to(tl.int64) + first
-        position = _positions(segment, share, listed, seed, index, index < last)
-        inside = (index < last) & (position >= begin) & (position < end)
+) -> tuple[tensor, tensor]:
+    """Store, add or subtract one payload's entries, from `entry` on, between `begin` and `end`.
+
+    Return the next entry, and whether all was finite.
+    """
+    kept, spoilt, taken = tl.load(share + KEPT), tl.zeros([THREADS], tl.int1), THREADS
+    while taken == THREADS:
+        index = entry + tl.arange(0, THREADS)
+        exists = index < _entries(share, listed)
+        position = _positions(segment, share, listed, key, index, exists)
+        taken = tl.sum((exists & (position < end)).to(tl.int32))
+        entry += taken
+        inside = exists & (position >= begin) & (position < end)
         at = sent_at(payload, segment, share, tl.where(index < kept, index, index - kept), STORED)
         x = read(at, inside, STORED, ALIGN)
         if STORED != DTYPE:
@@ -118,25 +132,25 @@ def _scatter(
         tl.store(out + position, x, inside)
         spoilt |= ~is_finite(widened(x))
     tl.debug_barrier()
-    return ~any_true(spoilt)
+    return entry, ~any_true(spoilt)
 
 
 @Kernel
 def _decode_kernel(
     payloads: tensor,
-    stride: tl.int64,
-    sources: tl.int32,
-    seed: tl.uint64,
-    seed_steps: tensor,
-    weights: tensor,
     listed: tensor,
-    listed_stride: tl.int64,
     segments: tensor,
     shares: tensor,
     tasks: tensor,
     sums: tensor,
     out: tensor,
     finite: tensor,
+    seed_steps: tensor,
+    weights: tensor,
+    sources: tl.int32,
+    seed: tl.uint64,
+    stride: tl.int64,
+    listed_stride: tl.int64,
     SUBTRACTS: constexpr,
     DTYPE: constexpr,
     STORED: constexpr,
@@ -149,13 +163,19 @@ def _decode_kernel(
     scale = count.to(tl.float64) / tl.load(share + KEPT).to(tl.float64)
     out += tl.load(segment + START)
     if sums is None:
-        if not SUBTRACTS:
-            _clear(out, begin, end)
         ACTION: constexpr = "subtract" if SUBTRACTS else "store"
-        fits = _scatter(
-            *(payloads, segment, share, listed, seed, begin, end, out, scale),
-            *(ACTION, DTYPE, STORED, SCALES, ALIGN),
-        )
+        STEP: constexpr = SPAN if SUBTRACTS else _WINDOW
+        key = seed if listed is None else 0
+        entry, fits = _first_from(segment, share, listed, key, begin), tl.full([], 1, tl.int1)
+        for first in range(begin, end, STEP):
+            last = tl.minimum(first + STEP, end)
+            if not SUBTRACTS:
+                _clear(out, first, last)
+            entry, stored = _scatter(
+                *(payloads, segment, share, listed, key, entry, first, last, out, scale),
+                *(ACTION, DTYPE, STORED, SCALES, ALIGN),
+            )
+            fits &= stored
     else:
         sums += tl.load(segment + STATE)
         source, shrink, safe = 0, tl.full([], 1, tl.float64), tl.load(weights + 1)
@@ -163,11 +183,14 @@ def _decode_kernel(
             if source == 0:
                 _clear(sums, begin, end)
             payload = payloads + source * stride.to(tl.int64)
-            own_seed = seed.to(tl.uint64) + tl.load(seed_steps + source).to(tl.uint64)
-            added = _scatter(
-                *(payload, segment, share),
-                None if listed is None else listed + source * listed_stride.to(tl.int64),
-                *(own_seed, begin, end, sums, tl.load(weights + 2 + source) * shrink),
+            if listed is None:
+                key = seed.to(tl.uint64) + tl.load(seed_steps + source).to(tl.uint64)
+            else:
+                key = source * listed_stride.to(tl.int64)
+            entry = _first_from(segment, share, listed, key, begin)
+            _, added = _scatter(
+                *(payload, segment, share, listed, key, entry, begin, end, sums),
+                tl.load(weights + 2 + source) * shrink,
                 *("add", DTYPE, STORED, False, ALIGN),
             )
             retries = ~added & (shrink != safe)  # the sum overflowed, but the mean may fit
@@ -182,7 +205,8 @@ def _decode_kernel(
             tl.store(out + index, x, index < end)
             spoilt |= ~is_finite(widened(x))
         fits = ~any_true(spoilt)
-    tl.store(finite + tl.program_id(0), fits)
+    if finite is not None:
+        tl.store(finite + tl.program_id(0), fits)
 
 
 def decode(
@@ -193,16 +217,17 @@ def decode(
     shares: Array,
     out: torch.Tensor,
     subtract: bool,
-) -> torch.Tensor:
+) -> Flags:
     tables, work = sparse_tables(layout, shares, out.device), dtypes.working(layout.dtype)
     listed = None if sent_as.draws else elias_fano.list_positions(payloads, tables)
     sums = out.new_empty(layout.count, dtype=torch_type(work)) if len(sources) > 1 else None
-    finite = out.new_empty(len(tables.by_task), dtype=torch.bool)
+    tasks, watches = tables.by_task.shape[0], subtract or layout.between_ranks
+    finite = out.new_empty(tasks, dtype=torch.bool) if watches else None
     _decode_kernel(
-        len(finite),
-        *(payloads, payloads.stride(0), *senders(sources, out.device), listed, tables.kept),
-        *(tables.segments, tables.shares, tables.by_task, sums, out, finite, subtract),
+        tasks,
+        *(payloads, listed, tables.segments, tables.shares, tables.by_task, sums, out, finite),
+        *(*senders(sources, out.device), payloads.stride(0), tables.kept, subtract),
         *(triton_type(layout.dtype), triton_type(sent_as.stored), sent_as.scales),
         alignment(payloads, tables.offset_bits),
     )
-    return finite
+    return True if finite is None else finite

@@ -22,6 +22,7 @@ SHARE_COLUMNS = tl.constexpr(6)
 SPAN = tl.constexpr(TASK)  # values that a program handles in turn
 ENTRIES = tl.constexpr(256)  # kept values that a program handles at once
 UNARY_BLOCK = tl.constexpr(512)  # and bits of the unary code, about half of which are entries
+_GROUP = tl.constexpr(256)  # jobs in a tally
 
 
 class SparseTables:
@@ -86,13 +87,29 @@ def send(
     write(sent_at(payload, segment, share, index, STORED), x, index < tl.load(share + KEPT), ALIGN)
 
 
+def tally_size(jobs: int) -> int:
+    """A tally has a count for each job, and before each group of those their sum."""
+    return (jobs // _GROUP.value + 1) * (1 + _GROUP.value)
+
+
 @triton.jit
-def sum_before(counts: tensor, sums: tensor, job: tensor, part: tensor) -> tensor:
-    """The sum of `counts` for a segment's jobs before this one, given the running `sums` of all."""
-    first = job - part
-    return (
-        tl.load(sums + job)
-        - tl.load(counts + job)
-        - tl.load(sums + first)
-        + tl.load(counts + first)
-    )
+def record(tally: tensor, job: tensor, count: tensor) -> None:
+    """Enter a job's count in a tally that began as zeros."""
+    group = tally + job // _GROUP * (1 + _GROUP)
+    tl.store(group + 1 + job % _GROUP, count)
+    tl.atomic_add(group, count.to(tl.int64), sem="relaxed")
+
+
+@triton.jit
+def _terms_before(tally: tensor, job: tensor) -> tensor:
+    index, groups = tl.arange(0, _GROUP), job // _GROUP
+    terms = tl.load(tally + groups * (1 + _GROUP) + 1 + index, index < job % _GROUP, 0)
+    for first in range(0, groups, _GROUP):
+        terms += tl.load(tally + (first + index) * (1 + _GROUP), first + index < groups, 0)
+    return terms
+
+
+@triton.jit
+def sum_before(tally: tensor, job: tensor, part: tensor) -> tensor:
+    """The counts of a segment's jobs before this one, which is its `part`. It saves a launch."""
+    return tl.sum(_terms_before(tally, job) - _terms_before(tally, job - part))

@@ -100,19 +100,19 @@ def tables_of(layout: Layout, place: torch.device) -> Tables:
 class Senders(NamedTuple):
     """`SOURCE`s. Between steps only the first seed changes, so the tables are uploaded once."""
 
-    sources: int
-    first_seed: int
     # These two are None for one source, which needs no mean.
     seed_steps: torch.Tensor | None  # what each seed adds to the first
     weights: torch.Tensor | None  # their sum, a power of two that brings it to 1 or less, then each
+    sources: int
+    first_seed: int
 
 
 def senders(sources: Array, place: torch.device) -> Senders:
     seeds = sources["seed"]
     if len(seeds) == 1:
-        return Senders(1, seeds.item(), None, None)
+        return Senders(None, None, 1, seeds.item())
     tables = _sender_tables((seeds - seeds[0]).tobytes(), sources["weight"].tobytes(), place)
-    return Senders(len(seeds), seeds.item(0), *tables)
+    return Senders(*tables, len(seeds), seeds.item(0))
 
 
 @functools.lru_cache(maxsize=1024)

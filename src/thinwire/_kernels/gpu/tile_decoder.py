@@ -49,16 +49,16 @@ def _decode_one(
 @Kernel
 def _decode_kernel(
     payloads: tensor,
-    stride: tl.int64,
-    sources: tl.int32,
-    seed: tl.uint64,
-    seed_steps: tensor,
-    weights: tensor,
     segments: tensor,
     blocks: tensor,
     out: tensor,
-    reply_seed: tl.uint64,
     finite: tensor,
+    seed_steps: tensor,
+    weights: tensor,
+    sources: tl.int32,
+    seed: tl.uint64,
+    stride: tl.int64,
+    reply_seed: tl.uint64,
     levels: tl.int32,
     CODE: constexpr,
     ACTION: constexpr,
@@ -121,8 +121,8 @@ def _run(
     reply_address = out.data_ptr() if action == "reply" else 0
     _decode_kernel(
         blocks,
-        *(payloads, payloads.stride(0), *senders(sources, out.device)),
-        *(tables.segments, tables.blocks, out, reply_seed, finite, levels),
+        *(payloads, tables.segments, tables.blocks, out, finite),
+        *(*senders(sources, out.device), payloads.stride(0), reply_seed, levels),
         tile_codes.tile_code(tiles, layout.dtype),
         *(action, layout.keeps_zero_rows),
         alignment(payloads, tables.offset_bits, tiles.nbytes, reply_address),

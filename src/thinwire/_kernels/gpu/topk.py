@@ -12,14 +12,16 @@ from thinwire._kernels.dtypes import Array, DType
 from thinwire._kernels.gpu import elias_fano
 from thinwire._kernels.gpu.kernel import Kernel, triton_type
 from thinwire._kernels.gpu.numbers import load
-from thinwire._kernels.gpu.sifting import candidates, keys_of, place_of, sift
+from thinwire._kernels.gpu.sifting import TOTALS, candidates, keys_of, place_of, sift
 from thinwire._kernels.gpu.sparse_values import (
     KEPT,
     SHARE_COLUMNS,
     SPAN,
+    record,
     send,
     sparse_tables,
     sum_before,
+    tally_size,
 )
 from thinwire._kernels.gpu.tables import alignment, my_job
 from thinwire._kernels.layout import Layout
@@ -56,13 +58,12 @@ def _count_kernel(
     listed: tensor,
     places: tensor,
     totals: tensor,
-    segment_count: tl.int64,
     cuts: tensor,
     passes: tl.int32,
 ) -> None:
     segment, number, task = my_job(segments, tasks)
     kept, cut = tl.load(shares + number * SHARE_COLUMNS + KEPT), _cut(cuts, values, number, passes)
-    first, count, _ = candidates(values, segment, number, task, kept, listed, totals, segment_count)
+    first, count, _ = candidates(values, segment, number, task, kept, listed, totals)
     threshold, above = _narrowed(cut, kept)
     cut += _CUT
     tl.store(cut + _THRESHOLD, threshold, task == 0)
@@ -92,27 +93,23 @@ def _send_kernel(
     listed: tensor,
     places: tensor,
     totals: tensor,
-    segment_count: tl.int64,
     cuts: tensor,
-    counts: tensor,
-    sums: tensor,
+    tally: tensor,
     words: tensor,
     payload: tensor,
     STORED: constexpr,
     ALIGN: constexpr,
 ) -> None:
-    """Count a task's keys above and at the threshold; or, given `sums`, send those it keeps."""
+    """Count a task's keys above and at the threshold; or, given a `payload`, send those it keeps."""
     segment, number, task = my_job(segments, tasks)
     share = shares + number * SHARE_COLUMNS
     kept, passes = tl.load(share + KEPT), values.dtype.element_ty.primitive_bitwidth // 8
-    first, count, is_list = candidates(
-        values, segment, number, task, kept, listed, totals, segment_count
-    )
+    first, count, is_list = candidates(values, segment, number, task, kept, listed, totals)
     threshold, all_above = _narrowed(_cut(cuts, values, number, passes), kept)
     above_job, tied_job = tl.program_id(0), tl.program_id(0) + tl.num_programs(0)
-    if sums is not None:
-        earlier_ties = tl.minimum(sum_before(counts, sums, tied_job, task), kept - all_above)
-        earlier = sum_before(counts, sums, above_job, task) + earlier_ties
+    if payload is not None:
+        earlier_ties = tl.minimum(sum_before(tally, tied_job, task), kept - all_above)
+        earlier = sum_before(tally, above_job, task) + earlier_ties
         ties = tl.minimum(kept - all_above - earlier_ties, SPAN).to(tl.int32)
 
     so_far = 0
@@ -123,7 +120,7 @@ def _send_kernel(
         above = keys > threshold.to(keys.dtype)
         tied = (index < count) & (keys == threshold.to(keys.dtype))
         both = above.to(tl.int32) | tied.to(tl.int32) << 16  # so that one sum counts both
-        if sums is not None:
+        if payload is not None:
             seen = so_far + tl.cumsum(both, 0)
             chosen = above | tied & (seen >> 16 <= ties)
             entry = earlier + ((seen & 0xFFFF) + tl.minimum(seen >> 16, ties) - 1)
@@ -132,23 +129,28 @@ def _send_kernel(
             position = task * SPAN + place_of(places, is_list, index, chosen)
             elias_fano.add(words, share, entry, position)
         so_far += tl.sum(both)
-    if sums is None:
-        tl.store(counts + above_job, so_far & 0xFFFF)
-        tl.store(counts + tied_job, so_far >> 16)
+    if payload is None:
+        record(tally, above_job, so_far & 0xFFFF)
+        record(tally, tied_job, so_far >> 16)
 
 
 def encode(
     values: torch.Tensor, layout: Layout, shares: Array, stored: DType, payload: torch.Tensor
 ) -> None:
     tables = sparse_tables(layout, shares, values.device)
-    sifted, tasks, passes = sift(values, tables), tables.by_task.shape[0], values.itemsize
-    # The words are never empty, which would leave them no address.
-    sizes = sifted.segments * (1 + passes) * _CUT.value, 2 * tasks, tables.words + 1
-    cuts, counts, words = tables.segments.new_zeros(sum(sizes)).split_with_sizes(sizes)
-    common = (tasks, values, tables.segments, tables.shares, tables.by_task, *sifted, cuts)
+    tasks, passes = tables.by_task.shape[0], values.itemsize
+    sizes = (
+        tasks * TOTALS.value,
+        len(shares) * (1 + passes) * _CUT.value,
+        tally_size(2 * tasks),
+        tables.words + 1,  # if empty, they would have no address
+    )
+    totals, cuts, tally, words = tables.shares.new_zeros(sum(sizes)).split_with_sizes(sizes)
+    lists = sift(values, tables, totals)
+    common = (tasks, values, tables.segments, tables.shares, tables.by_task, *lists, totals, cuts)
     for done in range(passes):
         _count_kernel(*common, done)
-    _send_kernel(*common, counts, None, None, None, None, None)
+    _send_kernel(*common, tally, None, None, None, None)
     sent_as = triton_type(stored), alignment(payload, tables.offset_bits)
-    _send_kernel(*common, counts, counts.cumsum(0), words, payload, *sent_as)
+    _send_kernel(*common, tally, words, payload, *sent_as)
     elias_fano.store(words, tables, payload)

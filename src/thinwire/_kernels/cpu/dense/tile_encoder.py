@@ -7,6 +7,7 @@ import numpy as np
 from numba import int64, uint64
 
 from thinwire._kernels.cpu import crew
+from thinwire._kernels.cpu.dense import row_masks
 from thinwire._kernels.cpu.dense.norms import rules
 from thinwire._kernels.cpu.dense.tile_codes import tile_code
 from thinwire._kernels.cpu.dense.tiles import (
@@ -125,6 +126,7 @@ def scan(
     *,
     blend: Blend | None = None,
     norm: Norm | None = None,
+    masks: bool = False,
 ) -> Array:
     """In one pass: apply `blend`, store `tiles`, and return each task's part of `norm`."""
     measured = np.empty(len(layout.task_segments))
@@ -136,4 +138,6 @@ def scan(
         *(blend or _NO_BLEND[working(values.dtype)]),
         measured,
     )
+    if masks:
+        row_masks.write(values, layout, payload, None)
     return measured

@@ -85,9 +85,11 @@ def _row_projector(dtype: DType) -> Kernel:
 
 
 def project_rows(
-    values: Array, blend: Blend, matrices: Matrices, right: Array, left: Array
+    values: Array, blend: Blend | None, matrices: Matrices, right: Array, left: Array
 ) -> None:
     """Apply `blend`, and write its result times the transpose of `right` to `left`."""
+    if blend is None:
+        matrices, blend = matrices.packed, Blend(np.zeros(len(matrices.table)), values, values)
     crew.run(
         _row_projector(values.dtype),
         len(matrices.bands),
