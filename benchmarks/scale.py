@@ -21,7 +21,8 @@ from thinwire._kernels import devices
 from thinwire.codecs.dense import DenseCodec
 from thinwire.collectives import group, torch_transport
 from thinwire.collectives.exchange import Exchange
-from thinwire.collectives.torch_transport import HostTransport, StagedTransport
+from thinwire.collectives.host_transport import HostTransport
+from thinwire.collectives.torch_transport import StagedTransport
 from thinwire.pytorch.ddp import DDPHook
 from thinwire.pytorch.fsdp import FSDPHook
 

@@ -81,14 +81,16 @@ def fake_group(config, **attributes):
 
 
 @pytest.mark.parametrize("config", ["cuda:nccl", "xpu:xccl"])
-def test_messages_use_the_tensors_device_then_the_groups_then_the_current_one(config):
+def test_messages_use_the_groups_device_then_the_tensors_then_the_current_one(config):
     kind = config.partition(":")[0]
     with mock.patch.object(getattr(torch, kind), "current_device", return_value=1):
         with fake_group(config) as group:
             assert open_transport(group, None).device == torch.device(kind, 1)
         with fake_group(config, bound_device_id=torch.device(kind, 2)) as group:
             transport = open_transport(group, None)
-            assert transport.for_place(torch.device("cpu")).device == torch.device(kind, 2)
+            assert transport.for_place(torch.device(kind, 3)).device == torch.device(kind, 2)
+        with fake_group(config) as group:
+            transport = open_transport(group, None).for_place(torch.device("cpu"))
             assert transport.for_place(torch.device(kind, 3)).device == torch.device(kind, 3)
             assert open_transport(group, None).device == torch.device(kind, 3)
 
@@ -126,7 +128,7 @@ def test_a_mean_takes_the_gpus_backend_only_if_all_ranks_have_tensors_there():
     def run(rank):
         group, x = tw.Group.torch(), torch.full((5,), 2.0 * rank)
         beside = StagedTransport(dist.group.WORLD, None, "cpu", group.transport)
-        group.transport.beside = beside
+        group.transport.beside["cpu"] = beside
         with mock.patch.object(beside, "launch", wraps=beside.launch) as launch:
             assert group.mean(x.numpy() if rank else x).tolist() == [1] * 5
             assert not launch.called

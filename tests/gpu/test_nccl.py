@@ -21,8 +21,8 @@ BOTH = "cpu:gloo,cuda:nccl"
 FEEDBACK = "rotated:bits=4,ef=vanilla"
 
 
-def run_nccl(fn, size, *args, backend="nccl"):
-    return run_ranks(fn, size, *args, backend=backend, timeout=90)
+def run_nccl(fn, size, backend="nccl", bound=False):
+    return run_ranks(fn, size, backend=backend, bound=bound, timeout=90)
 
 
 @functools.cache
@@ -65,7 +65,7 @@ def test_the_host_runs_ahead_of_dense_steps_and_memory_stays_flat():
         train(25)  # past a census of zeros
         return ddp.gradients(model).cpu().numpy()
 
-    first, *others = run_nccl(run, 4)
+    first, *others = run_nccl(run, 4, BOTH, bound=True)  # as Accelerate sets a job up
     for other in others:
         np.testing.assert_array_equal(other, first)
 

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from support import ddp
 from support.ranks import run_ranks
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import thinwire as tw
 from thinwire.collectives import torch_transport
@@ -55,20 +56,18 @@ def test_rank_0_collects_states_in_pieces_and_without_the_backend():
 
 def test_hooks_and_restore_send_through_the_models_device():
     def check(rank):
-        transports = []
+        models = DistributedDataParallel(ddp.mlp()), fully_shard(ddp.mlp())
+        torch.cpu.current_device = None  # as useless as another rank's GPU
 
         def opened(process_group, timeout):
-            transport = torch_transport.StagedTransport(process_group, timeout, "cpu")
-            transports.append(transport)
-            transport.device = torch.device("meta")  # as useless as another rank's GPU
-            return transport
+            process_group = dist.new_group()  # which has no device yet
+            return torch_transport.StagedTransport(process_group, timeout, "cpu")
 
         with mock.patch.object(torch_transport, "open_transport", opened):
-            hooks = ddp.hooked(ddp.mlp())[1], tw.register(fully_shard(ddp.mlp()))
+            hooks = list(map(tw.register, models))
         with mock.patch.object(dist, "all_gather_object", None):  # which uses the current one
             for hook in hooks:
                 restore(hook, hook.state_dict() | {"steps": 7} if rank else None)
                 assert hook.stats()["steps"] == 7
-        assert [each.device.type for each in transports] == ["cpu"] * 2
 
     run_ranks(check, 2)

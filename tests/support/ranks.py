@@ -27,11 +27,12 @@ class RankDied(Exception):
     """A rank's process ended without a result."""
 
 
-def run_ranks(fn, size, *args, backend="gloo", timeout=PATIENCE, raising=True):
+def run_ranks(fn, size, *args, backend="gloo", bound=False, timeout=PATIENCE, raising=True):
     """Call `fn(rank, *args)` in `size` processes of one group; return the results by rank.
 
     The first exception is raised here, with the rank and its traceback. With `raising=False`
-    exceptions take the place of results. With NCCL in `backend`, a rank's GPU is the current one.
+    exceptions take the place of results. With NCCL in `backend`, a rank's GPU is the current one,
+    and with `bound` the group's `device_id` too.
     """
     call = pickled_by_value(fn, args)
     processes, pipes, results = [], {}, {}
@@ -39,7 +40,7 @@ def run_ranks(fn, size, *args, backend="gloo", timeout=PATIENCE, raising=True):
         try:
             for rank in range(size):
                 ours, theirs = _context.Pipe()
-                setup = (rank, size, backend, folder, timeout, dict(os.environ))
+                setup = (rank, size, backend, bound, folder, timeout, dict(os.environ))
                 process = _context.Process(target=_serve, args=(theirs, call, *setup))
                 process.start()
                 processes.append(process)
@@ -95,7 +96,7 @@ def _receive(pipe, rank, process):
         return True, RankDied(f"rank {rank} ended with exit code {process.exitcode}")
 
 
-def _serve(pipe, call, rank, size, backend, folder, timeout, environment):
+def _serve(pipe, call, rank, size, backend, bound, folder, timeout, environment):
     import torch
     import torch.distributed as dist
 
@@ -109,7 +110,10 @@ def _serve(pipe, call, rank, size, backend, folder, timeout, environment):
             _take_gpu(rank, size)
         store = dist.FileStore(f"{folder}/store", size)
         limit = timedelta(seconds=timeout)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+        device = torch.device("cuda", torch.cuda.current_device()) if bound else None
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=size, timeout=limit, device_id=device
+        )
         dist.barrier()  # a rank that ends at once must not upset those still connecting
         fn, args = cloudpickle.loads(call)
         outcome = cloudpickle.dumps((False, fn(rank, *args)))

@@ -1,15 +1,9 @@
-"""Messages over a torch.distributed process group."""
+"""Messages over a torch.distributed process group, from a GPU where its backend can do that."""
 
-import contextlib
-import itertools
-import os
-import sys
-import weakref
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,32 +11,12 @@ import torch.distributed as dist
 
 from thinwire._kernels.device import Device
 from thinwire._kernels.dtypes import BYTE, Array, Buffer
-from thinwire.collectives import relay
-from thinwire.collectives.agreement import name_ranks
+from thinwire.collectives.host_transport import HostTransport
+from thinwire.collectives.process_group import NO_LIMIT, Teams, TorchTransport, backends_of
 from thinwire.collectives.transport import Transport, Wait, check_timeout
-from thinwire.errors import PeerError
 
-# Each transport on a process group has a tag of its own, far above those that people choose.
-_TAGS = range(0x7477_0000, 0x7C77_0000)
-_MPI_TAGS = range(0x7477, 0x8000)  # MPI promises none past 32767
 # These send only from host memory, whatever devices they are registered for.
 _HOST_BACKENDS = ("gloo", "mpi")
-# To gloo this stands for the process group's own limit. On NCCL only the stream waits then.
-_NO_LIMIT = timedelta(0)
-
-Teams: TypeAlias = tuple[tuple[int, ...], ...]
-
-
-@dataclass
-class _Shared:
-    """What all transports on one process group have in common."""
-
-    numbers: Iterator[int] = field(default_factory=itertools.count)
-    device: torch.device | None = None
-    subgroups: dict[Teams, Any] = field(default_factory=dict)  # this rank's, for each division
-
-
-_shared: weakref.WeakKeyDictionary[Any, _Shared] = weakref.WeakKeyDictionary()
 
 
 def open_transport(process_group: Any, timeout: float | None) -> Transport:
@@ -61,7 +35,7 @@ def open_transport(process_group: Any, timeout: float | None) -> Transport:
     if "cpu" in backends:
         host = HostTransport(process_group, timeout)
         if kind:
-            host.beside = StagedTransport(process_group, timeout, kind, host)
+            host.beside[kind] = StagedTransport(process_group, timeout, kind, host)
         return host
     if kind is None:
         raise ValueError(
@@ -69,129 +43,6 @@ def open_transport(process_group: Any, timeout: float | None) -> Transport:
             'give it a backend for the CPU, as in "gloo"'
         )
     return StagedTransport(process_group, timeout, kind)
-
-
-def backends_of(process_group: Any) -> dict[str, str]:
-    """The backend's name for each kind of device."""
-    return dict(each.split(":") for each in dist.get_backend_config(process_group).split(","))
-
-
-def _tensor(buffer: Array) -> torch.Tensor:
-    # PyTorch has no read-only tensors, and warns.
-    return torch.from_numpy(buffer if buffer.flags.writeable else buffer.copy())
-
-
-class TorchTransport(Transport):
-    def __init__(self, process_group: Any, timeout: float | None) -> None:
-        self.rank, self.size = process_group.rank(), process_group.size()
-        self.group, self._shared = process_group, _shared.setdefault(process_group, _Shared())
-        self._timeout = _NO_LIMIT
-        if timeout is not None:  # PyTorch counts whole milliseconds
-            self._timeout = timedelta(seconds=max(check_timeout(timeout), 0.001))
-        tags = _MPI_TAGS if "mpi" in backends_of(process_group).values() else _TAGS
-        self._tag = tags[next(self._shared.numbers) % len(tags)]
-        self._lost: list[int] = []  # the ranks that broke the group
-        self._abandoned: list[object] = []
-
-    def start_sum(self, tensor: torch.Tensor) -> Wait:
-        """The backend's own all-reduce, in place."""
-        self._check_usable()
-        work = self.group.allreduce([tensor])
-
-        def wait() -> None:
-            try:
-                work.wait()
-            except RuntimeError as error:
-                raise self._break(self.peers, error, work) from None
-
-        return wait
-
-    @property
-    def _failure(self) -> str:
-        return f"{name_ranks(self._lost)} died, left or did not answer in time"
-
-    def _check_usable(self) -> None:
-        if self._lost:
-            raise PeerError(f"the group is broken: {self._failure}")
-
-    def _break(self, peers: list[int], cause: object, unfinished: object) -> PeerError:
-        self._abandoned.append(unfinished)  # the backend may yet use these buffers
-        self._lost[:] = sorted(peers) or [self.rank]
-        return PeerError(f"{self._failure} ({cause})")
-
-
-class HostTransport(TorchTransport):
-    """For gloo, which sends straight from host memory on a thread of its own."""
-
-    beside: "StagedTransport | None" = None  # if the group has a backend for GPUs too
-
-    def __init__(self, process_group: Any, timeout: float | None) -> None:
-        super().__init__(process_group, timeout)
-        # Gloo's TCP transport does, and it is the default on Linux alone.
-        self.takes_short_messages = (
-            backends_of(process_group)["cpu"] == "gloo"
-            and sys.platform == "linux"
-            and os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP").startswith("TCP")
-        )
-
-    def for_place(self, place: torch.device) -> Transport:
-        if self.beside and place.type == self.beside.kind:
-            return self.beside.for_place(place)
-        return self
-
-    def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
-        self._check_usable()
-        pending = self._post(sends, receives)
-
-        def wait() -> None:
-            while pending:
-                self._check_usable()
-                peer, work = pending[0]
-                try:
-                    work.wait(self._timeout)
-                except RuntimeError as error:
-                    raise self._break([peer], error, pending) from None
-                pending.popleft()
-
-        return wait
-
-    def _post(
-        self, sends: Mapping[int, Array], receives: Mapping[int, Array]
-    ) -> deque[tuple[int, Any]]:
-        pending: deque[tuple[int, Any]] = deque()
-        lost = None
-        # Gloo holds a message back until its receive is posted.
-        for post, buffers in (self.group.recv, receives), (self.group.send, sends):
-            for peer, buffer in buffers.items():
-                try:
-                    if buffer.size:
-                        pending.append((peer, post([_tensor(buffer)], peer, self._tag)))
-                except RuntimeError as error:
-                    lost = peer, error  # go on, or the living would wait for this rank instead
-        if lost:
-            raise self._break([lost[0]], lost[1], pending) from None
-        return pending
-
-    def gather(self, message: bytes) -> bytearray:
-        """Not gloo's all-gather: that has no tag, and takes a round for each rank."""
-        if self.size <= relay.FAN_OUT:
-            return super().gather(message)
-        self._check_usable()
-        relayed = relay.Relay(self.rank, self.size, message)
-        rounds = relayed.rounds()
-        try:
-            for sends, receives in rounds:
-                self.start(sends, receives)()
-                if (lost := relayed.reported_lost(receives)) is not None:
-                    raise self._break([lost], "as another rank reports", None)
-        except PeerError:
-            # Most ranks never talk to the lost one, and would wait for this one until the timeout.
-            relayed.lost = self._lost[0]
-            for sends, receives in rounds:
-                with contextlib.suppress(PeerError):
-                    self._abandoned.append(self._post(sends, receives))
-            raise
-        return relayed.joined()
 
 
 class StagedTransport(TorchTransport):
@@ -216,25 +67,21 @@ class StagedTransport(TorchTransport):
             self._lost = host._lost
 
     def for_place(self, place: torch.device) -> Transport:
-        if place.type == self.kind:
-            self.device = place
+        if place.type == self.kind and self._shared.device is None:
+            self._shared.device = self.group.bound_device_id or place
         return self
 
     @property
     def device(self) -> torch.device:
-        """That of the latest tensor or model, or the group's own, or else the current one.
+        """For staged messages: the group's own, the first tensor's or model's, or the current one.
 
-        It is kept, because NCCL would wait for all ranks to connect anew on another.
+        It never changes, because NCCL would wait for all ranks to connect anew on another.
         """
         if self._shared.device is None:
             self._shared.device = self.group.bound_device_id or torch.device(
                 self.kind, torch.get_device_module(self.kind).current_device()
             )
         return self._shared.device
-
-    @device.setter
-    def device(self, place: torch.device) -> None:
-        self._shared.device = place
 
     @property
     def group_timeout(self) -> timedelta:
@@ -345,7 +192,7 @@ class StagedTransport(TorchTransport):
         return Queued(self, peers, works if type(works) is list else [works], arguments)
 
     def _finish(self, queued: "Queued", on_host: bool) -> None:
-        limit = (self._timeout or self.group_timeout) if on_host else _NO_LIMIT
+        limit = (self._timeout or self.group_timeout) if on_host else NO_LIMIT
         try:
             while queued.works:
                 self._check_usable()

@@ -24,6 +24,7 @@ from thinwire.collectives.exchange import Round
 from thinwire.collectives.group import Group
 from thinwire.collectives.low_rank import LowRankPlan, plan_mean
 from thinwire.collectives.mean import MeanPlan, quantisations
+from thinwire.collectives.process_group import TorchTransport
 from thinwire.collectives.shards import Placed
 from thinwire.collectives.sparse_mean import row_codec, sparse_mean
 from thinwire.collectives.transport import Metered, Wait
@@ -65,7 +66,7 @@ class DDPHook(Hook):
         group = Group(
             torch_transport.open_transport(model.process_group, None).for_place(model.device)
         )
-        self._transport = cast(torch_transport.TorchTransport, group.transport)
+        self._transport = cast(TorchTransport, group.transport)
         with FailTogether(self._transport, reveal=True):
             named = trainable(model.module)
             # DDP goes on exchanging parameters that were frozen after it wrapped them.

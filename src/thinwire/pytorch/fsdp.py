@@ -1,7 +1,7 @@
 """The hook for models under `fully_shard`: a reduce-scatter, then a mean between replicas."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,10 +83,16 @@ class FSDPHook(Hook):
         self._used = np.zeros(len(self._parameters), bool)  # by this rank, and not yet delivered
         self._delivered = np.zeros_like(self._used)  # in this step
         self._in_doubt: list[tuple[Shard, Tensor]] = []
-        in_order = self._one_stream.on(place)
         for unit in sharded.units:
             unit.replace_reduction(self._on_unit)
-        sharded.after_backward(in_order(self._end_backward), in_order(self._abandon_backward))
+        sharded.after_backward(*map(self._in_order, (self._end_backward, self._abandon_backward)))
+
+    def _in_order(self, call: Callable[[], None]) -> Callable[[], None]:
+        def on_the_hooks_stream() -> None:
+            with self._one_stream.again():
+                call()
+
+        return on_the_hooks_stream
 
     def _check_supported(self, units: Sequence[Unit]) -> None:
         if self._recipe.momentum:

@@ -11,25 +11,18 @@ from typing import Any
 
 import torch
 
+_STAY = contextlib.nullcontext()
+
 
 class OneStream:
     def __init__(self) -> None:
         self._homes: dict[torch.device, Any] = {}
 
-    @contextlib.contextmanager
-    def on(self, device: torch.device) -> Iterator[None]:
+    def on(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
         """Work on the first stream that was seen, in order with the current one's work."""
         here = torch.cuda.current_stream(device.index) if device.type == "cuda" else None
         home = self._homes.setdefault(device, here)
-        if here is None or here == home:
-            yield
-            return
-        home.wait_stream(here)
-        try:
-            with torch.cuda.stream(home):
-                yield
-        finally:
-            here.wait_stream(home)
+        return _STAY if here is None or here == home else _move(here, home)
 
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:
@@ -38,3 +31,13 @@ class OneStream:
             for device in self._homes:
                 stack.enter_context(self.on(device))
             yield
+
+
+@contextlib.contextmanager
+def _move(here: Any, home: Any) -> Iterator[None]:
+    home.wait_stream(here)
+    try:
+        with torch.cuda.stream(home):
+            yield
+    finally:
+        here.wait_stream(home)

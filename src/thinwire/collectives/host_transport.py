@@ -1,0 +1,92 @@
+"""Messages over a backend of torch.distributed that sends from host memory."""
+
+import contextlib
+import os
+import sys
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from thinwire._kernels.dtypes import Array
+from thinwire.collectives import relay
+from thinwire.collectives.process_group import TorchTransport, backends_of
+from thinwire.collectives.transport import Transport, Wait
+from thinwire.errors import PeerError
+
+
+def _tensor(buffer: Array) -> torch.Tensor:
+    # PyTorch has no read-only tensors, and warns.
+    return torch.from_numpy(buffer if buffer.flags.writeable else buffer.copy())
+
+
+class HostTransport(TorchTransport):
+    """For gloo, which sends straight from host memory on a thread of its own."""
+
+    def __init__(self, process_group: Any, timeout: float | None) -> None:
+        super().__init__(process_group, timeout)
+        self.beside: dict[str, Transport] = {}  # for kinds of device with a backend of their own
+        # Gloo's TCP transport does, and it is the default on Linux alone.
+        self.takes_short_messages = (
+            backends_of(process_group)["cpu"] == "gloo"
+            and sys.platform == "linux"
+            and os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP").startswith("TCP")
+        )
+
+    def for_place(self, place: torch.device) -> Transport:
+        return self.beside[place.type].for_place(place) if place.type in self.beside else self
+
+    def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
+        self._check_usable()
+        pending = self._post(sends, receives)
+
+        def wait() -> None:
+            while pending:
+                self._check_usable()
+                peer, work = pending[0]
+                try:
+                    work.wait(self._timeout)
+                except RuntimeError as error:
+                    raise self._break([peer], error, pending) from None
+                pending.popleft()
+
+        return wait
+
+    def _post(
+        self, sends: Mapping[int, Array], receives: Mapping[int, Array]
+    ) -> deque[tuple[int, Any]]:
+        pending: deque[tuple[int, Any]] = deque()
+        lost = None
+        # Gloo holds a message back until its receive is posted.
+        for post, buffers in (self.group.recv, receives), (self.group.send, sends):
+            for peer, buffer in buffers.items():
+                try:
+                    if buffer.size:
+                        pending.append((peer, post([_tensor(buffer)], peer, self._tag)))
+                except RuntimeError as error:
+                    lost = peer, error  # go on, or the living would wait for this rank instead
+        if lost:
+            raise self._break([lost[0]], lost[1], pending) from None
+        return pending
+
+    def gather(self, message: bytes) -> bytearray:
+        """Not gloo's all-gather: that has no tag, and takes a round for each rank."""
+        if self.size <= relay.FAN_OUT:
+            return super().gather(message)
+        self._check_usable()
+        relayed = relay.Relay(self.rank, self.size, message)
+        rounds = relayed.rounds()
+        try:
+            for sends, receives in rounds:
+                self.start(sends, receives)()
+                if (lost := relayed.reported_lost(receives)) is not None:
+                    raise self._break([lost], "as another rank reports", None)
+        except PeerError:
+            # Most ranks never talk to the lost one, and would wait for this one until the timeout.
+            relayed.lost = self._lost[0]
+            for sends, receives in rounds:
+                with contextlib.suppress(PeerError):
+                    self._abandoned.append(self._post(sends, receives))
+            raise
+        return relayed.joined()

@@ -1,0 +1,79 @@
+"""What the transports over a torch.distributed process group share."""
+
+import itertools
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed as dist
+
+from thinwire.collectives.agreement import name_ranks
+from thinwire.collectives.transport import Transport, Wait, check_timeout
+from thinwire.errors import PeerError
+
+# Each transport on a process group has a tag of its own, far above those that people choose.
+_TAGS = range(0x7477_0000, 0x7C77_0000)
+_MPI_TAGS = range(0x7477, 0x8000)  # MPI promises none past 32767
+# To gloo this stands for the process group's own limit. On NCCL only the stream waits then.
+NO_LIMIT = timedelta(0)
+
+Teams: TypeAlias = tuple[tuple[int, ...], ...]
+
+
+@dataclass
+class _Shared:
+    """What all transports on one process group have in common."""
+
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+    device: torch.device | None = None
+    subgroups: dict[Teams, Any] = field(default_factory=dict)  # this rank's, for each division
+
+
+_shared: weakref.WeakKeyDictionary[Any, _Shared] = weakref.WeakKeyDictionary()
+
+
+def backends_of(process_group: Any) -> dict[str, str]:
+    """The backend's name for each kind of device."""
+    return dict(each.split(":") for each in dist.get_backend_config(process_group).split(","))
+
+
+class TorchTransport(Transport):
+    def __init__(self, process_group: Any, timeout: float | None) -> None:
+        self.rank, self.size = process_group.rank(), process_group.size()
+        self.group, self._shared = process_group, _shared.setdefault(process_group, _Shared())
+        self._timeout = NO_LIMIT
+        if timeout is not None:  # PyTorch counts whole milliseconds
+            self._timeout = timedelta(seconds=max(check_timeout(timeout), 0.001))
+        tags = _MPI_TAGS if "mpi" in backends_of(process_group).values() else _TAGS
+        self._tag = tags[next(self._shared.numbers) % len(tags)]
+        self._lost: list[int] = []  # the ranks that broke the group
+        self._abandoned: list[object] = []
+
+    def start_sum(self, tensor: torch.Tensor) -> Wait:
+        """The backend's own all-reduce, in place."""
+        self._check_usable()
+        work = self.group.allreduce([tensor])
+
+        def wait() -> None:
+            try:
+                work.wait()
+            except RuntimeError as error:
+                raise self._break(self.peers, error, work) from None
+
+        return wait
+
+    @property
+    def _failure(self) -> str:
+        return f"{name_ranks(self._lost)} died, left or did not answer in time"
+
+    def _check_usable(self) -> None:
+        if self._lost:
+            raise PeerError(f"the group is broken: {self._failure}")
+
+    def _break(self, peers: list[int], cause: object, unfinished: object) -> PeerError:
+        self._abandoned.append(unfinished)  # the backend may yet use these buffers
+        self._lost[:] = sorted(peers) or [self.rank]
+        return PeerError(f"{self._failure} ({cause})")
