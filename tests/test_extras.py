@@ -4,6 +4,7 @@ import importlib
 import sys
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -40,10 +41,11 @@ def test_an_integration(name, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("release", "advice"), [("3.5.1", "pip install .*'triton>="), ("3.7.1", "install gcc")]
+    ("missing", "cause"), [("triton", "pip install .*'triton>="), ("a compiler", "Python.h")]
 )
-def test_a_gpu_that_cannot_be_used_is_not_silent(release, advice, monkeypatch):
-    monkeypatch.setattr(devices.metadata, "version", lambda name: release)
-    monkeypatch.setattr(devices.shutil, "which", lambda name: None)
-    with pytest.warns(UserWarning, match=advice):
-        assert not devices._triton_works()
+def test_a_gpu_that_cannot_be_used_is_not_silent(missing, cause, monkeypatch):
+    gpu = mock.Mock(**{"try_kernel.side_effect": RuntimeError("Python.h: No such file")})
+    monkeypatch.setattr(devices, "_gpu", lambda place: gpu)
+    monkeypatch.setattr(extras, "is_installed", lambda package: package != missing)
+    with pytest.warns(UserWarning, match=f"to the host and back.*{cause}"):
+        assert not devices.has_kernels(mock.Mock(type="cuda"))

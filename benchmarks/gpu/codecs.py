@@ -54,7 +54,7 @@ def _rows(codec, dtype, power, encode, decode):
         "torch.compile": lambda i: encode(xs[i % turns]),
     }
     if isinstance(codec, tw.TopK):
-        encoders["torch.topk"] = lambda i: peers.encode_topk(xs[i % turns])
+        encoders["torch.topk"] = lambda i: peers.largest(xs[i % turns])
     decoders = {
         "thinwire": lambda i: tw.decode(packets[i % turns], out=outs[i % turns]),
         "torch.compile": lambda i: decode(outs[i % turns], *sent[i % turns]),

@@ -16,17 +16,18 @@ _LEVELS = 7
 
 
 def _random_bits(count, device):
-    bits = torch.arange(count, device=device) * 0x2545F4914F6CDD1D
-    return (bits ^ (bits >> 29)) * 0x5851F42D4C957F2D >> 32 & 0xFFFFFFFF
+    """Inductor would fold a product with the plain range into its indices, and overflow."""
+    bits = (torch.arange(count, dtype=torch.int32, device=device) ^ 0x2545F491) * 0x4F6CDD1D
+    return (bits ^ (bits >> 15)) * 0x4C957F2D
 
 
 def _pack(codes, bits):
-    shifts = torch.arange(0, 8, bits, device=codes.device)
-    return (codes.reshape(-1, 8 // bits).int() << shifts).sum(1).to(torch.uint8)
+    shifts = torch.arange(0, 8, bits, dtype=torch.int32, device=codes.device)
+    return (codes.reshape(-1, 8 // bits).int() << shifts).sum(1, dtype=torch.int32).to(torch.uint8)
 
 
 def _unpack(packed, bits):
-    shifts = torch.arange(0, 8, bits, device=packed.device)
+    shifts = torch.arange(0, 8, bits, dtype=torch.int32, device=packed.device)
     return (packed[:, None].int() >> shifts & 2**bits - 1).flatten()
 
 
@@ -39,7 +40,7 @@ def _hadamard(x, skews=()):
 
 def _flip(x, first_bit):
     lanes = _random_bits(16 * len(x), x.device).view(-1, 1, 16)
-    rows = torch.arange(first_bit, first_bit + 16, device=x.device)[:, None]
+    rows = torch.arange(first_bit, first_bit + 16, dtype=torch.int32, device=x.device)[:, None]
     return torch.where(lanes >> rows & 1 == 1, -x, x)
 
 
@@ -99,7 +100,8 @@ def decode_onebit(out, packed, scale):
 
 def encode_dither(x):
     norm = x.abs().max().float()
-    steps = (x.float().abs() / norm * _LEVELS + _random_bits(len(x), x.device) * 2.0**-32).int()
+    noise = _random_bits(len(x), x.device) * 2.0**-32 + 0.5
+    steps = (x.float().abs() / norm * _LEVELS + noise).int()
     return _pack(_LEVELS + torch.where(x < 0, -1, 1) * steps.clamp(max=_LEVELS), 4), norm
 
 
@@ -107,8 +109,12 @@ def decode_dither(out, packed, norm):
     out.copy_((_unpack(packed, 4) - _LEVELS) / _LEVELS * norm)
 
 
+def largest(x):
+    return torch.topk(x.abs(), len(x) // 100, sorted=False).indices
+
+
 def encode_topk(x):
-    positions = torch.topk(x.abs(), len(x) // 100, sorted=False).indices
+    positions = largest(x)
     return positions, x[positions]
 
 

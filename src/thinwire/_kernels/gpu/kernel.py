@@ -18,9 +18,6 @@ TILES = tl.constexpr(8)
 BLOCK = tl.constexpr(TILES.value * TILE)
 THREADS = tl.constexpr(TILES.value * 16)
 
-# These would fuse multiplications with additions, or flush tiny values, and so change the bits.
-_INEXACT = ("enable_fp_fusion", "enable_reflect_ftz")
-
 
 class Kernel:
     """A decorator for a kernel. Its parameters are tensors, then typed integers, then `constexpr`s.
@@ -38,19 +35,27 @@ class Kernel:
         self._compiled: dict[tuple[object, ...], Any] = {}
 
     def __call__(
-        self, programs: int, *arguments: Any, layers: int = 1, threads: int = THREADS.value
+        self,
+        programs: int,
+        *arguments: Any,
+        layers: int = 1,
+        threads: int = THREADS.value,
+        registers: int | None = None,
     ) -> None:
-        """Queue `programs` by `layers` on the current stream of the first argument's GPU."""
+        """Queue `programs` by `layers` on the current stream of the first argument's GPU.
+
+        Unless told how many `registers` a thread may have, the assembler at times spills a few.
+        """
         if not programs:
             return
         tensors, gpu = arguments[: self._tensors], arguments[0].get_device()
         dtypes = [None if each is None else each.dtype for each in tensors]
-        variant = (gpu, threads, *dtypes, *arguments[self._variables :])
+        variant = (gpu, threads, registers, *dtypes, *arguments[self._variables :])
         compiled = self._compiled.get(variant)
         if compiled is None or gpu != torch._C._cuda_getDevice():
             with torch.cuda.device(gpu):
                 start = self._function[programs, layers]
-                self._compiled[variant] = start(*arguments, **_options(threads))
+                self._compiled[variant] = start(*arguments, **_options(threads, registers))
             return
         compiled.run(
             *(programs, layers, 1, torch._C._cuda_getCurrentRawStream(gpu)),
@@ -60,15 +65,22 @@ class Kernel:
         )
 
 
-def _options(threads: int) -> dict[str, Any]:
-    """Each backend and release of Triton refuses the options that it lacks."""
+def _options(threads: int, registers: int | None) -> dict[str, Any]:
     if triton.knobs.runtime.interpret:
         return {}
     target = triton.runtime.driver.active.get_current_target()
+    wanted = {
+        "num_warps": threads // target.warp_size,
+        "maxnreg": registers,
+        # Prefetching through shared memory made the projections up to 7 times slower on an H100.
+        "num_stages": 1,
+        # These would fuse multiplications with additions, or flush tiny values, and change bits.
+        "enable_fp_fusion": False,
+        "enable_reflect_ftz": False,
+    }
+    # Each backend and release of Triton refuses the options that it lacks.
     known = vars(make_backend(target).parse_options({}))
-    exact = {name: False for name in _INEXACT if name in known}
-    # Prefetching through shared memory made the projections up to five times slower on an H100.
-    return {"num_warps": max(threads // target.warp_size, 1), "num_stages": 1, **exact}
+    return {name: value for name, value in wanted.items() if name in known}
 
 
 @functools.cache

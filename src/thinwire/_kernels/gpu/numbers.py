@@ -15,6 +15,8 @@ from thinwire._kernels.cpu import mixing
 
 GOLDEN_GAMMA = tl.constexpr(mixing.GOLDEN_GAMMA)
 INFINITY = tl.constexpr(math.inf)
+# There `div_rn` takes tiny values for zero. A float64 quotient rounds to the exact float32 one.
+_DIVISION_FLUSHES = tl.constexpr(triton.__version__.startswith("3.5."))
 
 
 @triton.constexpr_function
@@ -77,10 +79,10 @@ def negated(x: tensor, where: tensor) -> tensor:
 
 @triton.jit
 def divided(x: tensor, y: tensor) -> tensor:
-    if x.dtype == tl.float32:
+    if x.dtype == tl.float32 and not _DIVISION_FLUSHES:
         return tl.div_rn(x, y.to(tl.float32))
     else:
-        return x / y.to(tl.float64)
+        return (x.to(tl.float64) / y.to(x.dtype).to(tl.float64)).to(x.dtype)
 
 
 @triton.jit

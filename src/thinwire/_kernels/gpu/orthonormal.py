@@ -51,7 +51,7 @@ def _on_grid(x: tensor, top: tensor) -> tensor:
 def _picked(x: tensor, chosen: tensor, AXIS: constexpr) -> tensor:
     """The one chosen value along an axis. A sum of floats would lose the sign of a zero."""
     bits = tl.where(chosen, x.to(tl.int64, bitcast=True), 0)
-    return tl.sum(bits, AXIS, keep_dims=True).to(tl.float64, bitcast=True)
+    return tl.sum(bits, AXIS).to(tl.float64, bitcast=True)
 
 
 @Kernel
@@ -117,7 +117,7 @@ def _decompose_kernel(
     first, k = matrix.number * RANK * RANK, tl.arange(0, RANK)
     rest = tl.load(grams + first + k[:, None] * RANK + k[None, :]).to(tl.float64)
     for j in range(matrix.rank):
-        row = _picked(rest, k[:, None] == j, 0).reshape(RANK)
+        row = _picked(rest, k[:, None] == j, 0)
         own, whole = _picked(row, k == j, 0), tl.load(grams + first + j * RANK + j).to(tl.float64)
         least = tl.full([], _DEPENDENT, tl.float64) * whole
         reciprocal = tl.where(own <= least, 0, 1 / tl.sqrt(own))
@@ -145,14 +145,14 @@ def _substitute_kernel(
     x, k = _on_grid(load(factors + at, exists), _top(tops, matrix, k, RANK)), k[None, :]
     for j in range(matrix.rank):
         row = triangles + (matrix.number * RANK + j) * RANK
-        finished = _picked(x, k == j, 1) * tl.load(row + j)
+        finished = _picked(x, k == j, 1)[:, None] * tl.load(row + j)
         x = tl.where(k > j, x - finished * tl.load(row + k), tl.where(k == j, finished, x))
     tl.store(out + at, x.to(out.dtype.element_ty), exists)
 
 
 def orthonormalise(factors: torch.Tensor, matrices: Matrices, side: Side) -> torch.Tensor:
     is_left, size, count = side == "left", padded_rank(matrices), len(matrices.table)
-    threads = max(THREADS.value, size * size // 64)  # so that a whole square stays in registers
+    threads = max(THREADS.value, size * size // 32)  # so that a whole square stays in registers
 
     def runs_of(length: int | None) -> tuple[int, torch.Tensor, torch.Tensor]:
         shape = (length, None) if is_left else (None, length)

@@ -1,4 +1,4 @@
-"""The three products of a power iteration. Rows of zeros are skipped, and stay zero.
+"""The three products of a power iteration. Rows of zeros stay zero.
 
 `expand` has the CPU's bits. The projections stay with one rank, so they may use `tl.dot`, which
 fuses its products with its sums. Their order depends on nothing but the shapes.
@@ -23,10 +23,13 @@ from thinwire._kernels.gpu.numbers import (
 from thinwire._kernels.layout import Blend
 from thinwire._kernels.matrices import Matrices
 
-_ROWS_STEP = (16, 64)
-_COLUMNS_STEP = (32, 128, 256)
-_TILE = (8, 256)
-_MODE = tl.constexpr(0)
+# The shapes of tiles were the best of about six each on an H100, for ranks 4 and 16.
+_ROWS, _ROWS_WIDTH = tl.constexpr(16), 128  # `project_rows` reads these at a time
+_DEPTH, _COLUMNS_WIDTH = tl.constexpr(32), 128  # and `project_columns` these
+_HEIGHT, _WIDTH = tl.constexpr(8), tl.constexpr(256)  # and `expand` writes these
+# Columns are summed in bands of this many rows, or a tall matrix would leave most of a GPU idle.
+_BAND = tl.constexpr(256)
+_BANDS_AT_ONCE = tl.constexpr(16)
 
 
 def _fitted(side: int, matrices: Matrices, factor: torch.Tensor) -> int:
@@ -56,27 +59,19 @@ def _project_rows_kernel(
     right: tensor,
     left: tensor,
     RANK: constexpr,
-    HEIGHT: constexpr,
     WIDTH: constexpr,
 ) -> None:
     WORK: constexpr = left.dtype.element_ty
     matrix, tile = my_matrix(table, jobs)
-    row, k = tile * HEIGHT + tl.arange(0, HEIGHT)[:, None], tl.arange(0, RANK)[None, :]
+    row, k = tile * _ROWS + tl.arange(0, _ROWS)[:, None], tl.arange(0, RANK)[None, :]
     column = tl.arange(0, WIDTH)
-    sums, used = tl.zeros([HEIGHT, RANK], WORK), tl.zeros([HEIGHT, WIDTH], tl.int1)
+    sums, used = tl.zeros([_ROWS, RANK], WORK), tl.zeros([_ROWS, WIDTH], tl.int1)
     for first in range(0, matrix.columns, WIDTH):
         inside = _before(column, matrix.columns - first)
+        # Loaded along its vectors, the basis would make the product's threads share memory banks.
         flat = tl.arange(0, WIDTH * RANK)
         wanted = (flat % RANK < matrix.rank) & _before(flat // RANK, matrix.columns - first)
-        if _MODE == 0:
-            vectors = right + matrix.right + first + flat % RANK * matrix.columns + flat // RANK
-        else:
-            vectors = (
-                right
-                + matrix.right
-                + first * matrix.rank
-                + (flat % RANK + flat // RANK * matrix.rank)
-            )
+        vectors = right + matrix.right + first + flat % RANK * matrix.columns + flat // RANK
         basis = load(vectors, wanted).reshape(WIDTH, RANK)
         at = first + row * matrix.columns + column[None, :]
         exists = (row < matrix.rows) & inside[None, :]
@@ -102,17 +97,10 @@ def project_rows(
     right: torch.Tensor,
     left: torch.Tensor,
 ) -> None:
-    height, width = _ROWS_STEP[0], _fitted(_ROWS_STEP[1], matrices, left)
-    table, jobs, _ = tiling(matrices, values.device, height, None)
+    table, jobs, _ = tiling(matrices, values.device, _ROWS.value, None)
     arguments = (table, jobs, values, *(blend or (None, None, None)), right, left)
-    _project_rows_kernel(
-        jobs.shape[0],
-        *arguments,
-        padded_rank(matrices),
-        height,
-        width,
-        threads=_ROWS_STEP[2] if _ROWS_STEP[2:] else 128,
-    )
+    shape = padded_rank(matrices), _fitted(_ROWS_WIDTH, matrices, left)
+    _project_rows_kernel(jobs.shape[0], *arguments, *shape)
 
 
 @Kernel
@@ -123,16 +111,14 @@ def _project_columns_kernel(
     left: tensor,
     parts: tensor,
     RANK: constexpr,
-    DEPTH: constexpr,
     WIDTH: constexpr,
-    BAND: constexpr,
 ) -> None:
     matrix, tile = my_matrix(table, jobs)
-    top, first_column = corner(matrix, tile, BAND, WIDTH)
-    k, row, column = tl.arange(0, RANK)[:, None], tl.arange(0, DEPTH), tl.arange(0, WIDTH)[None, :]
+    top, first_column = corner(matrix, tile, _BAND, WIDTH)
+    k, row, column = tl.arange(0, RANK)[:, None], tl.arange(0, _DEPTH), tl.arange(0, WIDTH)[None, :]
     sums = tl.zeros([RANK, WIDTH], left.dtype.element_ty)
     inside = _before(column, matrix.columns - first_column)
-    for first in range(top, tl.minimum(top + BAND, matrix.rows), DEPTH):
+    for first in range(top, tl.minimum(top + _BAND, matrix.rows), _DEPTH):
         exists = _before(row, matrix.rows - first)
         at = left + matrix.left + first * matrix.rank + (row[None, :] * matrix.rank + k)
         weights = load(at, exists[None, :] & (k < matrix.rank))
@@ -150,13 +136,15 @@ def _add_bands_kernel(
     parts: tensor,
     right: tensor,
     WIDTH: constexpr,
-    BAND: constexpr,
 ) -> None:
     matrix, strip = my_matrix(table, jobs)
-    k, band, within = tl.program_id(1), tl.arange(0, 16)[:, None], tl.arange(0, WIDTH)
+    k, band, within = tl.program_id(1), tl.arange(0, _BANDS_AT_ONCE)[:, None], tl.arange(0, WIDTH)
     first, across = tl.load(first_parts + matrix.number) + strip, tl.cdiv(matrix.columns, WIDTH)
-    sums, bands = tl.zeros([16, WIDTH], right.dtype.element_ty), tl.cdiv(matrix.rows, BAND)
-    for done in range(0, bands, 16):
+    sums, bands = (
+        tl.zeros([_BANDS_AT_ONCE, WIDTH], right.dtype.element_ty),
+        tl.cdiv(matrix.rows, _BAND),
+    )
+    for done in range(0, bands, _BANDS_AT_ONCE):
         part = parts + ((first + (done + band) * across) * matrix.rank + k) * WIDTH
         sums += load(part + within[None, :], done + band < bands)
     column = strip * WIDTH + within
@@ -167,14 +155,13 @@ def _add_bands_kernel(
 def project_columns(
     state: torch.Tensor, matrices: Matrices, left: torch.Tensor, right: torch.Tensor
 ) -> None:
-    depth, width, band = _COLUMNS_STEP
-    width = _fitted(width, matrices, left)
-    table, jobs, firsts = tiling(matrices, state.device, band, width)
+    width = _fitted(_COLUMNS_WIDTH, matrices, left)
+    table, jobs, firsts = tiling(matrices, state.device, _BAND.value, width)
     parts = right.new_empty(jobs.shape[0] * matrices.rank * width)
-    shape = padded_rank(matrices), depth, width, band
+    shape = padded_rank(matrices), width
     _project_columns_kernel(jobs.shape[0], table, jobs, state, left, parts, *shape)
     table, strips, _ = tiling(matrices, state.device, None, width)
-    arguments = (table, strips, firsts, parts, right, width, band)
+    arguments = (table, strips, firsts, parts, right, width)
     _add_bands_kernel(strips.shape[0], *arguments, layers=matrices.rank)
 
 
@@ -188,12 +175,10 @@ def _expand_kernel(
     finite: tensor,
     DTYPE: constexpr,
     SUBTRACTS: constexpr,
-    HEIGHT: constexpr,
-    WIDTH: constexpr,
 ) -> None:
     matrix, tile = my_matrix(table, jobs)
-    top, first_column = corner(matrix, tile, HEIGHT, WIDTH)
-    row, column = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
+    top, first_column = corner(matrix, tile, _HEIGHT, _WIDTH)
+    row, column = tl.arange(0, _HEIGHT)[:, None], tl.arange(0, _WIDTH)[None, :]
     has_row, has_column = (
         _before(row, matrix.rows - top),
         _before(column, matrix.columns - first_column),
@@ -201,8 +186,8 @@ def _expand_kernel(
     # Past the matrix, its first row and column stand in, which spares the loop its masks.
     weights = left + matrix.left + top * matrix.rank + tl.where(has_row, row, 0) * matrix.rank
     basis = right + matrix.right + first_column + tl.where(has_column, column, 0)
-    sums = tl.zeros([HEIGHT, WIDTH], left.dtype.element_ty)
-    bits = bits_of(tl.zeros([HEIGHT, 1], sums.dtype))
+    sums = tl.zeros([_HEIGHT, _WIDTH], left.dtype.element_ty)
+    bits = bits_of(tl.zeros([_HEIGHT, 1], sums.dtype))
     for k in range(matrix.rank):
         weight = tl.load(weights + k)
         sums += tl.load(basis + k * matrix.columns) * weight
@@ -221,10 +206,10 @@ def _expand_kernel(
 def expand(
     left: torch.Tensor, right: torch.Tensor, matrices: Matrices, out: torch.Tensor, subtract: bool
 ) -> torch.Tensor:
-    table, jobs, _ = tiling(matrices, out.device, *_TILE)
+    table, jobs, _ = tiling(matrices, out.device, _HEIGHT.value, _WIDTH.value)
     finite, dtype = (
         out.new_empty(jobs.shape[0], dtype=torch.bool),
         triton_type(matrices.layout.dtype),
     )
-    _expand_kernel(jobs.shape[0], table, jobs, left, right, out, finite, dtype, subtract, *_TILE)
+    _expand_kernel(jobs.shape[0], table, jobs, left, right, out, finite, dtype, subtract)
     return finite

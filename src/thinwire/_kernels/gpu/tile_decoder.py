@@ -126,6 +126,7 @@ def _run(
         tile_codes.tile_code(tiles, layout.dtype),
         *(action, layout.keeps_zero_rows),
         alignment(payloads, tables.offset_bits, tiles.nbytes, reply_address),
+        registers=80 if len(sources) > 1 and layout.dtype.itemsize <= 4 else None,
     )
     return True if finite is None else finite
 

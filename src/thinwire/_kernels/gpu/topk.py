@@ -100,7 +100,7 @@ def _send_kernel(
     STORED: constexpr,
     ALIGN: constexpr,
 ) -> None:
-    """Count a task's keys above and at the threshold; or, given a `payload`, send those it keeps."""
+    """Count a task's keys above and at the threshold; or, given a `payload`, send its share."""
     segment, number, task = my_job(segments, tasks)
     share = shares + number * SHARE_COLUMNS
     kept, passes = tl.load(share + KEPT), values.dtype.element_ty.primitive_bitwidth // 8
