@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: setup demo test lint bench fuzz check-wheel check-installs check-oldest
+.PHONY: setup demo test lint bench fuzz check-wheel check-installs check-oldest check-tritons
 
 setup: .venv/installed
 
@@ -31,6 +31,8 @@ bench: setup
 fuzz: setup
 	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
 
+check-tritons: setup
+
 # Each installs into fresh environments outside the checkout; see docs/install.md.
-check-wheel check-installs check-oldest:
+check-wheel check-installs check-oldest check-tritons:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) tests/install/check $(@:check-%=%)

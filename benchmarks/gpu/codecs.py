@@ -88,12 +88,15 @@ def main():
     cases, context = list(itertools.product(PEERS, POWERS)), multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
         measure = functools.partial(_measure, manager.Barrier(len(cases)), manager.Lock())
-        results = list(pool.map(measure, cases))
+        runs = [pool.submit(measure, case) for case in cases]
+        results = [run.result() for run in runs if not run.exception()]
     for dtype, powers in POWERS.items():
         for power in powers:
             title = f"2^{power} values of {str(dtype).removeprefix('torch.')}"
             rows = (row for result in results for row in result.get((dtype, power), ()))
             print_table(title, HEADER, rows)
+    for run in runs:
+        run.result()  # raises what went wrong, now that the rest is printed
 
 
 if __name__ == "__main__":

@@ -74,6 +74,9 @@ def test_project_rows(rank, dtype):
     HOST.project_rows(values, Blend(weights, carried, carried), matrices, right, expected)
     assert_same_values(state, carried)
     assert not views(as_numpy(left), matrices, "left")[0][1].any()
+    again = on_gpu(expected)
+    gpu().project_rows(state, None, matrices, on_gpu(right), again)
+    assert_same_values(again, as_numpy(left))
     parts = (as_numpy(left), "left"), (expected, "left"), (carried, "state"), (right, "right")
     for actual, on_cpu, a, b in zip(*(views(x, matrices, at) for x, at in parts), strict=True):
         assert_close_product(actual, on_cpu, a, b.T)

@@ -57,3 +57,11 @@ def test_hooks_are_refused_before_their_state_changes():
             assert torch.equal(ddp.carried(hook), before)
 
     run_ranks(run, 2)
+
+
+def test_encoding_is_refused_before_its_state_changes():
+    codec = tw.ErrorFeedback(tw.OneBit())
+    refused = pytest.raises(RuntimeError, match="encode cannot be captured")
+    with capturing(), as_if_on_a_gpu("codecs.api"), refused:
+        tw.encode(torch.ones(4), codec, key="x")
+    assert not codec.state_dict()["tensors"]

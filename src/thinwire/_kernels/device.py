@@ -6,7 +6,7 @@ Tables, such as a layout's segments, are always NumPy arrays. A GPU only queues 
 here waits for it, except `download` and the first use of a table.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from thinwire._kernels.dtypes import Array, Buffer, DType
@@ -18,7 +18,7 @@ from thinwire._kernels.matrices import Matrices, Side
 Flags: TypeAlias = Any
 
 
-class Device(Protocol):
+class Device(Hashable, Protocol):
     is_host: bool
 
     def empty(self, shape: int | tuple[int, ...], dtype: DType) -> Buffer: ...

@@ -42,9 +42,10 @@ def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = "
     The same `seed` gives the same bytes; by default each call draws a new one. A codec with
     feedback or momentum keeps separate state for each `key`, in the codec object.
     """
-    array, place = interop.as_buffer(x), x.device if interop.is_tensor(x) else None
+    place = x.device if interop.is_tensor(x) else None
     if place is not None:
         refuse_capture(place, "encode")
+    array = interop.as_buffer(x)
     dtype, shape = interop.dtype_of(array), tuple(array.shape)
     chosen = for_one_call(codec, dtype)
     used = chosen if isinstance(chosen, Codec) else chosen.recipe.codec

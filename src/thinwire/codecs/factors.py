@@ -33,7 +33,7 @@ class Factors(Codec):
         super().__post_init__()
         self.settle(rank=whole_setting("rank", self.rank, 1, 128), bits=Rotated(self.bits).bits)
 
-    @property
+    @functools.cached_property
     def quantiser(self) -> Rotated:
         return Rotated(self.bits)
 

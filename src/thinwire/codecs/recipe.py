@@ -101,10 +101,17 @@ def per_segment(setting: Array | float, layout: Layout) -> Array:
     return setting[tensors] if isinstance(setting, np.ndarray) else np.full(len(tensors), setting)
 
 
+def _unscaled(units: Array, device: Device, step: Step) -> Buffer:
+    """A scale that the host knows is applied there, which spares a GPU an upload and a launch."""
+    if isinstance(step.loss_scale, float):
+        return device.put(units / step.loss_scale)
+    return device.put(units) / device.put(step.loss_scale)
+
+
 def feedback_blend(role: str, layout: Layout, device: Device, step: Step, idle: Buffer) -> Blend:
     """Begin a step of the residual in `role`, and return the blend that adds it."""
     # A residual is a step that is owed to the weights; at a rate of zero none can be paid.
-    units = device.put(per_segment(step.learning_rate, layout)) / device.put(step.loss_scale)
+    units = _unscaled(per_segment(step.learning_rate, layout), device, step)
     return step.state.store(role, layout, device).blend(units, held=idle | (units == 0))
 
 
@@ -129,7 +136,7 @@ def _look_ahead(
     device = device_of(values)
     store = step.state.store("momentum", layout, device)
     momentum = device.put(per_segment(step.momentum, layout))
-    units = device.put(np.ones(len(momentum))) / device.put(step.loss_scale)
+    units = _unscaled(np.ones(len(momentum)), device, step)
     blend = store.blend(units, held=idle, decay=momentum)
     step.state.note(device.isfinite(device.scan(values, layout, blend=blend, norm="max")))
     return Blend(momentum, blend.result, store.scratch if result is None else result)

@@ -30,7 +30,7 @@ class Matrix(NamedTuple):
 
 def padded_rank(matrices: Matrices) -> int:
     """A size that `tl.dot` takes. Ranks that share it share their compiled kernels."""
-    return max(triton.next_power_of_2(matrices.rank), 16)
+    return max(1 << (matrices.rank - 1).bit_length(), 16)
 
 
 class Tiling(NamedTuple):

@@ -159,13 +159,15 @@ def orthonormalise(factors: torch.Tensor, matrices: Matrices, side: Side) -> tor
         table, jobs, _ = tiling(matrices, factors.device, *shape)
         return jobs.shape[0], table, jobs
 
-    zeros = factors.new_zeros(count * size * (1 + size), dtype=torch.int64)
-    tops, grams = zeros[: count * size], zeros[count * size :]
-    triangles = torch.empty_like(grams, dtype=torch.float64)
+    sizes = count * size, count * size**2, count * size**2
+    tops, grams, triangles = factors.new_zeros(sum(sizes), dtype=torch.int64).split_with_sizes(
+        sizes
+    )
+    triangles = triangles.view(torch.float64)
     out = factors.new_empty(matrices.left_count if is_left else matrices.right_count)
     blocks = runs_of(BLOCK.value // size)
     _top_kernel(*blocks, factors, tops, size, is_left)
-    (runs, *tables), groups = runs_of(_RUN.value), triton.cdiv(matrices.rank, _SIDE.value)
+    (runs, *tables), groups = runs_of(_RUN.value), -(-matrices.rank // _SIDE.value)
     _gram_kernel(runs, *tables, factors, tops, grams, size, is_left, layers=groups**2)
     _decompose_kernel(*runs_of(None), tops, grams, triangles, size, threads=threads)
     _substitute_kernel(*blocks, factors, tops, triangles, out, size, is_left)

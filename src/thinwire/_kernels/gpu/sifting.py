@@ -78,7 +78,7 @@ def _sift_kernel(
     segment, number, task = my_job(segments, tasks)
     first, count = _own_values(values, segment, task)
     floor, room = tl.load(totals + number * TOTALS + _FLOOR), tl.program_id(0).to(tl.int64)
-    listed, places, found = listed + room * _ROOM, places + room * _ROOM, 0
+    listed, places, found = listed + room * _ROOM, places + room * _ROOM, tl.zeros([], tl.int32)
     for begin in range(0, count, BLOCK):
         left = count - begin
         keys = keys_of(load_block(first + begin, tl.minimum(left, BLOCK)))
