@@ -15,6 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PYTHON = sys.executable
 WORKERS = min(os.cpu_count(), 12)  # each holds a CUDA context
+_TESTS = ("-m", "triton", "tests/integrations", "tests/gpu")
 
 
 def _sanitized(tool):
@@ -29,7 +30,7 @@ def _sanitized(tool):
 # Each part's command and its limit in seconds. Those of a stage run together; timings run alone.
 STAGES = [
     {
-        "tests": ((PYTHON, "-m", "pytest", "-q", "tests/gpu", "-n", str(WORKERS)), 200),
+        "tests": ((PYTHON, "-m", "pytest", "-q", *_TESTS, "-n", str(WORKERS)), 200),
         "bounds": (_sanitized("memcheck"), 200),
         "races": (_sanitized("racecheck"), 200),
         "training": ((PYTHON, "-m", "benchmarks.gpu.training"), 200),

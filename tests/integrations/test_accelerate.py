@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from support.frameworks import (
@@ -7,6 +9,7 @@ from support.frameworks import (
     check_alone,
     check_resuming,
     launch,
+    launch_on_gpus,
     residual_units,
     weights,
 )
@@ -19,14 +22,15 @@ def network():
     return nn.Sequential(nn.Linear(64, 96), nn.Tanh(), nn.Linear(96, 64))
 
 
-def train(codec, folder, resume_from, scaler=None, optimizer_class=torch.optim.AdamW):
+def train(codec, folder, resume_from, scaler=None, optimizer_class=torch.optim.AdamW, cpu=True):
     from accelerate import Accelerator
 
     from thinwire.integrations.accelerate import register
 
     torch.manual_seed(0)
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
-    accelerator.scaler = scaler  # Accelerate makes one only on a GPU
+    precision = "no" if cpu else "fp16"
+    accelerator = Accelerator(cpu=cpu, mixed_precision=precision, gradient_accumulation_steps=2)
+    accelerator.scaler = accelerator.scaler or scaler  # Accelerate makes one only on a GPU
     model = network()
     model, optimizer = accelerator.prepare(model, optimizer_class(model.parameters(), 1e-3))
     hook = codec is not False and register(accelerator, model, codec)
@@ -36,7 +40,7 @@ def train(codec, folder, resume_from, scaler=None, optimizer_class=torch.optim.A
         if step == SAVED_AT and not resume_from:
             accelerator.save_state(folder)
         generator = torch.Generator().manual_seed(10 * step + accelerator.process_index)
-        for inputs in torch.randn(2, 8, 64, generator=generator):
+        for inputs in torch.randn(2, 8, 64, generator=generator).to(accelerator.device):
             with accelerator.accumulate(model):
                 accelerator.backward((model(inputs) - inputs).square().mean())
                 optimizer.step()
@@ -95,3 +99,8 @@ def test_two_processes_then_one(tmp_path):
 
     launch(on_two, 2, tmp_path)
     launch(on_one, 1, tmp_path)
+
+
+@pytest.mark.triton
+def test_float16_on_gpus(tmp_path):
+    launch_on_gpus(functools.partial(check_resuming, functools.partial(train, cpu=False)), tmp_path)

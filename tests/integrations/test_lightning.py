@@ -2,6 +2,7 @@ import copy
 import functools
 import importlib
 
+import pytest
 import torch
 import torch.distributed as dist
 from support.frameworks import (
@@ -11,6 +12,7 @@ from support.frameworks import (
     check_alone,
     check_resuming,
     launch,
+    launch_on_gpus,
     residual_units,
     weights,
 )
@@ -48,15 +50,13 @@ def train(codec, folder, resume_from, package="lightning", sharded=False, **opti
     if size > 1:
         options["strategy"] = pl.strategies.ModelParallelStrategy(size, 1) if sharded else "ddp"
     trainer = pl.Trainer(
-        accelerator="cpu",
-        devices=size,
         max_epochs=STEPS // SAVED_AT,
         accumulate_grad_batches=2,
         callbacks=[pl.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1), *ours],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **options,
+        **{"accelerator": "cpu", "devices": size} | options,
     )
     module = make_module(pl)
     examples = DataLoader(torch.randn(SAVED_AT * 2 * size * 4, 64), 4)
@@ -100,3 +100,13 @@ def test_one_process(tmp_path):
             assert trainer.optimizers[0].param_groups[0]["momentum"] == 0.5
 
     launch(check, 1, tmp_path)
+
+
+@pytest.mark.triton
+def test_float16_on_gpus(tmp_path):
+    def check(folder):
+        on_gpus = functools.partial(train, accelerator="gpu", devices=1, num_nodes=2)
+        check_resuming(functools.partial(on_gpus, precision="16-mixed"), folder)
+        check_resuming(functools.partial(on_gpus, sharded=True), folder / "sharded")
+
+    launch_on_gpus(check, tmp_path)

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from support.frameworks import (
@@ -7,6 +9,7 @@ from support.frameworks import (
     check_alone,
     check_resuming,
     launch,
+    launch_on_gpus,
     residual_units,
     weights,
 )
@@ -14,14 +17,15 @@ from support.frameworks import (
 import thinwire as tw
 
 
-def make_trainer(folder):
+def make_trainer(folder, cpu=True):
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
     torch.manual_seed(0)
     config = GPT2Config(vocab_size=128, n_positions=8, n_embd=48, n_layer=1, n_head=2)
     arguments = TrainingArguments(
         folder,
-        use_cpu=True,
+        use_cpu=cpu,
+        fp16=not cpu,
         max_steps=STEPS,
         save_steps=SAVED_AT,
         per_device_train_batch_size=2,
@@ -34,10 +38,10 @@ def make_trainer(folder):
     return Trainer(GPT2LMHeadModel(config), arguments, train_dataset=examples)
 
 
-def train(codec, folder, resume_from):
+def train(codec, folder, resume_from, cpu=True):
     from thinwire.integrations.transformers import register
 
-    trainer = make_trainer(folder)
+    trainer = make_trainer(folder, cpu)
     callback = codec is not False and register(trainer, codec)
     trainer.train(resume_from and str(resume_from / f"checkpoint-{SAVED_AT}"))
     return weights(trainer.model), callback and callback.hook
@@ -83,3 +87,8 @@ def test_one_process(tmp_path):
         assert (trainer.state.global_step, callback.hook.stats()["bytes_sent"]) == (STEPS, 0)
 
     launch(check, 1, tmp_path)
+
+
+@pytest.mark.triton
+def test_float16_on_gpus(tmp_path):
+    launch_on_gpus(functools.partial(check_resuming, functools.partial(train, cpu=False)), tmp_path)

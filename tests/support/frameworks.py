@@ -6,15 +6,18 @@ checks in few launches.
 
 import os
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from support.gpu import INTERPRETED
 from support.ranks import run_ranks
 from torch.distributed.tensor import DTensor
 
 FEEDBACK = "rotated:bits=4,ef=vanilla"
 STEPS, SAVED_AT = 6, 3
+FIRST_GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
 
 
 def launch(fn, size, folder):
@@ -31,6 +34,21 @@ def launch(fn, size, folder):
         return fn(folder)
 
     return run_ranks(serve, size)
+
+
+def launch_on_gpus(fn, folder):
+    """As `launch`, over NCCL on two machines that share the first GPU."""
+    if INTERPRETED:
+        pytest.skip("needs a GPU")
+
+    def serve(rank):
+        os.environ.update(RANK=str(rank), NODE_RANK=str(rank), WORLD_SIZE="2", LOCAL_RANK="0")
+        os.environ.update(LOCAL_WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+        warnings.filterwarnings("error", "thinwire")
+        return fn(folder)
+
+    with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=FIRST_GPU):
+        return run_ranks(serve, 2, backend="nccl", timeout=150)
 
 
 def weights(model):
