@@ -61,7 +61,7 @@ def time_hook(codec):
         return future
 
     with mock.patch.object(DDPHook, "_on_bucket", timed):
-        hook = tw.register(training.model, codec, optimizer=training.optimizer)
+        hook = tw.register(training.model, codec, optimizer=training.optimizers)
     # In random order, since a step leaves the caches and the allocator changed for the next.
     guarded = np.random.default_rng(0).permutation(600) % 2 == 0
     for has_guards in [True, *guarded]:

@@ -1,12 +1,12 @@
 """Final held-out loss against plain DDP at equal steps, through the real hook in real processes."""
 
 import argparse
+import itertools
 import statistics
 from pathlib import Path
 
-from benchmarks.jobs import JOBS
 from benchmarks.methods import DEFAULT, PLAIN
-from benchmarks.runs import Results
+from benchmarks.runs import ALL_JOBS, Results
 from benchmarks.timing import print_table, verdict
 
 
@@ -30,12 +30,14 @@ def rows(results, name, ranks, codecs, seeds):
 def main(arguments=()):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("codecs", nargs="*", default=[DEFAULT], help="such as rotated:bits=2")
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--jobs", nargs="+", choices=ALL_JOBS, default=list(ALL_JOBS))
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--log", type=Path, help="append each run here; skip those already here")
     options = parser.parse_args(arguments)
     results, seeds = Results(options.log), range(options.seeds)
+    compared = dict.fromkeys([PLAIN, *options.codecs])
+    results.of(list(itertools.product(options.jobs, compared, seeds)), ranks=options.ranks)
     print_table(
         f"Held-out loss on {options.ranks} ranks",
         ["Job", "Codec", "Loss", "Fewer bytes", "Change by seed, %", "Mean change, %", "Target"],

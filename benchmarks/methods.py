@@ -24,8 +24,9 @@ def start(job, method, steps, seed=0):
     if not is_thinwire(method):
         HOOKS[method](training.model)
         return training, None
-    codec = None if method == DEFAULT else method
-    return training, tw.register(training.model, codec, optimizer=training.optimizer)
+    if method == DEFAULT:
+        return training, tw.register(training.model)
+    return training, tw.register(training.model, method, optimizer=training.optimizers)
 
 
 def is_thinwire(method):

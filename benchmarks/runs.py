@@ -1,5 +1,6 @@
 """Whole training runs in real processes, and a log that lets a long study resume."""
 
+import functools
 import json
 import os
 from unittest import mock
@@ -7,17 +8,19 @@ from unittest import mock
 from benchmarks import methods
 from benchmarks.jobs import JOBS
 from benchmarks.links import on_links
+from benchmarks.quick_jobs import QUICK_JOBS
 from thinwire.cli.network import this_machine
 from thinwire.cli.ranks import run_ranks
 
+ALL_JOBS = JOBS | QUICK_JOBS
 
-def train(name, runs):
-    """On each rank: train job `name` once for each method, seed and length of the schedule."""
-    make, usual_steps = JOBS[name]
-    job = make()
-    for method, seed, stretch in runs:
-        steps = round(usual_steps * stretch)
-        training, hook = methods.start(job, method, steps, seed)
+
+def train(runs):
+    """On each rank: train once for each job, method, seed and length of the schedule."""
+    job_of = functools.lru_cache(maxsize=1)(lambda name: ALL_JOBS[name][0]())
+    for name, method, seed, stretch in runs:
+        steps = round(ALL_JOBS[name][1] * stretch)
+        training, hook = methods.start(job_of(name), method, steps, seed)
         for _ in range(steps):
             training.step()
         yield {"loss": training.held_out_loss(), "saving": methods.saving(method, hook)}
@@ -37,15 +40,19 @@ class Results(dict):
             with self._log.open("a") as log:
                 print(json.dumps([key, result]), file=log)
 
-    def runs(self, name, method, seeds, *, ranks=2, stretch=1, mbit=None):
-        """One result per seed, trained now unless it is known. `mbit` shapes the links."""
+    def runs(self, name, method, seeds, **setting):
+        """One result per seed, trained now unless it is known."""
+        return self.of([(name, method, seed) for seed in seeds], **setting)
+
+    def of(self, runs, *, ranks=2, stretch=1, mbit=None):
+        """The result of each job, method and seed, from one launch. `mbit` shapes the links."""
         variation = () if (stretch, mbit) == (1, None) else (stretch, mbit)
-        keys = {seed: (name, ranks, method, seed, *variation) for seed in seeds}
-        if missing := [seed for seed in seeds if keys[seed] not in self]:
-            runs = [(method, seed, stretch) for seed in missing]
-            results = launch("benchmarks.runs:train", name, runs, ranks=ranks, mbit=mbit)
-            for seed, result in zip(missing, results, strict=True):
-                self[keys[seed]] = result
+        keys = {run: (run[0], ranks, *run[1:], *variation) for run in runs}
+        if missing := [run for run in runs if keys[run] not in self]:
+            stretched = [(*run, stretch) for run in missing]
+            results = launch("benchmarks.runs:train", stretched, ranks=ranks, mbit=mbit)
+            for run, result in zip(missing, results, strict=True):
+                self[keys[run]] = result
         return [self[key] for key in keys.values()]
 
 

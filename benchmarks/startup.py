@@ -38,7 +38,7 @@ def time_first_step(codec):
     training = Training(text_job(width=96, layers=2, batch=32), steps=10)
     dist.barrier()
     start = time.perf_counter()
-    tw.register(training.model, codec, optimizer=training.optimizer)
+    tw.register(training.model, codec, optimizer=training.optimizers)
     training.step()
     first = time.perf_counter()
     training.step()

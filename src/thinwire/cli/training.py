@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import TensorDataset
 
 
@@ -15,12 +17,14 @@ class Job:
     """What to train, on what, and how. `batch` counts the examples of all ranks together."""
 
     model: Callable[[], nn.Module]
-    optimizer: Callable[[Iterator[nn.Parameter], float], torch.optim.Optimizer]
+    optimizer: Callable[[Iterator[nn.Parameter], float], Optimizer | list[Optimizer]]
     loss: Callable[[Tensor, Tensor], Tensor]
     examples: TensorDataset
     held_out: TensorDataset
     batch: int
     momentum: float = 0.9
+    decays: bool = True  # the learning rate warms up for a tenth of the steps, then falls to zero
+    micro_batches: Callable[[int], int] = lambda step: 1  # each has an exchange of its own
 
 
 class Training:
@@ -38,21 +42,30 @@ class Training:
         self._module = job.model()
         self.model = distribute(self._module)
         self._sampler = torch.Generator().manual_seed(seed)
-        self.optimizer = job.optimizer(self.model.parameters(), job.momentum)
-        # Warm up for a tenth of the steps, then decay to zero.
-        self._schedule = torch.optim.lr_scheduler.LambdaLR(
-            self.optimizer, lambda step: min(1, 10 * (step + 1) / steps, (1 - step / steps) / 0.9)
-        )
+        made = job.optimizer(self.model.parameters(), job.momentum)
+        self.optimizers = made if isinstance(made, list) else [made]
+        self._schedules = [
+            LambdaLR(each, lambda step: min(1, 10 * (step + 1) / steps, (1 - step / steps) / 0.9))
+            for each in self.optimizers
+            if job.decays
+        ]
+        self._steps = 0
 
     def step(self) -> None:
         """Train on one batch."""
         job = self._job
         chosen = torch.randint(len(job.examples), [job.batch], generator=self._sampler)
-        inputs, targets = job.examples[_own_share(chosen)]
-        self.optimizer.zero_grad()
-        job.loss(self.model(inputs), targets).backward()
-        self.optimizer.step()
-        self._schedule.step()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+        parts = _own_share(chosen).chunk(job.micro_batches(self._steps))
+        for part in parts:
+            inputs, targets = job.examples[part]
+            (job.loss(self.model(inputs), targets) / len(parts)).backward()
+        for optimizer in self.optimizers:
+            optimizer.step()
+        for schedule in self._schedules:
+            schedule.step()
+        self._steps += 1
 
     @torch.no_grad()
     def held_out_loss(self) -> float:
