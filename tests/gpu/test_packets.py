@@ -157,8 +157,8 @@ def test_state_matches_skips_bad_steps_and_moves_between_devices(spec):
     for step, place in enumerate([on_gpu, on_gpu, on_gpu, np.array, on_gpu]):
         x = normal(2100, seed=step)
         x[5] = np.inf if step == 1 else x[5]
-        expected = tw.decode(tw.encode(x, on_cpu, step))
-        assert_same_values(tw.decode(tw.encode(place(x), moving, step)), expected)
+        expected = tw.decode(tw.encode(x, on_cpu, step, key="x"))
+        assert_same_values(tw.decode(tw.encode(place(x), moving, step, key="x")), expected)
         np.testing.assert_equal(moving.state_dict(), on_cpu.state_dict())
         if step == 1:
             moving.load_state_dict(moving.state_dict())
@@ -169,8 +169,8 @@ def test_a_residual_past_float16_matches(spec):
     on_cpu, here = tw.codec(spec), tw.codec(spec)
     x = np.tile(np.float16([60000, -30000, 0]), 200)
     for step in range(4):
-        expected = tw.decode(tw.encode(x, on_cpu, step))
-        assert_same_values(tw.decode(tw.encode(on_gpu(x), here, step)), expected)
+        expected = tw.decode(tw.encode(x, on_cpu, step, key="x"))
+        assert_same_values(tw.decode(tw.encode(on_gpu(x), here, step, key="x")), expected)
         np.testing.assert_equal(here.state_dict(), on_cpu.state_dict())
 
 
@@ -203,3 +203,11 @@ def test_without_kernels_tensors_go_through_the_host(monkeypatch):
     assert isinstance(packet.payload, np.ndarray)
     assert tw.decode(packet).device.type == PLACE
     assert_same_values(tw.decode(packet), tw.decode(tw.encode(x, tw.Rotated(), 1)))
+
+
+@pytest.mark.parametrize("spec", ["masked:3", "masked:6", "minifloat:8", "minifloat:16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_the_defaults_codes_on_zeros_and_unequal_sizes(spec, dtype):
+    x = normal((11, 250)) * np.exp(12 * normal((11, 250), seed=1) * (np.arange(11) % 2)[:, None])
+    x[2, ::7], x[4:7], x[8, 5], x[9, 70] = 0, -0.0, 0, -np.nan
+    assert_as_on_cpu(x.astype(dtype), tw.codec(spec))

@@ -5,6 +5,8 @@ import numpy as np
 
 import thinwire as tw
 from thinwire.codecs.factors import Factors
+from thinwire.codecs.minifloat import Minifloat
+from thinwire.codecs.rotated import Masked
 
 FLOATS = [np.dtype(each) for each in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)]
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
@@ -27,6 +29,9 @@ OTHER_SETTINGS = {
     tw.Rotated(6): 0.00075,
     tw.Rotated(7): 0.0002,
     tw.Rotated(8): 0.00006,
+    Masked(3): 0.038,
+    Minifloat(8): 0.006,
+    Minifloat(16): 4e-7,
     tw.Cast("float16"): 6e-8,
     tw.codec("none"): 0,
     tw.OneBit(scaled=False): 0.43,
@@ -51,7 +56,7 @@ def low_rank(shape, rank, seed=0):
 
 
 def round_trip(x, codec, seed=0):
-    return tw.decode(bytes(tw.encode(x, codec, seed)))
+    return tw.decode(bytes(tw.encode(x, codec, seed, key="x")))
 
 
 def squared_error(value, exact):

@@ -16,6 +16,9 @@ PACKETS = [
     ("rotated:bits=4", torch.float32),
     ("rotated:bits=1,ef=vanilla", torch.bfloat16),
     ("rotated:bits=7", torch.float64),
+    ("masked:bits=3", torch.float32),
+    ("minifloat:bits=8", torch.float32),
+    ("minifloat:bits=16", torch.float64),
     ("onebit", torch.float64),
     ("onebit:scaled=false", torch.int16),
     ("dither:levels=7", torch.float16),
@@ -35,14 +38,14 @@ def use_every_kernel(place):
     for spec, dtype in PACKETS:
         x = (100 * torch.randn(41, 999, device=place)).to(dtype)
         x[3] = 0
-        packet = tw.encode(x, tw.codec(spec), 1)
+        packet = tw.encode(x, tw.codec(spec), 1, key="x")
         tw.decode(packet)
         layout = wire.format_of(packet.codec, packet.dtype, packet.shape).layout
         if dtype == torch.float32:
             payloads = packet.payload.new_empty((2, layout.nbytes | 1))
             payloads[:, : layout.nbytes] = packet.payload
             packet.codec.decode(payloads, sources, layout, x.view(-1))
-            if packet.codec.name == "rotated":
+            if packet.codec.name in ("rotated", "masked"):
                 packet.codec.reply(payloads, sources, layout, x.view(-1), payloads[0].clone(), 3)
     devices.device_of(x).idle_segments(x, layout)
     devices.device_of(x).try_kernel()

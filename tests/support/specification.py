@@ -41,17 +41,29 @@ def butterflies(*skews):
     return matrix
 
 
-def rotated_tile(tile, bits, seed, position):
+def rotated_tile(tile, bits, seed, position, masks_zeros=False):
     counter = mix(mix(seed + GAMMA)) + position * GAMMA
     lanes = struct.unpack("<16I", struct.pack("<8Q", *(mix(counter + i * GAMMA) for i in range(8))))
     signs = np.array([[1 - 2 * (lane >> i & 1) for lane in lanes] for i in range(32)])
     codes, (corners, levels) = codes_of(tile, bits), zip(*CORNERS[bits].items(), strict=True)
     unit = (levels[1] - levels[0]) / corners[1] if bits > 1 else 1
-    q = np.interp(codes % 2 ** (bits - 1), corners, levels) / unit * (1 - 2 * (codes >> bits - 1))
+    scale, magnitudes = int.from_bytes(tile[-2:], "little"), codes % 2 ** (bits - 1)
+    if is_masked := masks_zeros and scale % 2:
+        scale, magnitudes = scale - 1, magnitudes // 2 * 2 + 0.5
+    q = np.interp(magnitudes, corners, levels) / unit * (1 - 2 * (codes >> bits - 1))
     plain, skewed = butterflies(1, 1, 1, 1), butterflies(0.8, 0.71, 1, 1)
     values = signs[:16] * (skewed @ (plain @ (signs[16:] * (plain @ (plain @ q).T))).T)
-    scale = int.from_bytes(tile[-2:], "little")
+    values *= 1 - codes % 2 * is_masked
     return values * (1 + scale % 128 / 128) * 2.0 ** (scale // 128 - 255) * (scale > 0)
+
+
+def minifloat_tile(tile, bits):
+    codes, (mantissa, top) = codes_of(tile, bits), {8: (2, 29), 16: (9, 61)}[bits]
+    exponents, fractions = np.divmod(codes % 2 ** (bits - 1), 2**mantissa)
+    fractions = fractions / 2**mantissa
+    sizes = np.where(exponents == 0, fractions, (1 + fractions) * 2.0 ** (exponents - 1))
+    scale = 2.0 ** (int.from_bytes(tile[-2:], "little") - 127 - top)
+    return sizes * scale * (1 - 2 * (codes >> bits - 1))
 
 
 def decode_packet(stored):
@@ -62,11 +74,18 @@ def decode_packet(stored):
     settings = dict(item.split("=") for item in text.split(","))
     payload, count = stored[at + name_length : -8], math.prod(shape)
     tiles = range(-(-count // 256))
-    if name == "rotated":
+    if name in ("rotated", "masked", "minifloat"):
         bits = int(settings["bits"])
         size = 32 * bits + 2
-        values = [rotated_tile(payload[size * t :][:size], bits, seed, 256 * t) for t in tiles]
+        values = [
+            minifloat_tile(payload[size * t :][:size], bits)
+            if name == "minifloat"
+            else rotated_tile(payload[size * t :][:size], bits, seed, 256 * t, name == "masked")
+            for t in tiles
+        ]
         rows = np.ravel(values)[:count].reshape(-1, shape[-1])
+        if name != "rotated":
+            return rows.reshape(shape)
         mask = np.unpackbits(np.frombuffer(payload[size * len(tiles) :], "u1"), bitorder="little")
         return (rows * (1 - mask[: len(rows), None])).reshape(shape)
     (norm,) = struct.unpack_from("<f", payload)

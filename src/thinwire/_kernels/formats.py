@@ -25,7 +25,7 @@ SHARE = np.dtype(
 class TileFormat(NamedTuple):
     """How a dense codec, with its settings and for one dtype, stores a tile in `nbytes` bytes."""
 
-    kind: Literal["rotated", "onebit", "dither", "cast"]
+    kind: Literal["rotated", "minifloat", "onebit", "dither", "cast"]
     settings: tuple[Any, ...]  # for that kind's kernel code
     nbytes: int
     norm_bytes: int = 0
@@ -41,8 +41,16 @@ class SparseFormat(NamedTuple):
 
 
 @functools.cache
-def rotated(bits: int, dtype: DType) -> TileFormat:
-    return TileFormat("rotated", (bits, dtype), 32 * bits + scale_type(dtype).itemsize)
+def rotated(bits: int, dtype: DType, masks_zeros: bool = False) -> TileFormat:
+    return TileFormat("rotated", (bits, masks_zeros, dtype), 32 * bits + scale_type(dtype).itemsize)
+
+
+@functools.cache
+def minifloat(bits: int, dtype: DType) -> TileFormat:
+    """A tile's largest value gets the last exponent but one, as rounding may carry it further."""
+    exponent_bits = {8: 5, 16: 6}[bits]
+    settings = (bits, bits - 1 - exponent_bits, 2**exponent_bits - 3, dtype)
+    return TileFormat("minifloat", settings, 32 * bits + 2)
 
 
 @functools.cache

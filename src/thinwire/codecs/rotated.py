@@ -1,4 +1,4 @@
-"""The codec that the hook uses by default."""
+"""Quantisation after a random rotation, on which the hook's default is built."""
 
 from dataclasses import dataclass
 
@@ -31,3 +31,22 @@ class Rotated(DenseCodec):
 
     def tile_format(self, dtype: DType) -> TileFormat:
         return formats.rotated(self.bits, dtype)
+
+
+@dataclass(frozen=True)
+class Masked(Rotated):
+    """`Rotated` at 2 to 8 bits, in which every zero decodes to zero.
+
+    A block that holds a zero spends one of each value's bits on a mask. The others are as precise
+    as in `Rotated`, and sizes do not depend on the values.
+    """
+
+    name = "masked"
+    needs_row_mask = masks_packets = False
+
+    def __post_init__(self) -> None:
+        whole_setting("bits", self.bits, 2, 8)
+        super().__post_init__()
+
+    def tile_format(self, dtype: DType) -> TileFormat:
+        return formats.rotated(self.bits, dtype, masks_zeros=True)

@@ -5,19 +5,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from thinwire._kernels.gpu.numbers import divided, flipped, saturated
-from thinwire._kernels.gpu.tiles import axes, pack, random_lanes, unpack
-
-
-@triton.jit
-def _noise(counter: tensor) -> tensor:
-    """Each row multiplies its column's draw by the next power of an odd number."""
-    row = axes()[0]
-    multiplier = tl.full(row.shape, 1, tl.uint32)
-    for bit in tl.static_range(4):
-        multiplier = tl.where(
-            row >> bit & 1 != 0, multiplier * (0x9E3779B1 ** (1 << bit) % 2**32), multiplier
-        )
-    return (random_lanes(counter)[None, :] * multiplier >> 8).to(tl.int32).to(tl.float32) * 2.0**-24
+from thinwire._kernels.gpu.tiles import pack, random_tile, unpack
 
 
 @triton.jit
@@ -41,7 +29,8 @@ def encode(
         steps = ratio * CODE.levels
         below = steps.to(tl.int32)
         fraction = steps - below.to(tl.float32)
-    step = below + (fraction > (_noise(counter) if CODE.unbiased else 0.5)).to(tl.int32)
+    noise = (random_tile(counter) >> 8).to(tl.int32).to(tl.float32) * 2.0**-24
+    step = below + (fraction > (noise if CODE.unbiased else 0.5)).to(tl.int32)
     codes = CODE.levels + tl.where(x < 0, -step, step)
     pack(codes.to(tl.uint32), at, used, True, CODE.bits, ALIGN)
 

@@ -1,4 +1,4 @@
-"""The Rotated codec on a block of tiles."""
+"""The Rotated and Masked codecs on a block of tiles."""
 
 import triton
 import triton.language as tl
@@ -16,14 +16,15 @@ from thinwire._kernels.gpu.numbers import (
     negated,
     read,
     saturated,
-    unsigned,
     working,
     write,
 )
 from thinwire._kernels.gpu.tiles import (
     axes,
+    column_sum,
     column_top,
     pack,
+    power_of_two,
     random_lanes,
     tile_top,
     total,
@@ -77,22 +78,21 @@ def _code(magnitude: tensor, CODE: constexpr) -> tensor:
 
 
 @triton.jit
-def _level(code: tensor, CODE: constexpr) -> tensor:
-    if CODE.bits == 1:
-        return tl.full(code.shape, 1, tl.float32)
-    else:
-        x = code.to(tl.int32).to(tl.float32)
-        level = x * CODE.to_level[0][0] + CODE.to_level[0][1]
-        for i in tl.static_range(1, len(CODE.to_level)):
-            level = tl.maximum(level, x * CODE.to_level[i][0] + CODE.to_level[i][1])
-        return level
+def _on_line(x: tensor, masked: tensor, SLOPE: constexpr, OFFSET: constexpr) -> tensor:
+    return x * SLOPE + tl.where(masked != 0, OFFSET + SLOPE / 2, OFFSET)
 
 
 @triton.jit
-def _power_of_two(exponent: tensor, DTYPE: constexpr) -> tensor:
-    BIAS: constexpr = DTYPE.exponent_bias
-    biased = tl.minimum(tl.maximum(exponent, 1 - BIAS), BIAS) + BIAS
-    return (biased.to(unsigned(DTYPE)) << DTYPE.fp_mantissa_width).to(DTYPE, bitcast=True)
+def _level(code: tensor, masked: tensor, CODE: constexpr) -> tensor:
+    """In a masked tile, two neighbouring codes share the level midway between theirs."""
+    if CODE.bits == 1:
+        return tl.full(code.shape, 1, tl.float32)
+    else:
+        x = (code & (1 << CODE.bits - 1) - 1 - masked).to(tl.int32).to(tl.float32)
+        level = _on_line(x, masked, CODE.to_level[0][0], CODE.to_level[0][1])
+        for i in tl.static_range(1, len(CODE.to_level)):
+            level = tl.maximum(level, _on_line(x, masked, CODE.to_level[i][0], CODE.to_level[i][1]))
+        return level
 
 
 @triton.jit
@@ -104,22 +104,32 @@ def encode(
     top = tile_top(column_top(x))
     exponent = (bits_of(top) >> WORK.fp_mantissa_width).to(tl.int32) - WORK.exponent_bias
     exponent = tl.minimum(exponent, WORK.exponent_bias - 1)
-    x = (x * _power_of_two(-exponent, WORK)).to(tl.float32)
+    row, _, column = axes()
+    masked = tl.zeros([THREADS], tl.uint32)
+    if CODE.masks_zeros:
+        zeros = column_sum(tl.where(x == 0, 1 << row, 0)).to(tl.uint32)
+        masked = tl.minimum(bits_of(tile_top(zeros)), 1)
+    x = (x * power_of_two(-exponent, WORK)).to(tl.float32)
     energy = total(x * x)
 
     x = _rotate(x, random_lanes(counter))
     gain = tl.div_rn(tl.full(energy.shape, CODE.per_norm, tl.float32), tl.sqrt_rn(energy))
     codes = _code(tl.abs(x) * gain, CODE)
-    overlap = total(tl.abs(x) * _level(codes, CODE))
+    overlap = total(tl.abs(x) * _level(codes, masked, CODE))
     usable = (top > 0) & is_finite(top)
     signed = codes | bits_of(x) >> 31 << CODE.bits - 1
+    if CODE.masks_zeros:
+        signed = signed & (masked ^ 0xFF) | zeros[None, :] >> row.to(tl.uint32) & 1
     pack(signed, at, used, usable, CODE.bits, ALIGN)
 
-    noise = (mix64(counter + 8 * GOLDEN_GAMMA % 2**64) >> 64 - _DROPPED).to(tl.int64)
+    noise = (mix64(counter + 8 * GOLDEN_GAMMA % 2**64) >> 64 - _DROPPED - CODE.masks_zeros).to(
+        tl.int64
+    )
     scale = (bits_of(tl.div_rn(energy, overlap)).to(tl.int64) + noise) >> _DROPPED
+    if CODE.masks_zeros:
+        scale = scale & -2 | masked.to(tl.int64)
     scale += (exponent + (NOT_FINITE // (2 * _ONE)) - 127).to(tl.int64) << _MANTISSA
     scale = tl.where(usable, scale, (top != 0).to(tl.int64) * NOT_FINITE)
-    column = axes()[2]
     write(at + 32 * CODE.bits + 4 * column, scale.to(CODE.stored), used & (column == 0), ALIGN)
 
 
@@ -128,12 +138,19 @@ def decode(at: tensor, used: tensor, counter: tensor, CODE: constexpr, ALIGN: co
     WORK: constexpr = working(CODE.dtype)
     NOT_FINITE: constexpr = CODE.stored.get_int_max_value()
     codes = unpack(at, used, CODE.bits, ALIGN)
-    levels = flipped(_level(codes & (1 << CODE.bits - 1) - 1, CODE), codes >> CODE.bits - 1)
-    x = _unrotate(levels, random_lanes(counter))
-
     scale = read(at + 32 * CODE.bits, used, CODE.stored, ALIGN).to(tl.uint32)
+    masked = scale & CODE.masks_zeros
+    levels = flipped(_level(codes, masked, CODE), codes >> CODE.bits - 1)
+    x = _unrotate(levels, random_lanes(counter))
+    if CODE.masks_zeros:
+        x = tl.where(codes & masked != 0, 0, x)
+
     exponent = (scale >> _MANTISSA).to(tl.int32) - (NOT_FINITE // (2 * _ONE))
-    first = ((scale & _ONE - 1) + _ONE).to(WORK) * (1 / _ONE) * _power_of_two(exponent >> 1, WORK)
+    first = (
+        ((scale & _ONE - 1) - masked + _ONE).to(WORK)
+        * (1 / _ONE)
+        * power_of_two(exponent >> 1, WORK)
+    )
     first = tl.where(scale == 0, 0, tl.where(scale == NOT_FINITE, nan(WORK), first))
-    second = _power_of_two(exponent - (exponent >> 1), WORK)
+    second = power_of_two(exponent - (exponent >> 1), WORK)
     return saturated(x.to(WORK) * first * second, CODE.dtype)

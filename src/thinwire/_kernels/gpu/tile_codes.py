@@ -10,7 +10,7 @@ from triton.language import constexpr, tensor
 
 from thinwire._kernels.dtypes import DType
 from thinwire._kernels.formats import TileFormat
-from thinwire._kernels.gpu import dither, rotated
+from thinwire._kernels.gpu import dither, minifloat, rotated
 from thinwire._kernels.gpu.kernel import BLOCK, THREADS, triton_type
 from thinwire._kernels.gpu.numbers import (
     negated,
@@ -36,6 +36,9 @@ class TileCode:
     norm_bytes: int
     stored: Any = None  # the type of plain values, or of Rotated's scale
     bits: int = 0
+    masks_zeros: int = 0
+    mantissa: int = 0
+    top_exponent: int = 0
     levels: int = 0
     natural: bool = False
     unbiased: bool = False
@@ -53,8 +56,11 @@ def tile_code(tiles: TileFormat, dtype: DType) -> TileCode:
         settings = dict(
             zip(("levels", "bits", "natural", "unbiased"), tiles.settings, strict=False)
         )
+    elif tiles.kind == "minifloat":
+        settings = dict(zip(("bits", "mantissa", "top_exponent"), tiles.settings, strict=False))
     elif tiles.kind == "rotated":
         settings = {"bits": tiles.settings[0], "stored": triton_type(scale_type(dtype))}
+        settings["masks_zeros"] = int(tiles.settings[1])
         if settings["bits"] > 1:
             settings["per_norm"], *lines = quantiser(settings["bits"])
             settings["to_code"], settings["to_level"] = (tuple(map(tuple, each)) for each in lines)
@@ -96,6 +102,8 @@ def encode(
     at, left = first + tile * CODE.nbytes, count - 256 * tile
     if CODE.kind == "rotated":
         rotated.encode(x, at, left > 0, counter, CODE, ALIGN)
+    elif CODE.kind == "minifloat":
+        minifloat.encode(x, at, left > 0, counter, CODE, ALIGN)
     elif CODE.kind == "dither":
         dither.encode(x, at, left > 0, counter, norm, CODE, ALIGN)
     elif CODE.kind == "onebit":
@@ -125,6 +133,8 @@ def decode(
     at, left = first + tile * CODE.nbytes, count - 256 * tile
     if CODE.kind == "rotated":
         return rotated.decode(at, left > 0, counter, CODE, ALIGN)
+    elif CODE.kind == "minifloat":
+        return minifloat.decode(at, left > 0, CODE, ALIGN)
     elif CODE.kind == "dither":
         return dither.decode(at, left > 0, norm, levels, CODE, ALIGN)
     elif CODE.kind == "onebit":

@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from thinwire._kernels.gpu.kernel import BLOCK, THREADS, TILES
-from thinwire._kernels.gpu.numbers import GOLDEN_GAMMA, bits_of, load, mix64, read, write
+from thinwire._kernels.gpu.numbers import GOLDEN_GAMMA, bits_of, load, mix64, read, unsigned, write
 
 
 @triton.jit
@@ -106,6 +106,26 @@ def random_lanes(counter: tensor) -> tensor:
     """A random uint32 for each column."""
     column = axes()[2].to(tl.uint64)
     return (mix64(counter + (column >> 1) * GOLDEN_GAMMA) >> (column & 1) * 32).to(tl.uint32)
+
+
+@triton.jit
+def random_tile(counter: tensor) -> tensor:
+    """A uint32 per value: each row multiplies its column's draw by the next power of an odd one."""
+    row = axes()[0]
+    multiplier = tl.full(row.shape, 1, tl.uint32)
+    for bit in tl.static_range(4):
+        multiplier = tl.where(
+            row >> bit & 1 != 0, multiplier * (0x9E3779B1 ** (1 << bit) % 2**32), multiplier
+        )
+    return random_lanes(counter)[None, :] * multiplier
+
+
+@triton.jit
+def power_of_two(exponent: tensor, DTYPE: constexpr) -> tensor:
+    """Limited to the normal numbers of `DTYPE`."""
+    BIAS: constexpr = DTYPE.exponent_bias
+    biased = tl.minimum(tl.maximum(exponent, 1 - BIAS), BIAS) + BIAS
+    return (biased.to(unsigned(DTYPE)) << DTYPE.fp_mantissa_width).to(DTYPE, bitcast=True)
 
 
 @triton.jit

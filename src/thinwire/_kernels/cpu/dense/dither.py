@@ -3,20 +3,16 @@
 import numpy as np
 
 from thinwire._kernels.cpu.dense.tiles import (
-    LANES,
     Tile,
     TileCode,
     pack,
-    random_lanes,
+    random_tile,
     saturated,
     unpack,
 )
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, traced
 from thinwire._kernels.dtypes import FLOAT32, DType, working
-
-# An odd multiple of a uniform word is uniform, so one draw per lane serves all 16 vectors.
-_MULTIPLIERS = tuple(pow(0x9E3779B1, i, 2**32) for i in range(LANES))
 
 
 def _linear_step(ratio: Vector, noise: Vector, levels: int) -> Vector:
@@ -39,9 +35,9 @@ def tile_code(levels: int, bits: int, natural: bool, unbiased: bool, dtype: DTyp
 
     @traced
     def encode(tile: Tile, payload: Memory, counter: Vector, norm: Vector) -> None:
-        draws, codes = random_lanes(counter), []
-        for vector, multiplier in zip(tile, _MULTIPLIERS, strict=True):
-            noise = (draws * multiplier >> 8).view(np.int32).astype(FLOAT32) * 2.0**-24
+        codes = []
+        for vector, draws in zip(tile, random_tile(counter), strict=True):
+            noise = (draws >> 8).view(np.int32).astype(FLOAT32) * 2.0**-24
             # A zero or NaN norm gives step 0.
             ratio = (abs(vector) / norm).astype(FLOAT32).maximum(0).minimum(1)
             find_step = _natural_step if natural else _linear_step

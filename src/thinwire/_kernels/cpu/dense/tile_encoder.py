@@ -52,7 +52,7 @@ def _scanner(dtype: DType, tiles: TileFormat | None, norm: Norm | None, blends: 
     encode = tile_code(tiles).encode if tiles else _skip
     tile_bytes, norm_bytes, truncates = tiles[2:] if tiles else (0, 0, False)
     # Rotating costs far more than looking, and an embedding's gradient is mostly zeros.
-    skips_zeros = tiles is not None and tiles.kind == "rotated"
+    skips_zeros = tiles is not None and tiles.kind in ("rotated", "minifloat")
     measure, combine = rules(norm)
     load_norm = norm_loader(norm_bytes, dtype)
     short_values, short_state = stack_array(dtype, TILE), stack_array(work, TILE)

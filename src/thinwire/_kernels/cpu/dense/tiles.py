@@ -16,7 +16,7 @@ from thinwire._kernels.cpu.jit import Kernel, inline
 from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
 from thinwire._kernels.cpu.simd import Vector, fold
 from thinwire._kernels.cpu.trace import CACHE_LINE, Memory, traced
-from thinwire._kernels.dtypes import FLOATS, Array, DType, working
+from thinwire._kernels.dtypes import FLOATS, Array, DType, unsigned, working
 from thinwire._kernels.layout import TILE
 
 LANES = 16
@@ -118,6 +118,19 @@ def random_lanes(counter: Vector) -> Vector:
     """A tile's 16 random uint32, from the first eight states at its position."""
     steps = tuple(i * GOLDEN_GAMMA % 2**64 for i in range(LANES // 2))
     return mix64(counter.repeat(LANES // 2) + steps).view(np.uint32)
+
+
+def random_tile(counter: Vector) -> Tile:
+    """A uint32 per value. An odd multiple of a uniform word is uniform, so a draw serves a lane."""
+    draws = random_lanes(counter)
+    return [draws * pow(0x9E3779B1, i, 2**32) for i in range(LANES)]
+
+
+def power_of_two(exponent: Vector, dtype: DType) -> Vector:
+    """Limited to the normal numbers of `dtype`."""
+    limits = np.finfo(dtype)
+    biased = exponent.maximum(limits.minexp).minimum(limits.maxexp - 1) + (limits.maxexp - 1)
+    return (biased.astype(unsigned(dtype)) << limits.nmant).view(dtype)
 
 
 def norm_loader(norm_bytes: int, dtype: DType) -> Kernel:
