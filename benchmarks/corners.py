@@ -95,7 +95,7 @@ def codec_calls(direction, text, how, size):
 def low_rank_calls(direction, text, how, size):
     """The peer is one step of PowerSGD with feedback, which leaves its factors in float32."""
     (array, x), codec = given(values(size, how).reshape(-1, ROW), how), tw.codec(text)
-    packet, out = tw.encode(x, codec), np.empty(array.shape, array.dtype)
+    packet, out = tw.encode(x, codec, key="x"), np.empty(array.shape, array.dtype)
     yield partial(tw.encode, x, codec) if direction == "encode" else partial(tw.decode, packet, out)
     tensor, residual, right = as_tensor(array), torch.zeros(array.shape), torch.randn(ROW, 4)
 

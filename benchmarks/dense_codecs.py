@@ -97,13 +97,13 @@ PEERS = {
 
 def measure(codec, x, threads=1, peers=True):
     """Seconds for a one-thread copy, encoding and decoding, and the best peer's each way."""
-    out, packet = np.empty(x.shape, x.dtype), tw.encode(x, codec)
+    out, packet = np.empty(x.shape, x.dtype), tw.encode(x, codec, key="x")
     tensor, target = as_tensor(np.ascontiguousarray(x)), as_tensor(out)
     tw.set_threads(threads)
     torch.set_num_threads(1)
     calls = {
         "copy": lambda: target.copy_(tensor),
-        "encode": lambda: tw.encode(x, codec),
+        "encode": lambda: tw.encode(x, codec, key="x"),
         "decode": lambda: tw.decode(packet, out=out),
     }
     times = list(best_times(calls, 0.1, rounds=10).values())

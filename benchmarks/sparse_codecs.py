@@ -60,7 +60,7 @@ def decoding_peers(x, positions, out):
 
 def measure(codec, x, threads=1):
     """Seconds for a one-thread copy, and for ours, NumPy's and PyTorch's best, each way."""
-    out, packet = np.empty_like(x), tw.encode(x, codec)
+    out, packet = np.empty_like(x), tw.encode(x, codec, key="x")
     kept = int(codec.k * x.size)
     positions = np.sort(rng.choice(x.size, kept, replace=False))
     source, target = torch.from_numpy(x), torch.from_numpy(out)
@@ -68,7 +68,7 @@ def measure(codec, x, threads=1):
     torch.set_num_threads(1)
     ours = {
         "copy": lambda: target.copy_(source),
-        "encode": lambda: tw.encode(x, codec),
+        "encode": lambda: tw.encode(x, codec, key="x"),
         "decode": lambda: tw.decode(packet, out=out),
     }
     times = best_times(ours, 0.2, rounds=15)
@@ -119,12 +119,12 @@ def overhead_rows(x):
         calls = {
             "copy": lambda: target.copy_(source),
             "add": lambda: np.add(x, out, out=out),
-            "plain": lambda codec=codec: tw.encode(x, codec),
-            "feedback": lambda feedback=feedback: tw.encode(x, feedback),
+            "plain": lambda codec=codec: tw.encode(x, codec, key="x"),
+            "feedback": lambda feedback=feedback: tw.encode(x, feedback, key="x"),
         }
         copy, *others = best_times(calls, rounds=9).values()
         tracemalloc.start()
-        packet = tw.encode(x, codec)
+        packet = tw.encode(x, codec, key="x")
         peak = tracemalloc.get_traced_memory()[1] / x.nbytes
         tracemalloc.stop()
         bits = 8 * packet.nbytes / (x.size // 100)

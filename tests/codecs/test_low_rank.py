@@ -74,7 +74,7 @@ def test_orthonormal_vectors_span_the_factor_and_dependent_ones_become_zero(side
 def test_a_matrix_of_low_rank_survives_in_few_bytes(dtype):
     x = low_rank((300, 203), 3).astype(dtype)
     x[5] = 0
-    packet = tw.encode(x, tw.LowRank(4, bits=8), seed=0)
+    packet = tw.encode(x, tw.LowRank(4, bits=8), seed=0, key="x")
     decoded = tw.decode(bytes(packet))
     assert packet.nbytes < 2500
     assert squared_error(decoded, x) < 3e-4
@@ -93,18 +93,18 @@ def test_output_plus_residual_equals_input(dtype):
     codec, owed = tw.LowRank(2), 0
     for step in range(4):
         x = normal((40, 50), dtype, seed=step)
-        owed = owed + x.astype(float) - tw.decode(tw.encode(x, codec, step)).astype(float)
-        np.testing.assert_allclose(codec.residual(), owed.ravel(), atol=1e-5)
+        owed = owed + x.astype(float) - tw.decode(tw.encode(x, codec, step, key="x")).astype(float)
+        np.testing.assert_allclose(codec.residual("x"), owed.ravel(), atol=1e-5)
 
 
 @pytest.mark.parametrize("bad", [np.inf, np.nan])
 def test_a_step_that_is_not_finite_shows_and_is_forgotten(bad):
     codec, x = tw.LowRank(2), normal((40, 50))
-    tw.encode(x, codec)
-    before = codec.residual()
+    tw.encode(x, codec, key="x")
+    before = codec.residual("x")
     x[7, 7] = bad
-    assert not np.isfinite(tw.decode(tw.encode(x, codec))).all()
-    assert (codec.residual() == before).all()
+    assert not np.isfinite(tw.decode(tw.encode(x, codec, key="x"))).all()
+    assert (codec.residual("x") == before).all()
 
 
 def test_zeros_stay_zero():

@@ -90,10 +90,10 @@ def test_it_does_not_lock_on_to_columns():
 
 def test_feedback_is_stable_and_sends_everything():
     codec, x = tw.ErrorFeedback(tw.RandomK(0.05, seed=1)), np.ones(200, np.float32)
-    sent = sum(tw.decode(bytes(tw.encode(x, codec))) for _ in range(2000))
-    np.testing.assert_array_equal(sent + codec.residual(), 2000 * x)
-    assert codec.residual().min() == 0
-    assert codec.residual().mean() < 25  # a value waits 19 steps on average
+    sent = sum(tw.decode(bytes(tw.encode(x, codec, key="x"))) for _ in range(2000))
+    np.testing.assert_array_equal(sent + codec.residual("x"), 2000 * x)
+    assert codec.residual("x").min() == 0
+    assert codec.residual("x").mean() < 25  # a value waits 19 steps on average
 
 
 def test_scaling_saturates_but_keeps_what_is_not_finite():
@@ -143,10 +143,10 @@ def test_a_value_that_is_not_drawn_still_spoils_its_segment_between_ranks(bad):
 
 def test_feedback_forgets_a_step_with_a_nan_that_is_not_drawn():
     codec, x = tw.ErrorFeedback(tw.RandomK(1, seed=0)), np.ones(1000, np.float32)
-    tw.encode(x, codec)
-    before, x[5] = codec.residual(), np.nan
-    assert np.isnan(tw.decode(tw.encode(x, codec))).any()
-    np.testing.assert_array_equal(codec.residual(), before)
+    tw.encode(x, codec, key="x")
+    before, x[5] = codec.residual("x"), np.nan
+    assert np.isnan(tw.decode(tw.encode(x, codec, key="x"))).any()
+    np.testing.assert_array_equal(codec.residual("x"), before)
 
 
 @pytest.mark.parametrize("workers", [2, 3])

@@ -13,8 +13,8 @@ CASES = [(codec, np.dtype(np.float32)) for codec in MAIN_CODECS] + [
 ]
 
 
-def send(x, codec, **options):
-    return tw.decode(bytes(tw.encode(x, codec, **options)))
+def send(x, codec, key="x", **options):
+    return tw.decode(bytes(tw.encode(x, codec, key=key, **options)))
 
 
 @pytest.mark.parametrize(("inner", "dtype"), CASES, ids=str)
@@ -30,7 +30,7 @@ def test_output_plus_residual_equals_input(inner, dtype, rows, width, seed):
         assert (x == given).all()
         wide = np.float64 if dtype == "f8" else np.float32
         expected = x.ravel().astype(wide) + residual - output.ravel().astype(wide)
-        residual = codec.residual()
+        residual = codec.residual("x")
         assert residual.dtype == wide
         assert (residual == expected).all()
 
@@ -41,7 +41,7 @@ def test_output_plus_residual_equals_input(inner, dtype, rows, width, seed):
 def test_feedback_is_stable_on_noisy_codecs(inner):
     codec, x = tw.ErrorFeedback(inner), normal(2000)
     mean = np.mean([send(x, codec, seed=step) for step in range(500)], axis=0)
-    assert np.linalg.norm(codec.residual()) < 20 * np.linalg.norm(x)
+    assert np.linalg.norm(codec.residual("x")) < 20 * np.linalg.norm(x)
     assert np.linalg.norm(mean - x) < 0.04 * np.linalg.norm(x)
 
 
@@ -89,6 +89,16 @@ def test_state_is_kept_per_key_and_can_be_saved():
         tw.ErrorFeedback(tw.OneBit()).load_state_dict(saved)
 
 
+@pytest.mark.parametrize("spec", ["onebit:ef=vanilla", "onebit:momentum=0.9", "lowrank:rank=2"])
+def test_state_needs_a_key_so_that_tensors_of_one_shape_never_share_it(spec):
+    x, codec = normal((30, 40)), tw.codec(spec)
+    with pytest.raises(TypeError, match="needs key="):
+        tw.encode(x, codec)
+    with pytest.raises(TypeError, match="needs key="):
+        tw.run_local(lambda group: group.mean(x, codec), 2)
+    assert codec.state_dict()["tensors"] == {}
+
+
 def test_misuse_is_named():
     with pytest.raises(ValueError, match="already includes ErrorFeedback"):
         tw.ErrorFeedback("onebit:ef=vanilla")
@@ -105,7 +115,7 @@ def test_misuse_is_named():
 )
 def test_a_string_or_dict_never_starts_over(spec):
     def means(group, codec):
-        return [group.mean(normal(300, seed=group.rank), codec).tolist() for _ in range(3)]
+        return [group.mean(normal(300, seed=group.rank), codec, key="x").tolist() for _ in range(3)]
 
     x, key = normal(300), "a key that no other test uses"
     assert (send(x, spec, key=key) == send(x, tw.codec(spec))).all()
@@ -120,9 +130,9 @@ def test_a_string_or_dict_never_starts_over(spec):
 def test_encoding_allocates_no_array_of_the_inputs_size(inner):
     x = normal(2**20)
     for codec in inner, tw.Nesterov(tw.ErrorFeedback(inner), 0.5):
-        tw.encode(x, codec)
+        tw.encode(x, codec, key="x")
         tracemalloc.start()
-        packet = tw.encode(x, codec)
+        packet = tw.encode(x, codec, key="x")
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak - packet.nbytes < x.nbytes / 2
@@ -132,7 +142,7 @@ def test_encoding_allocates_no_array_of_the_inputs_size(inner):
 def test_a_residual_past_float16_is_sent_in_parts(inner):
     codec, x = tw.ErrorFeedback(inner), np.tile(np.float16([60000, 30000]), 500)
     sent = sum(send(x, codec, seed=step).astype(np.float64) for step in range(8))
-    assert (sent + codec.residual() == 8 * x.astype(np.float64)).all()
-    before, x[77] = codec.residual(), np.inf
+    assert (sent + codec.residual("x") == 8 * x.astype(np.float64)).all()
+    before, x[77] = codec.residual("x"), np.inf
     assert not np.isfinite(send(x, codec)).all()
-    assert (codec.residual() == before).all()
+    assert (codec.residual("x") == before).all()

@@ -250,10 +250,10 @@ def test_feedback_conserves_the_input():
     residual = np.zeros(LONG, np.float32)
     for _ in range(3):
         x = random_values(rng, LONG, np.float32)
-        sent = tw.decode(tw.encode(x, codec))
+        sent = tw.decode(tw.encode(x, codec, key="x"))
         np.testing.assert_array_equal(sent, reference_decoded(x + residual, LONG // 20))
-        np.testing.assert_array_equal(sent + codec.residual(), x + residual)
-        residual = codec.residual()
+        np.testing.assert_array_equal(sent + codec.residual("x"), x + residual)
+        residual = codec.residual("x")
 
 
 @pytest.mark.parametrize(("count", "kept"), [(11, 1), (11, 2), (12, 5), (21, 3), (9, 8)])

@@ -18,7 +18,9 @@ from thinwire.collectives.shards import Placed
 def means(steps, codec):
     """The mean at each step of `steps`, which lists every rank's array."""
     results = tw.run_local(
-        lambda group: [group.mean(xs[group.rank], codec, seed=i) for i, xs in enumerate(steps)],
+        lambda group: [
+            group.mean(xs[group.rank], codec, seed=i, key="x") for i, xs in enumerate(steps)
+        ],
         len(steps[0]),
     )
     for others in results[1:]:
@@ -78,7 +80,7 @@ def test_a_step_that_is_not_finite_on_one_rank_is_forgotten_by_all():
 
     def run(steps):
         codec = tw.LowRank(2)
-        return tw.run_local(lambda g: [g.mean(x[g.rank], codec, seed=1) for x in steps], 3)
+        return tw.run_local(lambda g: [g.mean(x[g.rank], codec, seed=1, key="x") for x in steps], 3)
 
     for broken, unbroken in zip(run([xs, bad, xs]), run([xs, xs]), strict=True):
         assert not np.isfinite(broken[1]).all()

@@ -11,7 +11,7 @@ import thinwire as tw
 
 def mean_of(xs, codec=None, machines=None, seed=0):
     def run(group):
-        return group.mean(xs[group.rank], codec, seed=seed)
+        return group.mean(xs[group.rank], codec, seed=seed, key="x")
 
     results = tw.run_local(run, len(xs), machines=machines)
     for result in results:
@@ -57,8 +57,8 @@ def test_traffic_is_flat(codec, ranks):
     x = normal((1001, 300))
     if codec.name == "lowrank":  # each rank should own several tiles of each factor
         x, codec = normal((1024, 1024)), tw.LowRank(128).base
-    sent = bytes_sent(lambda group: group.mean(x, codec), ranks)
-    payloads = max(sent.totals) / tw.encode(x, codec).nbytes
+    sent = bytes_sent(lambda group: group.mean(x, codec, key="x"), ranks)
+    payloads = max(sent.totals) / tw.encode(x, codec, key="x").nbytes
     assert payloads <= (2.2 if ranks > 2 else 1.1)
 
 
@@ -139,7 +139,7 @@ def test_waves_change_no_bit(spec, machines, monkeypatch):
 
     def run(group):
         codec = tw.codec(spec)
-        return [group.mean(xs[group.rank], codec, seed=step) for step in range(2)][-1]
+        return [group.mean(xs[group.rank], codec, seed=step, key="x") for step in range(2)][-1]
 
     waves = tw.run_local(run, len(xs), machines=machines)[-1]
     monkeypatch.setattr("thinwire.collectives.mean._MOST_WAVES", 1)

@@ -81,7 +81,7 @@ def _stateful_codecs(quick):
 def codec_states(quick):
     x, cases = normal((9, 35)), []
     for codec in _stateful_codecs(quick):
-        tw.encode(x, codec, 0)
+        tw.encode(x, codec, 0, key="x")
         cases.append((codec, codec.state_dict()))
 
     def try_case(draw):
@@ -89,7 +89,7 @@ def codec_states(quick):
         if not _loads(codec, saved, draw):
             return "refused"
         try:
-            assert tw.decode(tw.encode(x, codec, 0)).shape == x.shape
+            assert tw.decode(tw.encode(x, codec, 0, key="x")).shape == x.shape
             codec.state_dict()
         except ValueError as error:
             if "its own key" not in str(error):  # the state is for another shape

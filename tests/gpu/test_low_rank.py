@@ -166,7 +166,10 @@ def test_expand(rank, dtype, subtract):
 def test_packets_decode_alike_and_are_as_good_as_the_cpus(dtype):
     x = low_rank((40, 70), 2).astype(dtype)
     x[7] = 0
-    packet, on_cpu = tw.encode(on_gpu(x), tw.LowRank(2), 1), tw.encode(x, tw.LowRank(2), 1)
+    packet, on_cpu = (
+        tw.encode(on_gpu(x), tw.LowRank(2), 1, key="x"),
+        tw.encode(x, tw.LowRank(2), 1, key="x"),
+    )
     assert packet.nbytes == on_cpu.nbytes
     decoded = tw.decode(bytes(packet))
     assert_same_values(tw.decode(packet), decoded)
@@ -183,7 +186,7 @@ def test_ranks_on_different_paths_agree_on_a_mean(size, dtype):
         for step in range(2):
             x = low_rank((40, 33), 2) + normal((40, 33), seed=10 * step + group.rank) / 10
             x[7] = 0
-            found.append(as_numpy(group.mean(place(x.astype(dtype)), codec, seed=step)))
+            found.append(as_numpy(group.mean(place(x.astype(dtype)), codec, seed=step, key="x")))
         return np.stack(found)
 
     exact, on_cpus = low_rank((40, 33), 2), tw.run_local(lambda group: means(group, np.array), size)

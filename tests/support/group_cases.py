@@ -238,7 +238,7 @@ def mean_with_and_without_a_codec(group):
 @case
 def mean_through_low_rank_factors(group):
     arrays = everyones(group, (70, 1), np.float32) * np.arange(301, dtype=np.float32)
-    mean = group.mean(arrays[group.rank], tw.LowRank(2, bits=8), seed=0)
+    mean = group.mean(arrays[group.rank], tw.LowRank(2, bits=8), seed=0, key="x")
     assert np.linalg.norm(mean - arrays.mean(0)) < 0.04 * np.linalg.norm(arrays.mean(0))
     same_bits_everywhere(group, mean)
 

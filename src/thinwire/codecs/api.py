@@ -36,11 +36,11 @@ def seed_for(codec: Codec, seed: int | None) -> int:
     return seed if codec.is_random else 0
 
 
-def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = "") -> Packet:
+def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = None) -> Packet:
     """Compress a NumPy array or torch tensor. The packet of a tensor on a GPU stays there.
 
     The same `seed` gives the same bytes; by default each call draws a new one. A codec with
-    feedback or momentum keeps separate state for each `key`, in the codec object.
+    feedback or momentum needs a `key` for each tensor, and keeps its state in the codec object.
     """
     place = x.device if interop.is_tensor(x) else None
     if place is not None:
@@ -49,6 +49,8 @@ def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = "
     dtype, shape = interop.dtype_of(array), tuple(array.shape)
     chosen = for_one_call(codec, dtype)
     used = chosen if isinstance(chosen, Codec) else chosen.recipe.codec
+    if not isinstance(chosen, Codec):
+        chosen.require_key(key)
     if chosen is not codec and carries_on(chosen) and (seed is None or chosen is not used):
         refuse_restart(chosen, str(key), dtype, shape)
     seed = seed_for(used, seed)

@@ -66,6 +66,13 @@ class Stateful:
     def __hash__(self) -> int:
         return hash(str(self))
 
+    def require_key(self, key: object) -> None:
+        """Nothing else tells two tensors of one shape apart, and they would share their state."""
+        if key is None:
+            raise TypeError(
+                f"{self!r} keeps state for each tensor, so it needs key=, such as the tensor's name"
+            )
+
     def begin_step(self, key: str, what: str) -> Step:
         """The next step for the tensor under `key`, which must still be `what` it was."""
         if self.recipe.momentum and self.momentum is None:
@@ -78,7 +85,7 @@ class Stateful:
             )
         return Step(tracked.state, self.momentum or 0.0)
 
-    def residual(self, key: object = "") -> Array:
+    def residual(self, key: object) -> Array:
         """What `encode` has not yet sent of the tensor under `key`, as a flat copy."""
         if str(key) not in self._tracked:
             raise KeyError(f"nothing was encoded under key {key!r}; known: {list(self._tracked)}")

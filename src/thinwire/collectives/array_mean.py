@@ -54,6 +54,7 @@ class ArrayMean:
             codec = Uncompressed() if spec is None else for_one_call(spec, dtype)
             recipe, step = recipe_of(codec), Step(State())
             if not isinstance(codec, Codec):
+                codec.require_key(key)
                 # Ranks that are threads may share one codec object.
                 what = f"{dtype} of shape {shape} on machines {machines}"
                 step = codec.begin_step(f"{key} on rank {transport.rank}", what)

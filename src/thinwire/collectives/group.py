@@ -97,7 +97,7 @@ class Group:
         return codec
 
     def mean(
-        self, x: Any, codec: CodecLike | None = None, *, seed: int | None = None, key: object = ""
+        self, x: Any, codec: CodecLike | None = None, *, seed: int | None = None, key: object = None
     ) -> Any:
         """The mean of `x` over all ranks, with the same bits on each; integers give float64.
 
