@@ -4,8 +4,10 @@ One real rank has peers that are not there: DDP's all-reduce does nothing, and e
 messages is copied back as the peer's. So the hook does all its work, and plain DDP none.
 """
 
+import itertools
 import statistics
 import time
+from collections import Counter
 from unittest import mock
 
 import torch
@@ -19,9 +21,11 @@ from benchmarks.gpu.gpt2 import CONTEXT, GPT2, TOKENS
 from benchmarks.gpu.timing import setting
 from benchmarks.timing import print_table
 from thinwire.collectives import torch_transport
+from thinwire.pytorch.watch import report
 
 BATCH = 16
-WARM_UP, STEPS, ROUNDS = 5, 6, 5
+# The default has settled after SETTLING steps, and then looks at its noise once in about STEPS.
+WARM_UP, SETTLING, STEPS, ROUNDS = 5, 240, 32, 3
 # Each hook's machines and codec.
 HOOKS = {
     "default, 2 machines": (2, None),
@@ -45,24 +49,36 @@ class Mirror(torch_transport.StagedTransport):
         return torch_transport.Queued(self, peers, [], None)
 
 
+def average_with_copies(self, numbers, seed, average=report.Report._average):
+    """A report travels as usual, but the mirror garbles it, so this rank's own is read."""
+    yield from average(self, numbers, seed)
+    self._unread = report._start_download(numbers.bfloat16().float())
+
+
 def stepper(machines=None, codec=None):
     """A function that trains for one step. The peers' gradients are noise, so the rate is 0."""
     with torch.device("cuda"):
-        module, text = GPT2(), torch.randint(TOKENS, (BATCH, CONTEXT + 1))
+        module, texts = GPT2(), torch.randint(TOKENS, (101, BATCH, CONTEXT + 1))
+    batches = itertools.cycle(texts)
     model = DistributedDataParallel(module, init_sync=False)
     optimizer = torch.optim.AdamW(model.parameters(), 0, fused=True)
     if machines:
-        mirror = Mirror(dist.new_group(range(machines)), None, text.device.type)
+        mirror = Mirror(dist.new_group(range(machines)), None, texts.device.type)
         with mock.patch.object(torch_transport, "open_transport", return_value=mirror):
-            tw.register(model, codec, scaler=False)
+            hook = tw.register(model, codec, scaler=False)
     else:
         model.register_comm_hook(None, noop_hook)
 
     def step():
+        text = next(batches)
         optimizer.zero_grad()
         model(text[:, :-1], text[:, 1:]).backward()
         optimizer.step()
 
+    if machines and codec is None:
+        seconds(step, SETTLING)
+        codecs = Counter(each["codec"] for each in hook.stats()["tensors"].values())
+        print(f"Tensors under the default on {machines} machines: {dict(codecs)}")
     return step
 
 
@@ -75,6 +91,7 @@ def seconds(step, count):
     return (time.perf_counter() - began) / count
 
 
+@mock.patch.object(report.Report, "_average", average_with_copies)
 def main():
     print(setting())
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)

@@ -68,7 +68,7 @@ def test_the_command_predicts_each_codec():
     assert "250 ms of computing per step, 2 workers, 1 Mbit/s each" in output
     assert "plain DDP 4 MB 33.7 s" in output
     assert "fp16 hook 2 MB" in output
-    assert "default (rotated:bits=3)" in output
+    assert "default (masked:bits=3)" in output
     assert re.search(r"rotated:bits=1 1[34]\d kB", output)
     assert re.search(r"lowrank:rank=16\S* 1[678]\.?\d? kB", output)
     assert "Compression will help" in output
@@ -93,7 +93,7 @@ def test_the_bytes_predicted_for_an_embedding_are_those_that_the_hook_sends(widt
 
 def test_the_default_is_the_one_that_so_many_workers_get():
     result = CliRunner().invoke(app, [*JOB, "--workers", "8", "--link", "1Gbit"])
-    assert "default (rotated:bits=4)" in result.output
+    assert "default (masked:bits=4)" in result.output
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def test_ranks_on_different_paths_get_the_same_mean(spec, size):
     def means(group, first_place):
         codec, place = tw.codec(spec), first_place if group.rank == 0 else np.array
         inputs = [place(normal((40, 33), seed=10 * step + group.rank)) for step in range(2)]
-        return [group.mean(x, codec, seed=1) for x in inputs][-1]
+        return [group.mean(x, codec, seed=1, key="x") for x in inputs][-1]
 
     expected = tw.run_local(lambda group: means(group, np.array), size)[0]
     mixed = tw.run_local(lambda group: means(group, on_gpu), size)
@@ -95,6 +95,24 @@ def test_ddp_on_mixed_hardware_equals_ddp_on_cpus(codec):
         assert_same_values(mixed_state, state)
 
 
+def test_the_default_chooses_alike_on_mixed_hardware():
+    def train(place):
+        job = Job(None, place)
+        job.module.weights[0].register_hook(lambda gradient: gradient * (gradient > -2))
+        gradients = np.stack([job.step(3 + number) for number in range(10)])
+        return gradients, job.hook.stats()["tensors"]
+
+    def run(rank):
+        expected = train("cpu")
+        with gpu_path() if rank == 0 else contextlib.nullcontext(), np.errstate(all="ignore"):
+            return expected, train(PLACE if rank == 0 else "cpu")
+
+    for (gradients, tensors), (mixed_gradients, mixed_tensors) in run_ranks(run, 2):
+        assert_same_values(mixed_gradients, gradients)
+        assert mixed_tensors == tensors
+        assert tensors["weights.0"]["codec"].startswith("masked")
+
+
 def test_low_rank_ddp_on_mixed_hardware_stays_identical_and_forgets_a_bad_step():
     def run(rank):
         with gpu_path() if rank == 0 else contextlib.nullcontext(), np.errstate(all="ignore"):
@@ -153,8 +171,9 @@ def test_a_step_over_nccl_never_waits_for_the_gpu(codec):
     def run(rank):
         with gpu_path(), np.errstate(all="ignore"):
             job = job_over_nccl(codec)
-            # The first steps upload tables, and look for accumulation.
+            # The first steps upload tables. The watch looks at every other step here.
             job.step(0), job.step(2), job.step(4)
+            job.step(5, no_waiting)
             return job.step(3, no_waiting)
 
     first, second = run_over_nccl(run)

@@ -28,7 +28,7 @@ def test_all_ranks_restart_if_one_has_no_state():
 def test_a_rank_with_no_state_takes_the_codec_that_the_others_load():
     def check(rank):
         model, hook = ddp.hooked(ddp.mlp(), "auto")
-        learned = {"steps": 30, "accumulates": True, "choices": [[20, True, 1e6]]}
+        learned = {"steps": 30, "choices": [[20, True, 1e6]]}
         restore(hook, hook.state_dict() | learned if rank else None)
         assert learned.items() <= hook.state_dict().items()
         ddp.loss_of(model(ddp.batch(0))).backward()

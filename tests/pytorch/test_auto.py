@@ -53,8 +53,7 @@ def test_it_follows_the_link_and_all_ranks_agree():
         assert hook.stats()["choices"][0]["link_mbit"] == pytest.approx(8)
         return choices(hook)
 
-    compressed = "rotated:bits=4"
-    assert run_ranks(check, 3) == [[(4, compressed), (219, "none"), (303, compressed)]] * 3
+    assert run_ranks(check, 3) == [[(15, "default"), (219, "none"), (303, "default")]] * 3
 
 
 def test_a_close_call_is_settled_by_trying_both():
@@ -62,17 +61,17 @@ def test_a_close_call_is_settled_by_trying_both():
         model, hook = ddp.hooked(ddp.mlp(), "auto")
         simulate(hook, 2e7)
         auto.link_speed = lambda *_: FAST  # so that the probe alone cannot decide
-        ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(25))
+        ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(35))
         return choices(hook)
 
-    assert run_ranks(check, 2) == [[(20, "rotated:bits=3")]] * 2
+    assert run_ranks(check, 2) == [[(31, "default")]] * 2
 
 
 def test_without_compression_it_is_plain_ddp_and_a_checkpoint_keeps_the_choice():
     def check(rank):
         model, hook = ddp.hooked(ddp.mlp(), "auto")
         simulate(hook, FAST)
-        ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(25))
+        ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(35))
         torch.save(hook.state_dict(), file := io.BytesIO())
         state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
@@ -81,7 +80,7 @@ def test_without_compression_it_is_plain_ddp_and_a_checkpoint_keeps_the_choice()
         plain = torch.nn.parallel.DistributedDataParallel(ddp.mlp())
         for each in model, plain:
             ddp.train(each, torch.optim.SGD(each.parameters(), 0.1), range(3))
-        assert choices(resumed) == choices(hook) == [(20, "none")]
+        assert choices(resumed) == choices(hook) == [(31, "none")]
         assert (resumed.stats()["codec"], resumed.stats()["bytes_saved"]) == ("none", 0)
         assert torch.equal(ddp.weights(model), ddp.weights(plain))
         for malformed in 5, [[1, True]], [[1, True, 0.0]], [["1", True, 1.0]]:
@@ -95,11 +94,11 @@ def test_real_measurements_end_in_one_choice_under_join_and_fsdp():
     def check(rank):
         model, hook = ddp.hooked(ddp.mlp(), "auto")
         with model.join():
-            ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(5 + 20 * rank))
+            ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(5 + 30 * rank))
         ddp.assert_same_on_all_ranks(ddp.weights(model))
         sharded = fully_shard(ddp.mlp(), mesh=init_device_mesh("cpu", (2,)))
         other = tw.register(sharded, "auto")
-        ddp.train(sharded, torch.optim.SGD(sharded.parameters(), 0.1), range(25))
+        ddp.train(sharded, torch.optim.SGD(sharded.parameters(), 0.1), range(35))
         return hook.stats()["choices"] + other.stats()["choices"]
 
     first, second = run_ranks(check, 2)
@@ -114,7 +113,7 @@ def test_ranks_whose_traffic_differs_probe_and_decide_alike():
         auto._PROBE_BYTES = 1, 1 << 23
         auto.link_speed = lambda transport, device, nbytes: probes.append(nbytes) or 1e5
         auto.time = SimpleNamespace(perf_counter=itertools.count().__next__)
-        for _ in range(20):
+        for _ in range(35):
             model.zero_grad()
             model(torch.arange(1 + 4000 * rank)).sum().backward()
         return probes, choices(hook)
@@ -132,7 +131,7 @@ def test_a_resumed_run_measures_its_own_link_at_once():
         ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(5))
         return choices(hook)
 
-    assert run_ranks(check, 2) == [[(20, "none"), (34, "rotated:bits=3")]] * 2
+    assert run_ranks(check, 2) == [[(20, "none"), (34, "default")]] * 2
 
 
 def test_hsdp_is_judged_by_the_exchanges_that_reach_the_replicas():
@@ -144,12 +143,12 @@ def test_hsdp_is_judged_by_the_exchanges_that_reach_the_replicas():
         for parameter in model.to_empty(device="cpu").parameters():
             torch.nn.init.constant_(parameter, 0.01)
         simulate(hook, SLOW)
-        for step in range(20):
+        for step in range(25):
             model.set_requires_all_reduce(step % 4 == 3)
             ddp.loss_of(model(ddp.batch(step))).backward()
         return choices(hook)
 
-    assert run_ranks(check, 2) == [[(16, "rotated:bits=3")]] * 2
+    assert run_ranks(check, 2) == [[(24, "default")]] * 2
 
 
 def test_the_links_speed_leaves_out_latency_and_slow_tries():

@@ -52,7 +52,6 @@ def test_ranks_that_load_different_states_all_raise():
     def check(rank):
         for codec, learned, subject in [
             (None, {"steps": 1}, "the step: 0 on rank 0, 1 on rank 1"),
-            (None, {"steps": 9, "accumulates": True}, "the step"),
             ("auto", {"steps": 30, "choices": [[20, False, 1e9]]}, "the step"),
             ("auto", {"choices": [[20, False, 1e9]]}, "the codec"),
         ]:

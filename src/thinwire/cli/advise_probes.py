@@ -10,9 +10,9 @@ import thinwire as tw
 from thinwire._kernels.devices import HOST
 from thinwire._kernels.layout import TILE
 from thinwire.cli.advise_model import PAYLOAD_SHARE, Cost, Embedding
-from thinwire.codecs.base import Codec
 from thinwire.codecs.parse import CodecLike
-from thinwire.codecs.policy import default_codec
+from thinwire.codecs.policy import cheapest_codec
+from thinwire.codecs.rotated import Masked
 from thinwire.collectives.link import link_speed
 from thinwire.collectives.mean import quantisations
 from thinwire.collectives.squeeze import squeeze
@@ -29,9 +29,9 @@ _PROBE_SECONDS = 0.25  # to outlast latency and a shaper's burst
 _SMALLEST_PROBE, _LARGEST_PROBE = 1 << 16, 1 << 26
 
 
-def default_for(workers: int) -> Codec:
-    """What `tw.register(model)` uses for all but small tensors."""
-    return default_codec(quantisations(range(workers)))
+def default_for(workers: int) -> Masked:
+    """What `tw.register(model)` settles on for ordinary tensors."""
+    return cheapest_codec(quantisations(range(workers)))
 
 
 def measure_costs(
@@ -71,7 +71,7 @@ def measure_costs(
     casts = seconds(lambda: sample.half().div_(2)), seconds(lambda: out.copy_(half))
     fp16 = Cost(16, *casts, _HOOK_SECONDS)
     default = default_for(workers)
-    others = [codec for codec in map(tw.codec, OTHER_CODECS) if codec != default]
+    others = [codec for codec in map(tw.codec, OTHER_CODECS) if codec != tw.Rotated(default.bits)]
     codecs = {DEFAULT: default} | {str(codec): codec for codec in others}
     return {PLAIN: Cost(32), FP16: fp16} | {name: cost_of(each) for name, each in codecs.items()}
 

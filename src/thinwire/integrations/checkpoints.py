@@ -96,7 +96,12 @@ def restore(hook: Hook, state: Mapping[str, Any] | None) -> None:
     # If one rank restarts all do, as some state must be equal on all of them.
     if all(each == [steps, learned] for each in outcomes):
         return
-    fresh: dict[str, Any] = {"steps": steps or 0, "has carried": False, "carried": {}}
+    fresh: dict[str, Any] = {
+        "steps": steps or 0,
+        "has carried": False,
+        "carried": {},
+        "watch": None,
+    }
     hook.load_state_dict(hook.state_dict() | fresh | learned)
     if steps is not None and (isinstance(hook.codec, Stateful) or (state and state["carried"])):
         warnings.warn(

@@ -28,7 +28,6 @@ from thinwire.collectives.process_group import TorchTransport
 from thinwire.collectives.shards import Placed
 from thinwire.collectives.sparse_mean import row_codec, sparse_mean
 from thinwire.collectives.transport import Metered, Wait
-from thinwire.pytorch.accumulation import LeftoverCheck
 from thinwire.pytorch.hook import Hook, trainable
 from thinwire.pytorch.training import in_backward
 
@@ -40,8 +39,6 @@ _SHARED_OPTIONS = (
     "find_unused_parameters",
     "static_graph",
 )
-# Exchanges that are watched for accumulation. `if i % n == 0: step()` begins it after the second.
-_WATCHED = 2
 
 
 class _Bucket(NamedTuple):
@@ -86,12 +83,13 @@ class DDPHook(Hook):
         }
         agree(self._transport, settings)
         self._rank, self._machines = group.rank, group.machines
-        self._connect([self._transport], quantisations(self._machines), model.device)
-        self._leftovers: LeftoverCheck | None = None
         self._indices = {id(parameter): i for i, parameter in enumerate(self._parameters)}
+        tables = [each.weight for each in model.modules() if _has_sparse_gradient(each)]
+        sparse = [self._indices.get(id(each), -1) for each in tables]
+        self._connect([group], quantisations(self._machines), model.device, True, sparse)
         self._sizes = [_real(each).numel() for each in named.values()] + [0] * len(others)
-        self._buckets: dict[int, _Bucket] = {}
-        self._has_checked_seed = self._has_new_plans = False  # in this step
+        self._buckets: dict[int, _Bucket | None] = {}
+        self._has_checked_seed = False  # in this step
         self._step, self._gain = Step(self._state), 1.0
         # The reducer holds this hook from C++, where the garbage collector would miss a cycle.
         self._model = weakref.proxy(model)
@@ -120,7 +118,7 @@ class DDPHook(Hook):
         for (name, _), parameter in zip(self._shapes, self._parameters, strict=False):
             dtype = interop.as_dtype(_real(parameter).dtype)
             interop.check_dtype(dtype, FLOATS, f"the dtype of {name}")
-        if self._recipe.momentum and any(getattr(m, "sparse", 0) is True for m in model.modules()):
+        if self._recipe.momentum and any(map(_has_sparse_gradient, model.modules())):
             raise ValueError("Nesterov's momentum is dense; build embeddings with sparse=False")
 
     def _on_bucket(self, state: None, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -146,25 +144,19 @@ class DDPHook(Hook):
             self._pipeline.add(self._all_reduce(buffer, future), 1)
         else:
             described = self._describe(bucket, buffer, index)
+            if self._watch and self._watch.is_looking:
+                self._watch.see(_real(buffer).view(-1), described.placed)
             # One more round frees the uncompressed buffer of a run that ends inside the machine.
             ends_early = described.plan.has_homes and self._transport.reaches_devices
             rounds = described.plan.rounds + ends_early
             self._pipeline.add(self._average(described, buffer, future), rounds)
         if bucket.is_last():
             self._finish_step()
-            if self._has_new_plans:  # DDP's first bucket may be the whole model
-                self._ring.clear()
-            if self._steps <= _WATCHED and isinstance(self._asked, str) and not self._accumulates:
-                self._leftovers = LeftoverCheck(self._parameters)
         return future
 
     def _begin_step(self) -> None:
-        check, self._leftovers = self._leftovers, None
-        if check and any(self._transport.gather(bytes([check.finish()]))):
-            self._accumulates = True
-            self._choose_policy()
         self._step, self._gain = self._next_step(), 1.0
-        self._has_checked_seed = self._has_new_plans = False
+        self._has_checked_seed = False
         if self._model._join_config.enable:
             self._follow_active_ranks()
 
@@ -189,10 +181,11 @@ class DDPHook(Hook):
 
     def _describe(self, bucket: GradBucket, buffer: torch.Tensor, index: int) -> _Bucket:
         """DDP rearranges its buckets after the first step."""
-        known = self._buckets.get(index)
+        known, policy = self._buckets.get(index), self._policy
         # Plans make collective calls of their own, so one rank must not renew its plan alone.
-        if known and known.policy != self._compressing:
-            known = None
+        if known and known.policy is not policy:
+            fits = known.policy.codecs_of(known.tensors) == policy.codecs_of(known.tensors)
+            known = self._buckets[index] = known._replace(policy=policy) if fits else None
         if known and known.buffer is buffer:
             return known
         tensors = [self._indices[id(parameter)] for parameter in bucket.parameters()]
@@ -202,7 +195,7 @@ class DDPHook(Hook):
                 in_memory = _in_memory_order(self._parameters[tensor])
                 placed.append(Placed(tensor, start, tuple(in_memory.shape)))
                 start += in_memory.numel()
-            dtype, policy = interop.as_dtype(_real(buffer).dtype), self._compressing
+            dtype = interop.as_dtype(_real(buffer).dtype)
             plan = plan_mean(self._transport, self._machines, policy, dtype, placed, self._sizes)
             known, self._has_new_plans = _Bucket(tensors, placed, policy, plan), True
         elif buffer.is_cpu or interop.stays(buffer):
@@ -229,6 +222,8 @@ class DDPHook(Hook):
             add_decay_momentum(values, weights, self._step)
         if type(values) is np.ndarray and not buffer.is_cpu:
             _real(buffer).view(-1).copy_(interop.as_tensor(values))
+        if watch := self._wanting_means:
+            watch.see_mean(_real(buffer).view(-1), bucket.placed)
         if self._gain != 1:
             _real(buffer).mul_(self._gain)
         self._bytes_sent += bucket.plan.bytes_sent
@@ -271,6 +266,10 @@ class DDPHook(Hook):
                 ids, rows, gradient.shape, is_coalesced=True, check_invariants=False
             )
         )
+
+
+def _has_sparse_gradient(module: Any) -> bool:
+    return getattr(module, "sparse", None) is True and hasattr(module, "weight")
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

@@ -31,10 +31,16 @@ from thinwire.pytorch.hook import Hook
 
 class _Plan(NamedTuple):
     shards: list[Shard]
+    policy: Policy
     dtype: torch.dtype
+    whole: list[Placed]  # each gradient, in the flat buffer
     scatter: ScatterPlan | MeanPlan | LowRankPlan
     owned: list[slice]  # this rank's part of each gradient, in the flat buffer
     mean: MeanPlan | LowRankPlan  # of those parts, end to end
+
+
+def _parts(plan: _Plan, own: Tensor) -> Sequence[Tensor]:
+    return own.split([span.stop - span.start for span in plan.owned])
 
 
 class FSDPHook(Hook):
@@ -72,11 +78,10 @@ class FSDPHook(Hook):
         spread = self._anywhere(np.array([max(group.machines) > 0 for group in self._groups]))
         self._shards_are_near = bool(spread[1] and not spread[0])
         scatters = self._shards.size > 1 and not self._shards_are_near
-        transports = [group.transport for group in self._groups]
         # On unequal machines, some shards' replicas span more of them than others'.
         most = self._anywhere(np.arange(2) < quantisations(self._replicas.machines)).sum()
-        self._connect(transports, scatters + int(most), place)
-        self._plans: dict[tuple[Unit, Policy], _Plan] = {}
+        self._connect(self._groups, scatters + int(most), place, resends_sums=False)
+        self._plans: dict[tuple[Unit, bool], _Plan] = {}  # "auto" has one without a codec too
         self._step = Step(self._state)
         self._reduced: set[Unit] = set()  # in this step
         self._unshared: dict[Unit, Tensor] = {}  # sums that the replicas have yet to see
@@ -148,15 +153,15 @@ class FSDPHook(Hook):
         self._reduced.add(unit)
         self._used[[shard.index for shard in shards]] |= used
 
-        plan = self._plans.get((unit, self._policy))
-        if plan is None or plan.shards != shards:
-            plan = self._plans[unit, self._policy] = self._plan(shards, self._policy)
+        plan = self._plan_of(unit, shards)
         # Missing gradients travel as zeros, so ranks may use different parameters.
         sizes = [shard.total for shard in shards]
         flat = torch.empty(sum(sizes), dtype=plan.dtype, device=unit.device)
         for part in flat.split(sizes):
             gradient = gradients.pop(0)  # which frees it once it is copied
             part.zero_() if gradient is None else part.view_as(gradient).copy_(gradient)
+        if self._watch and self._watch.is_looking:
+            self._watch.see(flat, plan.whole)
         # The extra round ends a run as later ones start, so whole gradients do not pile up.
         rounds = plan.scatter.rounds + plan.mean.rounds * unit.reaches_replicas + 1
         self._pipeline.add(self._average(unit, plan, flat, is_first), rounds)
@@ -164,6 +169,18 @@ class FSDPHook(Hook):
     def _for_both_stages(self, setting: Array | float) -> Array:
         """Between replicas, tensors go by a second set of numbers, to have state of their own."""
         return np.tile(np.broadcast_to(setting, len(self._parameters)), 2)
+
+    def _plan_of(self, unit: Unit, shards: list[Shard]) -> _Plan:
+        policy = self._policy
+        plan = self._plans.get(key := (unit, policy is UNCOMPRESSED))
+        if plan and plan.policy is not policy:
+            tensors = [shard.index for shard in shards]
+            fits = plan.policy.codecs_of(tensors) == policy.codecs_of(tensors)
+            plan = plan._replace(policy=policy) if fits else None
+        if plan is None or plan.shards != shards:
+            plan, self._has_new_plans = self._plan(shards, policy), True
+        self._plans[key] = plan
+        return plan
 
     def _plan(self, shards: list[Shard], policy: Policy) -> _Plan:
         rank, size = self._shards.rank, self._shards.size
@@ -199,8 +216,9 @@ class FSDPHook(Hook):
         else:
             scatter = ScatterPlan(*among_shards, first_policy, dtype, [*map(segment_table, rows)])
         among_replicas = self._replicas.transport, self._replicas.machines
-        mean = plan_mean(*among_replicas, policy, dtype, placed, sizes.tolist())
-        return _Plan(shards, shards[0].reduce_dtype, scatter, owned, mean)
+        second_policy = policy._replace(codecs=2 * policy.codecs)
+        mean = plan_mean(*among_replicas, second_policy, dtype, placed, sizes.tolist())
+        return _Plan(shards, policy, shards[0].reduce_dtype, whole, scatter, owned, mean)
 
     def _average(self, unit: Unit, plan: _Plan, flat: Tensor, is_first: bool) -> Iterator[Wait]:
         shards, replicas = self._shards.size, self._replicas.size
@@ -213,7 +231,7 @@ class FSDPHook(Hook):
             self._bytes_plain += values.nbytes * (shards - 1) // shards
         own = torch.cat([interop.as_tensor(values[span]) for span in plan.owned])
         del flat, values
-        if unit in self._unshared:
+        if is_a_sum := unit in self._unshared:
             own += self._unshared.pop(unit)
         if replicas > 1:
             if not reaches_replicas:
@@ -225,13 +243,21 @@ class FSDPHook(Hook):
             )
             self._bytes_sent += plan.mean.bytes_sent
             self._bytes_plain += 2 * values.nbytes * (replicas - 1) // replicas
+        if (watch := self._wanting_means) and not is_a_sum:
+            watch.see_mean(self._spread(plan, own), plan.whole)
         if unit.divide_factor is not None:
             own *= shards * replicas / unit.divide_factor
         self._deliver(plan, own)
 
+    def _spread(self, plan: _Plan, own: Tensor) -> Tensor:
+        """Whole gradients, whose mean over the ranks is made of each rank's `own` parts."""
+        flat = own.new_zeros(sum(shard.total for shard in plan.shards))
+        for span, part in zip(plan.owned, _parts(plan, own), strict=True):
+            flat[span] = part * self._shards.size
+        return flat
+
     def _deliver(self, plan: _Plan, own: Tensor) -> None:
-        parts = own.split([span.stop - span.start for span in plan.owned])
-        for shard, part in zip(plan.shards, parts, strict=True):
+        for shard, part in zip(plan.shards, _parts(plan, own), strict=True):
             if self._used[shard.index]:
                 shard.add_gradient(part)
             else:

@@ -4,30 +4,39 @@ import json
 import math
 import struct
 import zlib
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from thinwire.arrays.interop import as_tensor
+from thinwire._kernels.dtypes import FLOATS, DType
+from thinwire._kernels.layout import row_length, segment_table
+from thinwire.arrays.interop import as_dtype, as_tensor
 from thinwire.codecs import parse, weight_decay
 from thinwire.codecs.base import Codec
 from thinwire.codecs.parse import CodecLike
-from thinwire.codecs.policy import SMALL, UNCOMPRESSED, Policy, default_codec
+from thinwire.codecs.policy import SMALL, UNCOMPRESSED, Policy, cheapest_codec
 from thinwire.codecs.recipe import Step
 from thinwire.codecs.state import State
 from thinwire.codecs.stateful import Stateful, recipe_of
 from thinwire.collectives.agreement import swap_json
 from thinwire.collectives.boxes import Ring
+from thinwire.collectives.group import Group
 from thinwire.collectives.pipeline import Pipeline
 from thinwire.collectives.transport import Transport
 from thinwire.errors import PeerError
 from thinwire.pytorch.auto import Auto, Choice
 from thinwire.pytorch.streams import OneStream
 from thinwire.pytorch.training import Training
+from thinwire.pytorch.watch.base import Watch
+from thinwire.pytorch.watch.default import DefaultWatch
+from thinwire.pytorch.watch.named import NamedWatch
 
 _STATE_VERSION = 1
 _START = struct.Struct("<QI")  # a rank's steps, and a checksum of what it has learned
+# "auto" times the default only from this step on, when it has come down from its first 16 bits.
+_SETTLING_STEPS = 12
 
 
 class Hook:
@@ -44,13 +53,16 @@ class Hook:
         """`others` are parameters that are not expected in an exchange, but may turn up in one."""
         self._asked = parse.codec_or_mode(codec)
         self._parameters = [*parameters.values(), *others]
-        self._shapes = [[name, list(tensor.shape)] for name, tensor in parameters.items()]
-        self._quantisations, self._accumulates = 0, False
+        self._shapes: list[Any] = [
+            [name, list(tensor.shape)] for name, tensor in parameters.items()
+        ]
+        self._watch: Watch | None = None
+        self._sent_as_they_are: Collection[int] = range(len(parameters))
         self._auto: Auto | None = None
         self._transports: Sequence[Transport] = ()
-        self._has_begun = False
-        self._choose_policy()
-        self._recipe = self._compressing.recipe  # only its bits can change, by default or auto
+        self._has_begun = self._has_new_plans = False
+        self._recipe = recipe_of(cheapest_codec(0) if isinstance(self._asked, str) else self._asked)
+        self._fixed_policy = Policy(self._recipe, SMALL)
         self._training: Training | None = None
         self._one_stream, self._ring = OneStream(), Ring()
         self._follow(scaler, optimizer)
@@ -61,8 +73,13 @@ class Hook:
 
     @property
     def codec(self) -> Codec | Stateful:
-        """The codec in use now, for all but small tensors."""
-        return self._policy.recipe.codec if isinstance(self._asked, str) else self._asked
+        """The codec that was named, or else the one that most values travel in now."""
+        if not isinstance(self._asked, str):
+            return self._asked
+        counts = Counter({self._policy.recipe.codec: 0})
+        for index, codec in enumerate(self._policy.codecs):
+            counts[codec] += self._parameters[index].numel() * (index not in self._sent_as_they_are)
+        return max(counts, key=counts.__getitem__)
 
     def stats(self) -> dict[str, Any]:
         """This rank's totals.
@@ -71,25 +88,46 @@ class Hook:
         `bytes_sent`. Bytes that stay inside a machine count only if there is no other machine.
         `steps` counts exchanges, and is the one figure that goes on from a loaded state, as do
         the `choices` of "auto": the step and codec of each, and the link's speed that led to it.
+        `tensors` has each parameter's present `codec`, `bits` per value and measured `noise`.
         """
         choices = [
             {
                 "step": step,
-                "codec": str((self._compressing if compresses else UNCOMPRESSED).recipe.codec),
+                "codec": "default" if compresses else "none",
                 "link_mbit": speed * 8e-6,
             }
             for step, compresses, speed in (self._auto.choices if self._auto else [])
         ]
+        bytes_sent = self._bytes_sent + (self._watch.bytes_sent if self._watch else 0)
         return {
             "codec": str(self.codec),
             "steps": self._steps,
-            "bytes_sent": self._bytes_sent,
+            "bytes_sent": bytes_sent,
             "bytes_plain": self._bytes_plain,
-            "bytes_saved": self._bytes_plain - self._bytes_sent,
+            "bytes_saved": self._bytes_plain - bytes_sent,
             "coding_seconds": self._pipeline.coding_seconds,
             "waiting_seconds": self._pipeline.waiting_seconds,
             "choices": choices,
+            "tensors": self._tensor_stats(),
         }
+
+    def _tensor_stats(self) -> dict[str, dict[str, Any]]:
+        noises = self._watch.noise() if self._watch else [math.nan] * len(self._shapes)
+        codecs, stats = self._policy.codecs_of(range(len(self._shapes))), {}
+        for index, (name, shape) in enumerate(self._shapes):
+            codec, dtype = codecs[index], self._parameters[index].dtype.to_real()
+            bits, noise = 8.0 * dtype.itemsize, 0.0
+            if index in self._sent_as_they_are or self._policy is UNCOMPRESSED:
+                codec = UNCOMPRESSED.recipe.codec
+            elif as_dtype(dtype) in FLOATS:
+                bits, noise = _bits_per_value(codec, shape, as_dtype(dtype)), float(noises[index])
+            label = str(self._asked if self._recipe.is_stateful and noise != 0 else codec)
+            stats[name] = {
+                "codec": label,
+                "bits": bits,
+                "noise": None if math.isnan(noise) else noise,
+            }
+        return stats
 
     def state_dict(self) -> dict[str, Any]:
         """What a run needs to continue bit for bit; it loads with `weights_only=True`.
@@ -101,11 +139,13 @@ class Hook:
             if self._training:
                 self._training.settle()
             carried = self._state.save()
+            watch = self._watch.state_dict() if self._watch else None
         for entries in carried.values():
             for entry in entries:
                 entry["values"] = as_tensor(entry["values"])
         progress = {"steps": self._steps, "has carried": bool(carried), "carried": carried}
-        return {**self._identity(), **self._placement(), **progress, **self._learned()}
+        learned = {"choices": self._choices(), "watch": watch}
+        return {**self._identity(), **self._placement(), **progress, **learned}
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Continue from `state_dict`; call it on every rank.
@@ -114,7 +154,7 @@ class Hook:
         replaced by zeros, as at the start of training.
         """
         identity, placement = self._identity(), self._placement()
-        keys = [*identity, *placement, "steps", "carried", "accumulates", "choices"]
+        keys = [*identity, *placement, "steps", "carried", "choices"]
         if not isinstance(state, Mapping) or "version" not in state:
             raise ValueError("this is not a hook's state_dict: it has no version")
         for key in keys:
@@ -140,39 +180,67 @@ class Hook:
                     )
                 shared = state["carried"].keys() & {weight_decay.ROLE}
                 carried = State.load({role: state["carried"][role] for role in shared})
+        if self._watch:  # it starts afresh from a state that has none
+            self._watch.load_state_dict(state.get("watch"))
         self._state, self._steps = carried, state["steps"]
-        self._accumulates = state["accumulates"] is True
-        self._choose_policy()
         if self._auto:
             self._auto.resume(choices)
 
     def _connect(
-        self, transports: Sequence[Transport], quantisations: int, device: torch.device
+        self,
+        groups: Sequence[Group],
+        quantisations: int,
+        device: torch.device,
+        resends_sums: bool,
+        sparse: Collection[int] = (),
     ) -> None:
-        """Learn which links gradients cross, and how often they are quantised on their way."""
-        self._transports, self._quantisations = transports, quantisations
-        self._choose_policy()
-        if self._asked == "auto":
-            self._auto = Auto(transports, device)
+        """Learn which links gradients cross, and how often they are quantised on their way.
 
-    def _choose_policy(self) -> None:
-        # Without no_sync(), each exchange quantises the sum so far once more.
-        default = default_codec(self._quantisations + self._accumulates)
-        codec = default if isinstance(self._asked, str) else self._asked
-        self._compressing = Policy(recipe_of(codec), SMALL)
+        `resends_sums` is as for `DefaultWatch`, and `sparse` lists tensors that go another way.
+        """
+        self._transports = [group.transport for group in groups]
+        if self._asked == "auto":
+            self._auto = Auto(self._transports, device)
+        if not quantisations or self._recipe == UNCOMPRESSED.recipe:
+            return
+        names, parameters = (
+            [name for name, _ in self._shapes],
+            self._parameters[: len(self._shapes)],
+        )
+        sizes = [each.numel() * (1 + each.is_complex()) for each in parameters]
+        sizes = [0 if size < SMALL or i in sparse else size for i, size in enumerate(sizes)]
+        self._sent_as_they_are = {i for i, size in enumerate(sizes) if not size}
+        if isinstance(self._asked, str):
+            self._watch = DefaultWatch(
+                parameters, sizes, groups, device, quantisations, resends_sums
+            )
+        elif not self._recipe.momentum:  # with which the hook's result is no gradient
+            self._watch = NamedWatch(names, sizes, groups, device, str(self._asked))
+
+    @property
+    def _watching(self) -> Watch | None:
+        """The watch rests while "auto" does not compress."""
+        return None if self._auto and not self._auto.compresses else self._watch
 
     @property
     def _policy(self) -> Policy:
-        return UNCOMPRESSED if self._auto and not self._auto.compresses else self._compressing
+        if self._auto and not self._auto.compresses:
+            return UNCOMPRESSED
+        return self._watch.policy if isinstance(self._watch, DefaultWatch) else self._fixed_policy
+
+    @property
+    def _wanting_means(self) -> NamedWatch | None:
+        watch = self._watch
+        return watch if isinstance(watch, NamedWatch) and watch.is_looking else None
 
     def _follow(self, scaler: Any, optimizer: Any) -> None:
         """Take each step's settings from these. Trainers make new ones for a second run."""
         if self._training:
             with self._one_stream.again():
                 self._training.settle()
-        if isinstance(self.codec, Stateful):
+        if isinstance(self._asked, Stateful):
             self._training = Training(
-                self.codec, self._parameters, optimizer, scaler, self._one_stream
+                self._asked, self._parameters, optimizer, scaler, self._one_stream
             )
 
     def _identity(self) -> dict[str, Any]:
@@ -184,8 +252,10 @@ class Hook:
 
     def _learned(self) -> dict[str, Any]:
         """What decides the codec, and so must be the same on all ranks."""
-        choices = [list(choice) for choice in self._auto.choices] if self._auto else []
-        return {"accumulates": self._accumulates, "choices": choices}
+        return {"choices": self._choices(), "checksum": self._watch and self._watch.checksum()}
+
+    def _choices(self) -> list[list[Any]]:
+        return [list(choice) for choice in self._auto.choices] if self._auto else []
 
     def _everyones(self, value: object) -> list[Any]:
         """The `value` of each rank that the hook exchanges with, as JSON gives it back."""
@@ -200,6 +270,8 @@ class Hook:
             self._has_begun = True
         if self._auto:
             self._auto.begin_step()
+        if watch := self._watching:
+            watch.begin_step()
         return self._training.step(self._state) if self._training else Step(self._state)
 
     @property
@@ -207,13 +279,18 @@ class Hook:
         return (((self._recipe.codec.seed or 0) << 32) + self._steps) % 2**64
 
     def _finish_step(self, crossed_all_links: bool = True) -> None:
+        if watch := self._watching:
+            watch.end_step(self._pipeline, self._seed)
         self._pipeline.finish()
+        if self._has_new_plans:  # whose messages have other sizes
+            self._ring.clear()
+        self._has_new_plans = False
         if self._training:
             self._training.exchanged(self._state)
         else:
             self._state.finish_step()
         self._steps += 1
-        if self._auto and crossed_all_links:
+        if self._auto and crossed_all_links and not (watch and watch.age < _SETTLING_STEPS):
             self._auto.end_step(self._steps, self._bytes_plain - self._plain_before)
         self._plain_before = self._bytes_plain
 
@@ -235,6 +312,11 @@ def trainable(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())  # each rank has its own
     named = [(name, each) for name, each in model.named_parameters() if name not in ignored]
     return {name.replace("_orig_mod.", ""): each for name, each in named if each.requires_grad}
+
+
+def _bits_per_value(codec: Codec, shape: list[int], dtype: DType) -> float:
+    count, row = math.prod(shape), row_length(tuple(shape)) * codec.needs_row_mask
+    return 8 * int(codec.sizes(segment_table([(0, count, 0, 0, count, row)]), dtype)[0]) / count
 
 
 def _check_same_start(transports: Sequence[Transport], steps: int, learned: object) -> None:

@@ -26,7 +26,7 @@ def register(
 
     `model` is a `DistributedDataParallel`, or the root of a model under `fully_shard`.
 
-    By default gradients travel in `Rotated`, at the fewest bits that keep the loss, which needs
+    By default each tensor gets the fewest bits that its measured noise allows, which needs
     nothing else. "auto" does that only where it measures a gain. A codec with feedback or
     momentum needs the `GradScaler` as `scaler`, if there is one, and follows the learning rate of
     `optimizer`. Without a process group, or in a group of one, an unwrapped model is left as it is.

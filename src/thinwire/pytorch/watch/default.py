@@ -1,0 +1,209 @@
+"""The default: each tensor gets the cheapest code that leaves it little noise.
+
+A look tries the codes on the sample, so a tensor is never put at risk to learn what it can bear.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from thinwire._kernels.devices import device_of
+from thinwire._kernels.dtypes import Array
+from thinwire.arrays.interop import as_buffer, as_tensor
+from thinwire.codecs.minifloat import Minifloat
+from thinwire.codecs.policy import SMALL, Policy, cheapest_codec
+from thinwire.codecs.recipe import Recipe
+from thinwire.codecs.rotated import Masked
+from thinwire.collectives.group import Group
+from thinwire.collectives.pipeline import Pipeline
+from thinwire.pytorch.watch.accumulation import Accumulation
+from thinwire.pytorch.watch.base import Evidence, Watch
+from thinwire.pytorch.watch.optimizer_kinds import BY_ENTRY, OTHERWISE, OptimizerKinds
+from thinwire.pytorch.watch.records import restored, saved
+from thinwire.pytorch.watch.report import Report
+
+# Each code, cheapest first, with its squared error on normal values, relative to their variance.
+_LADDER = {
+    Masked(3): 0.0355,
+    Masked(4): 0.0097,
+    Masked(5): 0.0026,
+    Masked(6): 0.0007,
+    Minifloat(8): 0.0056,
+    Masked(8): 0.00006,
+    Minifloat(16): 3.5e-7,
+}
+_CODES, _ERRORS = tuple(_LADDER), np.array([*_LADDER.values()])
+_SAFEST = len(_CODES) - 1
+_PER_BIT = 3.6  # a bit divides a rotated code's squared error by at least this, on average
+
+# The most noise that a tensor may have under the first code that it is offered, and under others.
+# One that fails the first has entries of very unequal sizes, and a mean hides how the least fare.
+_USUAL_LIMIT, _STRICT_LIMIT = 0.11, 0.05
+_DROWNED, _MOST_DROWNED = 0.8, 0.005  # an entry's noise, and the share of entries that may pass it
+_MARGIN = 0.85  # of a limit, for going down, so that tensors near one do not go to and fro
+_FEWEST_LOOKS = 4
+# Muon lifts weak directions to full size, and their noise with them, which no entry shows.
+_BITS_FOR_DIRECTIONS = 3
+# The noise grows with the number of exchanges that are added up. Each of these costs one bit.
+_ACCUMULATED = 4 ** np.arange(8)
+_PATIENCE = 100  # steps without accumulation until its bits are taken back
+
+
+@dataclass
+class _Choices:
+    codes: Array = field(metadata={"most": _SAFEST})  # each tensor's place on the ladder
+    next_codes: Array = field(metadata={"most": _SAFEST})
+    by_entry: Array  # whether every rank saw only such optimizers update the tensor
+    accumulation_bits: int = field(default=0, metadata={"most": len(_ACCUMULATED)})
+    accumulates_until: int = 0
+
+
+@dataclass
+class _Unreported:
+    """What this rank has seen of the script. Nothing follows from it until all have reported."""
+
+    kinds: Array = field(metadata={"most": OTHERWISE})
+    earlier_exchanges: int
+    most_exchanges: int
+
+
+class DefaultWatch(Watch):
+    # The exact mean, each rank's own values, and the errors of the two kinds of code.
+    rows, pace, longest_gap = 4, 8, 30
+
+    def __init__(
+        self,
+        parameters: Sequence[Tensor],
+        sizes: Sequence[int],
+        groups: Sequence[Group],
+        place: torch.device,
+        quantisations: int,
+        resends_sums: bool,
+    ) -> None:
+        """`resends_sums` says that an exchange carries all that the gradients have accumulated."""
+        self._ranks, self._quantisations = math.prod(each.size for each in groups), quantisations
+        self._cheapest = _CODES.index(cheapest_codec(quantisations))
+        self._tried = _CODES[self._cheapest], Minifloat(8)
+        self._optimizers, self._habits = OptimizerKinds(parameters), Report(groups)
+        self._accumulation = Accumulation(parameters if resends_sums else [], place)
+        self._device = device_of(as_buffer(torch.empty(0, device=place)))
+        safest = np.full(len(sizes), _SAFEST)
+        self._choices = _Choices(safest, safest, np.zeros(len(sizes), bool))
+        super().__init__(sizes, groups, place)
+        self._follow_choices()
+
+    @property
+    def bytes_sent(self) -> int:
+        return super().bytes_sent + self._habits.bytes_sent
+
+    def noise(self) -> Array:
+        return np.choose(self._choices.codes, [self._noise_of(each)[1] for each in self._errors()])
+
+    def end_step(self, pipeline: Pipeline, seed: int) -> None:
+        self._accumulation.count_exchange()
+        if self._reports_now:
+            self._habits.send(self._flags(), seed, pipeline)
+            self._accumulation.most = 0
+        super().end_step(pipeline, seed)
+
+    def _flags(self) -> Tensor:
+        """Which counts of exchanges were reached, and which tensors' optimizers are in doubt."""
+        # The host never sees a count that is on a GPU, so the comparison happens there.
+        needed = np.append(_ACCUMULATED, np.where(self._optimizers.kinds == BY_ENTRY, math.inf, 0))
+        most = self._accumulation.most
+        flags = as_tensor(self._device.put(needed))
+        return flags <= (most.to(flags.device) if isinstance(most, Tensor) else most)
+
+    def _seen(self, tiles: Tensor, seed: int) -> list[Tensor]:
+        own = self._sample.entries(tiles)
+        errors = [self._sample.entries_after(each, tiles, seed) - own for each in self._tried]
+        return [own, *(each * each for each in (own, *errors))]
+
+    def _powers(self, seen: Array) -> Array:
+        seen[0] **= 2
+        return seen
+
+    def _read(self) -> bool:
+        has_news = super()._read()
+        if (flags := self._habits.read()) is not None:
+            has_news |= self._learn_habits(flags > 0)
+        if has_news:
+            self._choices.next_codes = self._choose()
+        return has_news
+
+    def _learn_habits(self, flags: Array) -> bool:
+        """From the flags that any rank has set. Say whether they are new."""
+        choices, now = self._choices, self._evidence.next_reading
+        reached, in_doubt = np.split(flags, [len(_ACCUMULATED)])
+        bits, old_bits = int(reached.sum()), choices.accumulation_bits
+        if bits >= old_bits or now >= choices.accumulates_until:
+            choices.accumulation_bits, choices.accumulates_until = bits, now + _PATIENCE + 4**bits
+        old_by_entry, choices.by_entry = choices.by_entry, ~in_doubt
+        return choices.accumulation_bits != old_bits or bool((old_by_entry == in_doubt).any())
+
+    def _errors(self) -> list[Array]:
+        """Each entry's squared error in the ranks' mean, under each code."""
+        exact, own, rotated, floats = self._evidence.powers
+        # The first errors average out, over two senders or more. Later ones are the mean's.
+        kept = self._sample.sums(exact) / np.maximum(self._sample.sums(own), 1e-30)
+        share = np.maximum(1 / self._ranks, kept / 2) + kept * (self._quantisations - 1)
+        share = share[self._sample.tensors]
+        measured = {self._tried[1]: floats, _CODES[_SAFEST]: own * _LADDER[_CODES[_SAFEST]]}
+        return [
+            share
+            * (measured[code] if code in measured else rotated * (error / _LADDER[self._tried[0]]))
+            for code, error in _LADDER.items()
+        ]
+
+    def _choose(self) -> Array:
+        choices, sample = self._choices, self._sample
+        extra_bits = choices.accumulation_bits + _BITS_FOR_DIRECTIONS * ~choices.by_entry
+        gains = _PER_BIT**extra_bits
+        offered = _ERRORS[:, None] * gains <= _ERRORS[self._cheapest]
+        limits = np.where(offered.cumsum(0) == 1, _USUAL_LIMIT, _STRICT_LIMIT)
+        offered &= self._evidence.looks >= _FEWEST_LOOKS
+        chosen, active = np.full(len(gains), _SAFEST), sample.sums(self._evidence.powers[1] > 0)
+        for code, errors in enumerate(self._errors()[:_SAFEST]):
+            if (undecided := offered[code] & (chosen == _SAFEST)).any():
+                shares, noise = self._noise_of(errors * gains[sample.tensors])
+                margin = np.where(code < choices.codes, _MARGIN, 1)
+                few_drown = sample.sums(shares > _DROWNED) <= margin * _MOST_DROWNED * active
+                chosen[undecided & few_drown & (noise <= margin * limits[code])] = code
+        return chosen
+
+    def _act(self) -> None:
+        if (self._choices.codes != self._choices.next_codes).any():
+            self._choices.codes = self._choices.next_codes
+            self._follow_choices()
+
+    def _follow_choices(self) -> None:
+        codecs = tuple(_CODES[code] for code in self._choices.codes)
+        self.policy = Policy(Recipe(_CODES[_SAFEST]), SMALL, codecs)
+
+    def _shared_records(self) -> dict[str, Any]:
+        return super()._shared_records() | {"choices": self._choices}
+
+    def _unreported(self) -> _Unreported:
+        counts = self._accumulation.earlier, self._accumulation.most
+        return _Unreported(self._optimizers.kinds, *map(int, counts))
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"unreported": saved(self._unreported())}
+
+    def _load(self, state: Mapping[str, Any], evidence: Evidence) -> None:
+        choices = restored(self._choices, state.get("choices"))
+        own = restored(self._unreported(), state.get("unreported"))
+        super()._load(state, evidence)
+        self._habits.read()
+        for codes in choices.codes, choices.next_codes:  # the world may have grown
+            codes.clip(self._cheapest, out=codes)
+        self._choices = choices
+        self._follow_choices()
+        self._optimizers.resume(own.kinds)
+        self._accumulation.earlier = own.earlier_exchanges
+        self._accumulation.most = own.most_exchanges

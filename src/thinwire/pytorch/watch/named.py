@@ -1,0 +1,75 @@
+"""The noise of a codec that the user named, with a warning where it is harmful."""
+
+import math
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from thinwire._kernels.dtypes import Array
+from thinwire.collectives.group import Group
+from thinwire.collectives.shards import Placed
+from thinwire.pytorch.watch.base import Watch
+
+# Under Rotated(3), tensors that cost a job several percent of its loss lay above this.
+_HARMFUL = 0.3
+_FEWEST_LOOKS = 8
+
+
+class NamedWatch(Watch):
+    """Compares the mean that the exchange delivers with the exact one."""
+
+    # It only informs, and a codec may have been named for its few bytes.
+    rows, pace, longest_gap = 2, 4, 120
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        sizes: Sequence[int],
+        groups: Sequence[Group],
+        place: torch.device,
+        codec: str,
+    ) -> None:
+        super().__init__(sizes, groups, place)
+        self._names, self._codec = names, codec
+        self._warned, self._judged_looks = np.zeros(len(names), bool), 0
+        self._delivered: Tensor | None = None
+
+    def noise(self) -> Array:
+        return self._noise_of(self._evidence.powers[1])[1]
+
+    def begin_step(self) -> None:
+        super().begin_step()
+        # NaN leaves a tensor out of a look in which it gets no mean.
+        self._delivered = self._sample.blank_tiles(math.nan) if self.is_looking else None
+
+    def see_mean(self, flat: Tensor, placed: Sequence[Placed]) -> None:
+        """As `see`, after the exchange. The ranks' mean of `flat` counts."""
+        assert self._delivered is not None
+        self._sample.take(flat, placed, self._delivered)
+
+    def _seen(self, tiles: Tensor, seed: int) -> list[Tensor]:
+        assert self._delivered is not None
+        return [self._sample.entries(each) for each in (tiles, self._delivered)]
+
+    def _powers(self, seen: Array) -> Array:
+        exact, delivered = seen
+        return np.square([exact, delivered - exact])
+
+    def _act(self) -> None:
+        if self._evidence.looks.sum() == self._judged_looks:
+            return
+        self._judged_looks, noise = self._evidence.looks.sum(), self.noise()
+        harmed = (noise > _HARMFUL) & (self._evidence.looks >= _FEWEST_LOOKS) & ~self._warned
+        self._warned |= harmed
+        if names := ", ".join(
+            f"{self._names[i]} ({noise[i]:.0%})" for i in np.flatnonzero(harmed).tolist()
+        ):
+            warnings.warn(
+                f"under {self._codec}, noise is much of a typical entry's gradient in {names}, "
+                "which can raise the loss; name no codec, and thinwire gives each tensor the bits "
+                "that it needs",
+                stacklevel=1,
+            )
