@@ -3,9 +3,11 @@
 import ctypes
 import gc
 import os
+import statistics
 import threading
 
-from benchmarks.links import HOOKS, median_times, on_links
+import thinwire as tw
+from benchmarks.links import HOOKS, all_times, on_links
 from benchmarks.timing import print_table, verdict
 from thinwire.cli.text_job import text_job
 from thinwire.cli.training import Training
@@ -13,6 +15,13 @@ from thinwire.cli.training import Training
 # Width, layers, and sequences per step over both ranks.
 MODELS = {"transformer": (256, 6, 32), "many small tensors": (32, 64, 4)}
 SMALL_MODEL = (32, 2, 2)
+# Model, Mbit/s, steps for the default to settle, and timed steps.
+CASES = [
+    ("transformer", 100, 60, 7),
+    ("transformer", 1000, 240, 64),
+    ("many small tensors", 100, 60, 7),
+    ("many small tensors", 1000, 240, 32),
+]
 
 
 def hooked(job, hook):
@@ -21,26 +30,35 @@ def hooked(job, hook):
     return training
 
 
-def time_steps(model, rounds):
-    """On each rank: the model's size, and seconds per step under each hook."""
+def time_steps(model, settling, rounds):
+    """On each rank: the model's size, the default's bits per value, and each hook's seconds."""
     job = text_job(*MODELS[model], learning_rate=1e-3)
-    trainings = {hook: hooked(job, hook) for hook in HOOKS}
+    trainings = {hook: hooked(job, hook) for hook in ("no-op", "plain", "fp16")}
+    trainings |= {hook: Training(job, steps=10_000) for hook in ("rotated:bits=3", "default")}
+    tw.register(trainings["rotated:bits=3"].model, "rotated:bits=3")
+    hook = tw.register(trainings["default"].model)
+    for _ in range(settling):
+        trainings["default"].step()
     yield [parameter.numel() for parameter in trainings["plain"].model.parameters()]
-    yield median_times({hook: training.step for hook, training in trainings.items()}, rounds)
+    before = hook.stats()
+    times = all_times({hook: training.step for hook, training in trainings.items()}, rounds)
+    sent, plain = (hook.stats()[key] - before[key] for key in ("bytes_sent", "bytes_plain"))
+    yield 32 * sent / plain
+    yield times
 
 
-def speed_row(model, mbit, rounds, target):
-    sizes, seconds = on_links("benchmarks.ddp:time_steps", model, rounds, mbit=mbit)
-    base = seconds.pop("no-op")
-    added = {hook: each - base for hook, each in seconds.items()}
-    gain = added["fp16"] / added["thinwire"]
-    return (
-        f"{model} ({sum(sizes) / 1e6:.2f}M in {len(sizes)})",
-        mbit,
-        *(f"{each * 1e3:.0f}" for each in (base, *added.values())),
-        gain,
-        verdict(gain, at_least=target) if target else "",
-    )
+def speed_rows(model, mbit, settling, rounds):
+    """The default looks at its noise in a few steps, which only the mean shows."""
+    sizes, bits, times = on_links("benchmarks.ddp:time_steps", model, settling, rounds, mbit=mbit)
+    for average in statistics.median, statistics.mean:
+        base, *others = (1e3 * average(each) for each in times.values())
+        added = [each - base for each in others]
+        yield (
+            f"{model} ({sum(sizes) / 1e6:.2f}M in {len(sizes)})",
+            *(mbit, average.__name__),
+            *(f"{each:.1f}" for each in (base, *added)),
+            *(bits, added[1] / added[-1]),
+        )
 
 
 class _Mallinfo(ctypes.Structure):
@@ -109,16 +127,11 @@ def weigh_over_time(hook):
 def print_speed():
     print_table(
         "Milliseconds that traffic adds to a step, 2 ranks",
-        ["Model", "Mbit/s", "No-op step", "Plain", "fp16", "thinwire", "fp16 / thinwire", "Target"],
-        (
-            speed_row(*case)
-            for case in [
-                ("transformer", 100, 7, 7),
-                ("transformer", 1000, 21, 4),
-                ("many small tensors", 100, 7, None),
-                ("many small tensors", 1000, 21, None),
-            ]
-        ),
+        [
+            *("Model", "Mbit/s", "Average", "No-op step", "Plain", "fp16", "Rotated(3)"),
+            *("Default", "Its bits", "fp16 / default"),
+        ],
+        (row for case in CASES for row in speed_rows(*case)),
     )
 
 

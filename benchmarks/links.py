@@ -29,7 +29,13 @@ def on_links(target, *arguments, mbit=1000, machines=2, ranks_each=1):
 
 
 def median_times(calls, rounds, warm_ups=2):
-    """The median seconds per call of each named function. They take turns, so ratios hold."""
+    """The median seconds per call of each named function."""
+    times = all_times(calls, rounds, warm_ups)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def all_times(calls, rounds, warm_ups=2):
+    """The seconds of each call of each named function. They take turns, so ratios hold."""
     times = {name: [] for name in calls}
     dist.barrier()
     for _ in range(warm_ups + rounds):
@@ -38,7 +44,7 @@ def median_times(calls, rounds, warm_ups=2):
             call()
             dist.barrier()  # a rank can finish while its own bytes are still queued
             times[name].append(time.perf_counter() - start)
-    return {name: statistics.median(each[warm_ups:]) for name, each in times.items()}
+    return {name: each[warm_ups:] for name, each in times.items()}
 
 
 def busiest_link_bytes(call):

@@ -283,6 +283,75 @@ def opposed_sites():
     return _job(lambda: _mlp(64, 64, 1), _adam(3e-3), loss, x, labels, 256, decays=False)
 
 
+class _Wakes(nn.Module):
+    """Multiplies the first feature by 100 from the 300th batch on."""
+
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * torch.where(torch.arange(x.shape[1]) == 0, 100 if self.calls > 300 else 1, 1)
+
+
+def late_feature():
+    x, y = _regression()
+    return _on_regression(x, y, lambda: nn.Sequential(_Wakes(), _mlp(64, 64, 1)))
+
+
+def rare_outliers():
+    """One batch in twenty has a value that is 3,000 times too large."""
+    x, y = _regression()
+    x[torch.rand(len(x)) < 2e-4, 0] = 3000
+    model = functools.partial(_mlp, 64, 64, 1)
+    return _job(model, _adam(3e-3), _capped_huber, x, y, 256, decays=False)
+
+
+def _capped_huber(predicted, labels):
+    """Huber's loss. When held out it is capped, or a single outlier would decide it."""
+    losses = F.huber_loss(predicted, labels, reduction="none")
+    return (losses if torch.is_grad_enabled() else losses.clamp(max=3)).mean()
+
+
+def one_small_feature():
+    """One of 512 features is 30 times smaller than the others, and explains half of the label."""
+    x, y = _regression(512)
+    y = y + x[:, 100:101]
+    x[:, 100] /= 30
+    return _job(lambda: _mlp(512, 16, 1), _adam(1e-2), F.mse_loss, x, y, 256)
+
+
+def wide_table():
+    """16 features that matter, one of them times 300, before 8,000 faint ones that do not."""
+    x, y = _regression(16)
+    x[:, 0] *= 300
+    faint = torch.randn(512, 8000) / 300
+
+    class Widened(nn.Module):
+        def forward(self, x):
+            return torch.cat([x, faint[(x[:, 1] * 1e4).long() % 512]], 1)
+
+    return _job(
+        lambda: nn.Sequential(Widened(), _mlp(8016, 32, 1)), _adam(3e-3), F.mse_loss, x, y, 64
+    )
+
+
+def uncentred():
+    """All features lie near 10, so one direction holds nearly all of the first gradient."""
+    x, y = _regression()
+    return _job(
+        lambda: _mlp(64, 64, 1, activation=nn.GELU), _adam(3e-3), F.mse_loss, x + 10, y, 256
+    )
+
+
+def smooth_function():
+    """A function of two numbers, without noise, so that the loss can fall as far as it likes."""
+    torch.manual_seed(1)
+    x = 2 * torch.rand(20_000, 2) - 1
+    y = (3 * x[:, :1]).sin() * (4 * x[:, 1:]).cos()
+    model = functools.partial(_mlp, 2, 64, 64, 1, activation=nn.Tanh)
+    return _job(model, _adam(1e-2), F.mse_loss, x, y, 512)
+
+
 # Each job's maker and its number of steps. The first of these broke a fixed 3 bits.
 HARMED = {
     "feature-x100": (lambda: large_feature(100), 400),
@@ -315,5 +384,11 @@ UNSEEN = {
 # These were built to break the default.
 HOSTILE = {
     "opposed-sites": (opposed_sites, 400),
+    "late-feature": (late_feature, 700),
+    "rare-outliers": (rare_outliers, 400),
+    "one-small-feature": (one_small_feature, 400),
+    "wide-table": (wide_table, 300),
+    "uncentred": (uncentred, 1000),
+    "smooth-function": (smooth_function, 600),
 }
 QUICK_JOBS = HARMED | TUNED_ON | UNSEEN | HOSTILE

@@ -207,15 +207,16 @@ class Hook:
             [name for name, _ in self._shapes],
             self._parameters[: len(self._shapes)],
         )
-        sizes = [each.numel() * (1 + each.is_complex()) for each in parameters]
-        sizes = [0 if size < SMALL or i in sparse else size for i, size in enumerate(sizes)]
-        self._sent_as_they_are = {i for i, size in enumerate(sizes) if not size}
+        shapes = [(*each.shape, 2) if each.is_complex() else (*each.shape,) for each in parameters]
+        small = {i for i, shape in enumerate(shapes) if math.prod(shape) < SMALL}
+        self._sent_as_they_are = small.union(sparse)
+        shapes = [(0,) if i in self._sent_as_they_are else each for i, each in enumerate(shapes)]
         if isinstance(self._asked, str):
             self._watch = DefaultWatch(
-                parameters, sizes, groups, device, quantisations, resends_sums
+                parameters, shapes, groups, device, quantisations, resends_sums
             )
         elif not self._recipe.momentum:  # with which the hook's result is no gradient
-            self._watch = NamedWatch(names, sizes, groups, device, str(self._asked))
+            self._watch = NamedWatch(names, shapes, groups, device, str(self._asked))
 
     @property
     def _watching(self) -> Watch | None:

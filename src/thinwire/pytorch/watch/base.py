@@ -49,11 +49,13 @@ class Watch(ABC):
     pace: ClassVar[int]
     longest_gap: ClassVar[int]
 
-    def __init__(self, sizes: Sequence[int], groups: Sequence[Group], place: torch.device) -> None:
-        """`sizes` are as for `Sample`."""
-        self._sample, self._look = Sample(sizes, place), Report(groups)
+    def __init__(
+        self, shapes: Sequence[tuple[int, ...]], groups: Sequence[Group], place: torch.device
+    ) -> None:
+        """`shapes` are as for `Sample`."""
+        self._sample, self._look = Sample(shapes, place), Report(groups)
         powers = np.zeros((self.rows, len(self._sample.tensors)), np.float32)
-        self._evidence = Evidence(powers, np.zeros(len(sizes), np.int64))
+        self._evidence = Evidence(powers, np.zeros(len(shapes), np.int64))
         self._fresh = self.state_dict()
         self._tiles: Tensor | None = None  # this rank's, during a look
 

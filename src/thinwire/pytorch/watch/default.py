@@ -44,7 +44,7 @@ _PER_BIT = 3.6  # a bit divides a rotated code's squared error by at least this,
 # The most noise that a tensor may have under the first code that it is offered, and under others.
 # One that fails the first has entries of very unequal sizes, and a mean hides how the least fare.
 _USUAL_LIMIT, _STRICT_LIMIT = 0.11, 0.05
-_DROWNED, _MOST_DROWNED = 0.8, 0.005  # an entry's noise, and the share of entries that may pass it
+_DROWNED = 0.9  # no entry may have more, as it may be the one feature that matters
 _MARGIN = 0.85  # of a limit, for going down, so that tensors near one do not go to and fro
 _FEWEST_LOOKS = 4
 # Muon lifts weak directions to full size, and their noise with them, which no entry shows.
@@ -79,7 +79,7 @@ class DefaultWatch(Watch):
     def __init__(
         self,
         parameters: Sequence[Tensor],
-        sizes: Sequence[int],
+        shapes: Sequence[tuple[int, ...]],
         groups: Sequence[Group],
         place: torch.device,
         quantisations: int,
@@ -92,9 +92,9 @@ class DefaultWatch(Watch):
         self._optimizers, self._habits = OptimizerKinds(parameters), Report(groups)
         self._accumulation = Accumulation(parameters if resends_sums else [], place)
         self._device = device_of(as_buffer(torch.empty(0, device=place)))
-        safest = np.full(len(sizes), _SAFEST)
-        self._choices = _Choices(safest, safest, np.zeros(len(sizes), bool))
-        super().__init__(sizes, groups, place)
+        safest = np.full(len(shapes), _SAFEST)
+        self._choices = _Choices(safest, safest, np.zeros(len(shapes), bool))
+        super().__init__(shapes, groups, place)
         self._follow_choices()
 
     @property
@@ -167,13 +167,13 @@ class DefaultWatch(Watch):
         offered = _ERRORS[:, None] * gains <= _ERRORS[self._cheapest]
         limits = np.where(offered.cumsum(0) == 1, _USUAL_LIMIT, _STRICT_LIMIT)
         offered &= self._evidence.looks >= _FEWEST_LOOKS
-        chosen, active = np.full(len(gains), _SAFEST), sample.sums(self._evidence.powers[1] > 0)
+        chosen = np.full(len(gains), _SAFEST)
         for code, errors in enumerate(self._errors()[:_SAFEST]):
             if (undecided := offered[code] & (chosen == _SAFEST)).any():
                 shares, noise = self._noise_of(errors * gains[sample.tensors])
                 margin = np.where(code < choices.codes, _MARGIN, 1)
-                few_drown = sample.sums(shares > _DROWNED) <= margin * _MOST_DROWNED * active
-                chosen[undecided & few_drown & (noise <= margin * limits[code])] = code
+                none_drown = sample.sums(shares > _DROWNED * margin[sample.tensors]) == 0
+                chosen[undecided & none_drown & (noise <= margin * limits[code])] = code
         return chosen
 
     def _act(self) -> None:

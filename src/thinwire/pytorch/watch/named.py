@@ -27,12 +27,12 @@ class NamedWatch(Watch):
     def __init__(
         self,
         names: Sequence[str],
-        sizes: Sequence[int],
+        shapes: Sequence[tuple[int, ...]],
         groups: Sequence[Group],
         place: torch.device,
         codec: str,
     ) -> None:
-        super().__init__(sizes, groups, place)
+        super().__init__(shapes, groups, place)
         self._names, self._codec = names, codec
         self._warned, self._judged_looks = np.zeros(len(names), bool), 0
         self._delivered: Tensor | None = None

@@ -1,5 +1,6 @@
 """A fixed sample of each tensor's entries, and the tiles that they are coded in."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,30 +9,46 @@ from torch import Tensor
 
 from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import BYTE, FLOAT32, Array
-from thinwire._kernels.layout import TILE, one_source, starts_of
+from thinwire._kernels.layout import TILE, one_source, row_length, starts_of
 from thinwire.arrays.interop import as_buffer, as_tensor
 from thinwire.codecs import wire
 from thinwire.codecs.base import Codec
 from thinwire.collectives.shards import Placed
 
-_TILE_SHARE, _FEWEST_TILES, _MOST_TILES = 1 / 4, 16, 64
 _ENTRIES_PER_TILE = 16
-# These two steps fall in with no length of row, so every column gets its turn.
+# These two steps fall in with no length of row.
 _GOLDEN_RATIO, _ODD_STEP = 0.6180339887498949, 159
 
 
-class Sample:
-    """`sizes` has each tensor's number of values, or 0 to leave it out."""
+def _choose(shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """Where the tiles of a tensor's sample start, and each entry's place in its tile.
 
-    def __init__(self, sizes: Sequence[int], place: torch.device) -> None:
-        self._place, self._whole_tiles = place, np.array(sizes, np.int64) // TILE
-        wanted = (self._whole_tiles * _TILE_SHARE).clip(_FEWEST_TILES, _MOST_TILES)
-        self._tiles = wanted.astype(np.int64) * (self._whole_tiles > 0)
+    The tiles come from all rows alike. A single feature is a column, so the columns take turns.
+    """
+    total, width = math.prod(shape), max(row_length(shape), 1)
+    tiles, across = total // TILE, -(-width // TILE)
+    for_columns = min(2 * width // _ENTRIES_PER_TILE, 2 * tiles, 128)
+    count = max(16, min(tiles // 4, 64), for_columns) if tiles else 0
+    numbers = np.arange(count)
+    rows = (numbers + numbers * _GOLDEN_RATIO % 1) * (total // width) // max(count, 1)
+    parts = numbers * max(across, count) // max(count, 1) % across
+    starts = np.minimum(rows.astype(np.int64) * width // TILE + parts, tiles - 1) * TILE
+    turns = (numbers // across)[:, None] * _ENTRIES_PER_TILE + np.arange(_ENTRIES_PER_TILE)
+    return starts, turns * _ODD_STEP % TILE
+
+
+class Sample:
+    """A tensor whose shape is given as `(0,)` is left out."""
+
+    def __init__(self, shapes: Sequence[tuple[int, ...]], place: torch.device) -> None:
+        chosen = [_choose(shape) for shape in shapes]
+        self._place, self._starts = place, [starts for starts, _ in chosen]
+        self._tiles = np.array([len(each) for each in self._starts], np.int64)
         self._first_tiles = starts_of(self._tiles)
-        self.tensors = np.repeat(np.arange(len(sizes)), self._tiles * _ENTRIES_PER_TILE)
-        numbers = np.arange(len(self.tensors))
-        places = numbers // _ENTRIES_PER_TILE * TILE + numbers * _ODD_STEP % TILE
-        self._entries = torch.from_numpy(places).to(place)
+        self.tensors = np.repeat(np.arange(len(shapes)), self._tiles * _ENTRIES_PER_TILE)
+        places = np.concatenate([each for _, each in chosen])
+        places += TILE * np.arange(len(places))[:, None]
+        self._entries = torch.from_numpy(places.ravel()).to(place)
         self._sources: dict[tuple[Placed, ...], tuple[Tensor, Tensor]] = {}
 
     def sums(self, entries: Array) -> Array:
@@ -55,13 +72,11 @@ class Sample:
             tiles.index_copy_(0, rows, flat.unfold(0, TILE, 1).index_select(0, starts).to(tiles))
 
     def _locate(self, placed: Placed) -> Array:
-        """One tile from each of some equal parts of the tensor: its row, and where it starts."""
+        """The rows of a tensor's tiles, and where they start in its buffer."""
         if placed.tensor >= len(self._tiles):
             return np.zeros((2, 0), np.int64)
-        parts = np.arange(self._tiles[placed.tensor])
-        where = (parts + parts * _GOLDEN_RATIO % 1) / max(len(parts), 1)
-        starts = placed.start + (where * self._whole_tiles[placed.tensor]).astype(np.int64) * TILE
-        return np.stack([self._first_tiles[placed.tensor] + parts, starts])
+        starts = placed.start + self._starts[placed.tensor]
+        return np.stack([self._first_tiles[placed.tensor] + np.arange(len(starts)), starts])
 
     def entries(self, tiles: Tensor) -> Tensor:
         return tiles.view(-1).index_select(0, self._entries)
