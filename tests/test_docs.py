@@ -67,7 +67,8 @@ def test_the_files_and_commands_that_a_page_names_exist(page):
     for path in re.findall(r"(?<![\w/.])\w+/[\w/-]+\.(?:py|json)\b", code):
         assert (ROOT / path).exists() or (ROOT / "src/thinwire" / path).exists(), path
     for module in re.findall(r"-m benchmarks\.(\w+)", code):
-        assert (ROOT / "benchmarks" / f"{module}.py").exists(), module
+        path = ROOT / "benchmarks" / module
+        assert path.with_suffix(".py").exists() or (path / "__main__.py").exists(), module
     for target in re.findall(r"^make ([\w-]+)", code, re.M):
         assert re.search(rf"^([\w-]+ )*{target}( [\w-]+)*:", makefile, re.M), target
     for name in re.findall(r"\btw\.(\w+)", code):

@@ -1,4 +1,4 @@
-"""Run every test, check and benchmark that needs a GPU, from a clone with nothing installed.
+"""Run every test, check and benchmark that needs a GPU, from a clone.
 
 Each part has a time limit, and a failure stops none of the others.
 """
