@@ -212,7 +212,11 @@ def test_default_codec(shape, codec, limit):
 
     def check(mesh):
         plain, model = sharded(mesh), sharded(mesh)
-        hook = tw.register(model, codec)
+        hook, idle = tw.register(model, codec), torch.optim.SGD(model.parameters(), 0)
+        settling = 0 if codec else 9
+        for _ in range(settling):
+            once(model), idle.step(), idle.zero_grad()
+        before = hook.stats()
         once(plain), once(model)
         exact, ours = gradients(plain), gradients(model)
         for name in ("table.weight", "first.weight", "second.weight"):
@@ -221,9 +225,9 @@ def test_default_codec(shape, codec, limit):
             assert error(ours[name], exact[name]) < 1e-6, name
         assert torch.equal(ours["table.weight"].any(dim=1), exact["table.weight"].any(dim=1))
         assert not ours["table.weight"][60:].any()
-        stats = hook.stats()
-        assert stats["steps"] == 1
-        assert stats["bytes_plain"] > 3.5 * stats["bytes_sent"] > 0
+        steps, plain, sent = (hook.stats()[key] - before[key] for key in ("steps", "bytes_plain", "bytes_sent"))
+        assert steps == 1
+        assert plain > 3.5 * sent > 0
         return ours["first.weight"]
 
     first, *others = on_mesh(check, shape)

@@ -45,7 +45,8 @@ class Evidence:
 
 class Watch(ABC):
     rows: ClassVar[int]  # of `Evidence.powers`
-    # Looks are the watch's age over `pace` apart, up to `longest_gap`.
+    # From `first_look` on, looks are the watch's age over `pace` apart, up to `longest_gap`.
+    first_look: ClassVar[int]
     pace: ClassVar[int]
     longest_gap: ClassVar[int]
 
@@ -55,7 +56,7 @@ class Watch(ABC):
         """`shapes` are as for `Sample`."""
         self._sample, self._look = Sample(shapes, place), Report(groups)
         powers = np.zeros((self.rows, len(self._sample.tensors)), np.float32)
-        self._evidence = Evidence(powers, np.zeros(len(shapes), np.int64))
+        self._evidence = Evidence(powers, np.zeros(len(shapes), np.int64), next_look=self.first_look)
         self._fresh = self.state_dict()
         self._tiles: Tensor | None = None  # this rank's, during a look
 

@@ -74,7 +74,8 @@ class _Unreported:
 
 class DefaultWatch(Watch):
     # The exact mean, each rank's own values, and the errors of the two kinds of code.
-    rows, pace, longest_gap = 4, 8, 30
+    rows = 4
+    first_look, pace, longest_gap = 0, 8, 30
 
     def __init__(
         self,

@@ -15,14 +15,15 @@ from thinwire.pytorch.watch.base import Watch
 
 # Under Rotated(3), tensors that cost a job several percent of its loss lay above this.
 _HARMFUL = 0.3
-_FEWEST_LOOKS = 8
+_FEWEST_LOOKS = 6
 
 
 class NamedWatch(Watch):
     """Compares the mean that the exchange delivers with the exact one."""
 
+    rows = 2
     # It only informs, and a codec may have been named for its few bytes.
-    rows, pace, longest_gap = 2, 4, 120
+    first_look, pace, longest_gap = 4, 4, 120
 
     def __init__(
         self,
