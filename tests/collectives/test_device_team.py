@@ -2,16 +2,22 @@
 
 import collections
 import contextlib
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from support import ddp, nccl_jobs
 from support.ranks import as_nccl, run_ranks
 
 import thinwire as tw
+from thinwire._kernels.devices import HOST
 from thinwire.collectives import device_squeeze
+from thinwire.collectives.boxes import Parts, Ring
 from thinwire.collectives.torch_transport import StagedTransport
 
 
@@ -96,3 +102,22 @@ def test_one_rank_may_load_its_own_state_again():
         ddp.assert_same_on_all_ranks(ddp.weights(model))
 
     run_ranks(run, 2)
+
+
+def test_threads_with_process_groups_of_their_own_make_no_groups():
+    def run(rank):
+        nccl_jobs.on_machines((0, 0, 1, 1))
+        with as_nccl():
+            groups = [tw.Group.torch(dist.new_group(), timeout=60) for _ in range(2)]
+        with mock.patch.object(dist, "new_group", None), ThreadPoolExecutor(2) as threads:
+            means = threads.map(tw.Group.mean, groups, torch.tensor([[rank], [2.0 * rank]]))
+            assert [each.item() for each in means] == [1.5, 3]
+
+    run_ranks(run, 4)
+
+
+def test_a_box_that_is_never_given_back_is_freed():
+    ring = Ring()
+    memory = weakref.ref(ring.take(HOST, Parts([8, 8], 0)).whole.base)
+    gc.collect()
+    assert memory() is None

@@ -132,6 +132,9 @@ def test_a_mean_takes_the_gpus_backend_only_if_all_ranks_have_tensors_there():
         with mock.patch.object(beside, "launch", wraps=beside.launch) as launch:
             assert group.mean(x.numpy() if rank else x).tolist() == [1] * 5
             assert not launch.called
+            with ThreadPoolExecutor(1) as other_thread:
+                assert other_thread.submit(group.mean, x).result().tolist() == [1] * 5
+            assert not launch.called
             assert group.mean(x).tolist() == [1] * 5
             assert launch.called
 

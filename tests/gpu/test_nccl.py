@@ -93,11 +93,11 @@ def test_a_side_stream_changes_nothing_and_checkpoints_stay_off_the_gpu():
         assert torch.equal(ddp.carried(aside), ddp.carried(hook))
         restore(aside, hook.state_dict())
         assert torch.equal(ddp.carried(aside), ddp.carried(hook))
-        state = hook.state_dict()
+        state = hook.state_dict() | {"large": torch.ones(1 << 20)}
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        assert [each["rank"] for each in collect(state)] == ([1] if rank else [0, 1])
-        assert torch.cuda.max_memory_allocated() == before
+        assert [each["rank"] for each in collect(hook, state)] == ([1] if rank else [0, 1])
+        assert torch.cuda.max_memory_allocated() - before <= 2048  # for the name of the keys
 
     run_nccl(run, 2)
 

@@ -1,3 +1,4 @@
+import time
 from unittest import mock
 
 import pytest
@@ -42,14 +43,21 @@ def test_rank_0_collects_states_in_pieces_and_without_the_backend():
 
     def check(rank):
         checkpoints._PIECE = 1000
-        store = dist.distributed_c10d._get_default_store()
+        _, hook = ddp.hooked(ddp.mlp())
+        with mock.patch.object(checkpoints, "_take"):  # rank 0 dies before it reads these
+            checkpoints.collect(hook, {"stale": True})
         dist.barrier()
-        with mock.patch.multiple(dist.ProcessGroup, send=None, recv=None):
-            for _ in range(2):
-                collected = checkpoints.collect(state(rank))
-                torch.testing.assert_close(collected, [*map(state, [rank] if rank else range(3))])
+        with mock.patch.object(hook._transport, "start", wraps=hook._transport.start) as start:
+            put = checkpoints._put
+            checkpoints._put = lambda *arguments: (time.sleep(0.2), put(*arguments))
+            with mock.patch.object(checkpoints, "PrefixStore", wraps=dist.PrefixStore) as opened:
+                collected = checkpoints.collect(hook, state(rank))
+        torch.testing.assert_close(collected, [*map(state, [rank] if rank else range(3))])
+        assert (
+            max(len(each) for call in start.call_args_list for each in call.args[0].values()) < 99
+        )
         dist.barrier()
-        assert not store.check(["thinwire/states/0/1/0"])
+        assert not dist.PrefixStore(*opened.call_args.args).check(["1/0"])
 
     run_ranks(check, 3)
 

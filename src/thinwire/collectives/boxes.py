@@ -32,6 +32,7 @@ class Box:
     def __init__(self, whole: Buffer, parts: Parts) -> None:
         self.whole, self.parts, self.own = whole, parts, whole[parts.spans[parts.me]]
         self.views: dict[object, Buffer] = {}  # a team's
+        self.memory: _Memory | None = None  # while a ring has lent it
 
     @functools.cached_property
     def rows(self) -> Buffer:
@@ -48,30 +49,34 @@ class Box:
 
 
 class _Memory(NamedTuple):
+    device: Device
     buffer: Buffer
     boxes: dict[Parts, Box]
 
 
 class Ring:
-    """Holds as many buffers of each size as were ever in use at once."""
+    """Holds as many buffers of each size as were ever in use at once.
+
+    It keeps no hold on those in use, so an exchange that raises leaves none behind.
+    """
 
     def __init__(self) -> None:
         self._free: dict[tuple[Device, int], list[_Memory]] = defaultdict(list)
-        self._lent: dict[Box, tuple[list[_Memory], _Memory]] = {}
 
     def take(self, device: Device, parts: Parts) -> Box:
         """It holds zeros or earlier messages, so that padding gives nothing else away."""
         size = _rounded_up(parts.nbytes)
         free = self._free[device, size]
-        memory = free.pop() if free else _Memory(device.zeros(size, BYTE), {})
+        memory = free.pop() if free else _Memory(device, device.zeros(size, BYTE), {})
         if (box := memory.boxes.get(parts)) is None:
             box = memory.boxes[parts] = Box(memory.buffer[: parts.nbytes], parts)
-        self._lent[box] = free, memory
+        box.memory = memory
         return box
 
     def give_back(self, box: Box) -> None:
-        free, memory = self._lent.pop(box)
-        free.append(memory)
+        memory, box.memory = box.memory, None
+        assert memory is not None
+        self._free[memory.device, _rounded_up(box.parts.nbytes)].append(memory)
 
     def clear(self) -> None:
         """Let go of all buffers that are not in use."""

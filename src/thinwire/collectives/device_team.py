@@ -30,7 +30,8 @@ class DeviceTeam(Team):
         super().__init__(transport, ranks)
         self._group = group
         # NCCL's order of adding depends on a value's place in its bucket, which DDP changes.
-        self.can_average = group is not None and not (in_order and len(ranks) > 2)
+        # It also divides before it adds, which rounds small float16 values.
+        self.can_average = group is not None and not in_order
         if group is not None:
             # PyTorch 2.13 renames them.
             self._all_gather = all_gather_of(group)

@@ -1,6 +1,7 @@
 """The public face of the collectives."""
 
 import copy
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -107,6 +108,8 @@ class Group:
         if is_tensor(x):
             refuse_capture(x.device, "Group.mean")
         preferred = self._transport_for(x)
+        if threading.current_thread() is not threading.main_thread():
+            preferred = self.transport  # NCCL has no tags to keep this group apart from the others
         return self._mean(preferred, self._machines_for("mean"), x, self._kept(codec), seed, key)
 
     def sparse_mean(

@@ -106,8 +106,9 @@ class StagedTransport(TorchTransport):
             return None
         if len(teams[0]) == self.size:
             return self.group
-        # Only all processes of a job together can make a group.
-        if dist.get_process_group_ranks(self.group) != list(range(dist.get_world_size())):
+        # Only all processes of a job together can make groups, and in one order. Other groups of
+        # them all may serve other threads, which would make theirs in any order.
+        if self.group != dist.group.WORLD:
             return None
         if teams not in self._shared.subgroups:
             backend = backends_of(self.group)[self.kind]

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import uuid
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +16,6 @@ from thinwire.codecs.stateful import Stateful
 from thinwire.pytorch.hook import Hook
 
 _PIECE = 1 << 22  # bytes; a TCPStore refuses values past 8 MiB
-_collections = itertools.count()
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -39,7 +39,7 @@ def load_from(hook: Hook, folder: str, name: str = "thinwire") -> None:
     restore(hook, torch.load(file, "cpu", weights_only=True) if file.exists() else None)
 
 
-def collect(state: dict[str, Any]) -> list[dict[str, Any]]:
+def collect(hook: Hook, state: dict[str, Any]) -> list[dict[str, Any]]:
     """On rank 0 every rank's state, and on the others just their own. All ranks must call this.
 
     The states go through the job's store. NCCL would take them through the GPUs' memory, and a
@@ -48,7 +48,8 @@ def collect(state: dict[str, Any]) -> list[dict[str, Any]]:
     rank, size = rank_and_size()
     if size == 1:
         return [state]
-    prefix = f"thinwire/states/{next(_collections)}"
+    # The store outlives a restart, and may hold the states of an attempt that died.
+    prefix = f"thinwire/states/{hook._everyones(uuid.uuid4().hex)[0]}"
     store = PrefixStore(prefix, dist.distributed_c10d._get_default_store())
     if rank:
         _put(store, rank, state)

@@ -30,8 +30,8 @@ class LightningEvents(LateHook):
         """Only rank 0 writes, so it collects the states."""
         if self.hook is None:
             return
-        state = self.hook.state_dict()
-        checkpoint[_KEY] = collect(state) if isinstance(self.hook.codec, Stateful) else [state]
+        state, is_own = self.hook.state_dict(), isinstance(self.hook.codec, Stateful)
+        checkpoint[_KEY] = collect(self.hook, state) if is_own else [state]
 
     def on_load_checkpoint(
         self, trainer: Any, module: nn.Module, checkpoint: dict[str, Any]

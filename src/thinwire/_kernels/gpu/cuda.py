@@ -8,7 +8,7 @@ import triton.language as tl
 from triton.language import tensor
 
 from thinwire._kernels.device import Flags
-from thinwire._kernels.dtypes import BYTE, Array, Buffer, DType, to_numpy
+from thinwire._kernels.dtypes import Array, Buffer, DType, to_numpy
 from thinwire._kernels.gpu import (
     hashing,
     norms,
@@ -39,7 +39,8 @@ def _copy_kernel(
 
 @Kernel
 def _trial_kernel(out: tensor) -> None:
-    tl.store(out, 0)
+    """GPUs before Volta run most kernels, but lack this atomic."""
+    tl.atomic_add(out, 1, sem="relaxed")
 
 
 class Cuda:
@@ -71,7 +72,7 @@ class Cuda:
     def try_kernel(self) -> None:
         """Raise whatever keeps Triton from compiling for this GPU, or from running on it."""
         for _ in range(2):  # a kernel's later launches take a shorter way
-            _trial_kernel(1, self.empty(1, BYTE))
+            _trial_kernel(1, self.empty(1, np.dtype(np.int64)))
 
     def empty(self, shape: int | tuple[int, ...], dtype: DType) -> torch.Tensor:
         return torch.empty(shape, dtype=torch_type(dtype), device=self._place)
