@@ -32,6 +32,23 @@ def test_work_from_another_stream_moves_to_the_first_and_waits_both_ways():
     ]
 
 
+def test_work_beside_the_current_stream_holds_it_up_only_at_the_join():
+    cuda, streams, device = mock.MagicMock(), OneStream(), torch.device("cuda", 0)
+    patches = {"current_stream": lambda _: cuda.backward, "Stream": lambda *_, **__: cuda.own}
+    with mock.patch.multiple(torch.cuda, stream=cuda.stream, **patches):
+        for _ in range(2):
+            with streams.beside(device):
+                cuda.work()
+        one = [
+            mock.call.own.wait_stream(cuda.backward),
+            mock.call.stream(cuda.own),
+            mock.call.work(),
+        ]
+        assert cuda.method_calls == 2 * one
+        streams.join()
+    assert cuda.method_calls[-1] == mock.call.backward.wait_stream(cuda.own)
+
+
 def test_state_is_touched_only_on_the_hooks_stream():
     def run(rank):
         model = DistributedDataParallel(ddp.mlp())

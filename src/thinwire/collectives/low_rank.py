@@ -116,7 +116,7 @@ class LowRankPlan:
             MeanPlan(transport, machines, policy, self._work, each, _evenly(tensors))
             for each in (lefts, rights)
         ]
-        self.rounds, self.has_homes = sum(plan.rounds for plan in plans), self._first.has_homes
+        self.rounds = sum(plan.rounds for plan in plans)
 
     @property
     def bytes_sent(self) -> int:

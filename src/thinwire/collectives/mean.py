@@ -69,11 +69,11 @@ class MeanPlan:
         for rank, machine in enumerate(machines):
             homes[machine].append(rank)
         home, lanes = homes[machines[transport.rank]], min(map(len, homes))
-        lane, self.has_homes = home.index(transport.rank), len(homes) < transport.size
+        lane, self._has_homes = home.index(transport.rank), len(homes) < transport.size
 
         def wave(shards: list[Array]) -> _Wave:
             inside = between = None
-            at_home = join_team(transport, homes, is_slow=False) if self.has_homes else None
+            at_home = join_team(transport, homes, is_slow=False) if self._has_homes else None
             if at_home and len(home) > 1:
                 by_lane = [np.concatenate(shards[i::lanes]) for i in range(lanes)]
                 by_lane += [segment_table([])] * (len(home) - lanes)
@@ -92,7 +92,7 @@ class MeanPlan:
         waves = 1 if transport.reaches_devices else max(waves, 1)
         self._waves = list(map(wave, in_waves(shards, waves)))
         self._slow_rounds = min(owners, 2)
-        self.rounds = self._slow_rounds + 2 * self.has_homes
+        self.rounds = self._slow_rounds + 2 * self._has_homes
 
     @property
     def bytes_sent(self) -> int:
@@ -121,7 +121,7 @@ class MeanPlan:
         if inside:
             yield from inside.scatter(this)
             this = this._replace(values=this.out)
-        elif self.has_homes:
+        elif self._has_homes:
             yield _no_wait
         if between:
             yield from between.mean(this)
@@ -129,5 +129,5 @@ class MeanPlan:
             yield from [_no_wait] * self._slow_rounds
         if inside:
             yield from inside.gather(this)
-        elif self.has_homes:
+        elif self._has_homes:
             yield _no_wait

@@ -128,8 +128,11 @@ class DDPHook(Hook):
         place = buffer.device
         if index == 0:
             refuse_capture(place, "thinwire's hook")
-        with self._one_stream.on(place):
-            return self._add_bucket(bucket, buffer, index)
+        with self._one_stream.beside(place):
+            future = self._add_bucket(bucket, buffer, index)
+        if bucket.is_last():
+            self._one_stream.join()
+        return future
 
     def _add_bucket(
         self, bucket: GradBucket, buffer: torch.Tensor, index: int
@@ -146,9 +149,8 @@ class DDPHook(Hook):
             self._pipeline.add(self._all_reduce(buffer, future), 1)
         else:
             described = self._describe(bucket, buffer, index)
-            # One more round frees the uncompressed buffer of a run that ends inside the machine.
-            ends_early = described.plan.has_homes and self._transport.reaches_devices
-            rounds = described.plan.rounds + ends_early
+            # Where only the hook's stream waits, one more round decodes beside the backward pass.
+            rounds = described.plan.rounds + self._transport.reaches_devices
             self._pipeline.add(self._average(described, buffer, future), rounds)
         if bucket.is_last():
             self._finish_step()

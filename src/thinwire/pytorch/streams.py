@@ -19,10 +19,28 @@ class OneStream:
         self._homes: dict[torch.device, Any] = {}
 
     def on(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
-        """Work on the first stream that was seen, in order with the current one's work."""
+        """Work on the hook's stream, by default the first seen, in order with the current one."""
         here = torch.cuda.current_stream(device.index) if device.type == "cuda" else None
         home = self._homes.setdefault(device, here)
         return _STAY if here is None or here == home else _move(here, home)
+
+    def beside(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
+        """Work on a stream of the hook's own, after the current one's work so far.
+
+        The current one goes on meanwhile, until `join`.
+        """
+        if device.type != "cuda":
+            return self.on(device)
+        if device not in self._homes:
+            self._homes[device] = torch.cuda.Stream(device, priority=-1)  # the link waits for it
+        home = self._homes[device]
+        home.wait_stream(torch.cuda.current_stream(device.index))
+        return torch.cuda.stream(home)
+
+    def join(self) -> None:
+        """Put the current streams behind all the hook's work."""
+        with self.again():
+            pass
 
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:
