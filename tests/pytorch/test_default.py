@@ -155,6 +155,17 @@ def test_small_entries_are_not_drowned_and_bits_follow_a_change(mesh):
     run_ranks(check, 2)
 
 
+def test_one_odd_column_among_many_is_found():
+    def check(rank):
+        small, large = torch.ones(1024), torch.ones(8000)
+        small[700], large[5000] = 0.01, 100
+        job = Job(small, large, shapes=[(16, 1024), (4, 8000)])
+        job.train(20)
+        assert min(job.bits) > 4
+
+    run_ranks(check, 2)
+
+
 def test_gradients_that_cancel_between_ranks_get_more_bits():
     def check(rank):
         job = Job(1)

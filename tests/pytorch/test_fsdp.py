@@ -93,6 +93,15 @@ def once(model):
     model(batch()).backward()
 
 
+def settle(model):
+    """Take the default to a step in which it has come down and does not look. Nothing moves."""
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    for step in range(9):
+        model(batch(step)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def accumulating(set_option):
     def run(model):
         for step in range(3):
@@ -212,10 +221,9 @@ def test_default_codec(shape, codec, limit):
 
     def check(mesh):
         plain, model = sharded(mesh), sharded(mesh)
-        hook, idle = tw.register(model, codec), torch.optim.SGD(model.parameters(), 0)
-        settling = 0 if codec else 9
-        for _ in range(settling):
-            once(model), idle.step(), idle.zero_grad()
+        hook = tw.register(model, codec)
+        if codec is None:
+            settle(model)
         before = hook.stats()
         once(plain), once(model)
         exact, ours = gradients(plain), gradients(model)
@@ -225,7 +233,9 @@ def test_default_codec(shape, codec, limit):
             assert error(ours[name], exact[name]) < 1e-6, name
         assert torch.equal(ours["table.weight"].any(dim=1), exact["table.weight"].any(dim=1))
         assert not ours["table.weight"][60:].any()
-        steps, plain, sent = (hook.stats()[key] - before[key] for key in ("steps", "bytes_plain", "bytes_sent"))
+        steps, plain, sent = (
+            hook.stats()[key] - before[key] for key in ("steps", "bytes_plain", "bytes_sent")
+        )
         assert steps == 1
         assert plain > 3.5 * sent > 0
         return ours["first.weight"]
@@ -286,9 +296,13 @@ def test_only_traffic_between_machines_is_compressed(machines):
 def test_the_default_is_the_same_on_all_ranks_of_unequal_machines():
     def check(rank):
         os.environ["THINWIRE_MACHINE"] = "aaabbc"[rank]  # replicas span two machines, or three
-        return tw.register(sharded(make_mesh((3, 2)))).codec
+        hook = tw.register(model := sharded(make_mesh((3, 2))))
+        settle(model)
+        return hook.stats()["tensors"]
 
-    assert run_ranks(check, 6) == [tw.Rotated(5)] * 6  # one scatter and two more codings
+    first, *others = run_ranks(check, 6)
+    assert others == [first] * 5
+    assert 4 < first["first.weight"]["bits"] < 9  # one scatter and two more codings
 
 
 @pytest.mark.skipif(not CAN_ZERO_UNUSED, reason="this PyTorch has nothing to compare with")

@@ -56,7 +56,9 @@ class Watch(ABC):
         """`shapes` are as for `Sample`."""
         self._sample, self._look = Sample(shapes, place), Report(groups)
         powers = np.zeros((self.rows, len(self._sample.tensors)), np.float32)
-        self._evidence = Evidence(powers, np.zeros(len(shapes), np.int64), next_look=self.first_look)
+        self._evidence = Evidence(
+            powers, np.zeros(len(shapes), np.int64), next_look=self.first_look
+        )
         self._fresh = self.state_dict()
         self._tiles: Tensor | None = None  # this rank's, during a look
 
