@@ -217,7 +217,7 @@ def test_without_compression_gradients_are_those_of_fsdp(shape):
 @pytest.mark.parametrize("shape", MESHES)
 @pytest.mark.parametrize(("codec", "limit"), [("rotated:bits=4", 0.2), (None, 0.4)])
 def test_default_codec(shape, codec, limit):
-    """The default has one bit less where it quantises once, which doubles the error."""
+    """The default may have a bit less, which doubles the error, and gives some tensors more."""
 
     def check(mesh):
         plain, model = sharded(mesh), sharded(mesh)
@@ -237,7 +237,7 @@ def test_default_codec(shape, codec, limit):
             hook.stats()[key] - before[key] for key in ("steps", "bytes_plain", "bytes_sent")
         )
         assert steps == 1
-        assert plain > 3.5 * sent > 0
+        assert plain > (3.5 if codec else 2.5) * sent > 0
         return ours["first.weight"]
 
     first, *others = on_mesh(check, shape)

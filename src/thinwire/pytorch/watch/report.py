@@ -30,10 +30,12 @@ class Report:
     def send(self, numbers: Tensor, seed: int, pipeline: Pipeline) -> None:
         """There must be equally many `numbers` each time."""
         placed, model = [Placed(0, 0, (len(numbers),))], [len(numbers)]
-        self._plans = self._plans or [
-            MeanPlan(group.transport, group.machines, UNCOMPRESSED, BFLOAT16, placed, model)
-            for group in self._groups
-        ]
+        if not self._plans:
+            for group in self._groups:
+                # Along a mesh's second axis all groups must round alike, whatever their machines.
+                machines = range(group.size) if self._plans else group.machines
+                plan = MeanPlan(group.transport, machines, UNCOMPRESSED, BFLOAT16, placed, model)
+                self._plans.append(plan)
         pipeline.add(self._average(numbers, seed), sum(plan.rounds for plan in self._plans))
 
     def _average(self, numbers: Tensor, seed: int) -> Iterator[Wait]:
