@@ -106,7 +106,7 @@ def weigh_hooks():
         alive[-1].step()  # loads code, which does not grow with the model
         before = settled_bytes()
         alive.append(training := hooked(job, hook))
-        for _ in range(3):
+        for _ in range(40 if hook == "thinwire" else 3):  # until the default has come down
             training.step()
         used[hook] = settled_bytes() - before, peak_bytes(training.step) - before
     gradients = sum(parameter.nbytes for parameter in training.model.parameters())

@@ -20,6 +20,7 @@ from thinwire.cli.training import Training
 # Replicas, and shards of each. Either way there are two machines.
 MESHES = {"FSDP": (1, 2), "HSDP": (2, 2)}
 MBIT = 1000
+SETTLING = 40  # steps, for the default to come down
 
 
 def sharder(name):
@@ -43,9 +44,14 @@ def measure_steps(name):
     trainings = {kind: Training(job, 10_000, 0, shard) for kind in ("none", "plain", "thinwire")}
     trainings["none"].model.set_requires_gradient_sync(False)
     tw.register(trainings["thinwire"].model)
+    for _ in range(SETTLING):
+        trainings["thinwire"].step()
     yield sum(parameter.numel() for parameter in trainings["plain"].model.parameters())
     yield median_times({kind: training.step for kind, training in trainings.items()}, rounds=5)
-    yield {kind: busiest_link_bytes(training.step) for kind, training in trainings.items()}
+    yield {
+        kind: statistics.median(busiest_link_bytes(training.step) for _ in range(3))
+        for kind, training in trainings.items()
+    }
 
 
 def traffic_row(name):

@@ -12,7 +12,7 @@ from thinwire.cli.advise_model import Embedding
 from thinwire.cli.advise_probes import measure_costs
 from thinwire.pytorch.auto import STEPS_BETWEEN_PROBES
 
-_AUTO_STEPS = 25  # by which "auto" has made its choice
+_SETTLING_STEPS = 40  # by which the default has come down, and "auto" has made its choice
 _SECONDS_EACH = 0.5
 _FEWEST_ROUNDS, _MOST_ROUNDS = 25, 150
 _FEWEST_TURNS = 3
@@ -54,7 +54,7 @@ def _settled(job, method):
     if powersgd.is_named_by(method):
         hook.iter = hook.start_powerSGD_iter  # its plain steps are charged apart
     # On a slow link a plain step takes seconds, and the first timed one is left out anyway.
-    for _ in range(_AUTO_STEPS if method == methods.AUTO else 1):
+    for _ in range(_SETTLING_STEPS if method in (methods.DEFAULT, methods.AUTO) else 1):
         training.step()
     return training, hook
 
