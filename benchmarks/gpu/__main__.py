@@ -35,8 +35,8 @@ STAGES = [
         "races": (_sanitized("racecheck"), 200),
         "training": ((PYTHON, "-m", "benchmarks.gpu.training"), 200),
     },
-    {"codecs": ((PYTHON, "-m", "benchmarks.gpu.codecs"), 200)},
-    {"step": ((PYTHON, "-m", "benchmarks.gpu.step"), 70)},
+    {"codecs": ((PYTHON, "-m", "benchmarks.gpu.codecs"), 150)},
+    {"step": ((PYTHON, "-m", "benchmarks.gpu.step"), 120)},
 ]
 
 
