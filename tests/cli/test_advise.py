@@ -80,7 +80,7 @@ def test_the_bytes_predicted_for_an_embedding_are_those_that_the_hook_sends(widt
 
     def sent(rank):
         model = DistributedDataParallel(torch.nn.Embedding(rows, width))
-        hook = tw.register(model)
+        hook = tw.register(model, "masked:bits=3")  # the default's cheapest code
         ids = torch.randint(rows, (lookups,), generator=torch.Generator().manual_seed(rank))
         model(ids).square().sum().backward()
         return hook.stats()["bytes_sent"]

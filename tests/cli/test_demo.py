@@ -26,7 +26,7 @@ def figures(output, label):
 @needs_shaping
 def test_the_demo_measures_a_real_link_and_saves_its_chart(tmp_path):
     (tmp_path / "torch.py").write_text("raise SystemExit('a file of the user ran')")
-    command = [sys.executable, "-P", "-m", "thinwire", "demo", "--steps", "10"]
+    command = [sys.executable, "-P", "-m", "thinwire", "demo", "--steps", "80"]
     output = subprocess.check_output(command, cwd=tmp_path, text=True)
     assert "real 100 Mbit/s link" in output
     assert "computed" not in output
@@ -34,9 +34,9 @@ def test_the_demo_measures_a_real_link_and_saves_its_chart(tmp_path):
     assert plain_loss < 4  # guessing gives ln(128) = 4.85
     assert thin_loss == pytest.approx(plain_loss, rel=0.01)
     plain_sent, thin_sent = figures(output, "Sent per rank")
-    assert plain_sent > 10  # ten times the model's 1 MB, plus headers
+    assert plain_sent > 80  # 80 times the model's 1 MB, plus headers
     assert 0 < thin_sent < plain_sent / 5
-    assert figures(output, "Training time")[0] >= 0.8
+    assert figures(output, "Training time")[0] >= 6.4
     assert (tmp_path / "thinwire-demo.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -19,11 +19,11 @@ PROJECTIONS = ("._project_rows_kernel", "._project_columns_kernel")
 LEAST_SHARED_MEMORY = 99 * 1024  # for one program, on any GPU from sm_80 on
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_every_kernel_compiles_to_exact_arithmetic_in_registers(capability):
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_every_kernel_compiles_to_exact_arithmetic_in_registers(target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)
-    command = [sys.executable, "-m", "support.compile_kernels", str(capability)]
+    command = [sys.executable, "-m", "support.compile_kernels", target]
     lines = subprocess.check_output(command, env=environment, text=True).splitlines()
     variants = list(map(json.loads, lines))
     assert {variant["kernel"] for variant in variants} == {

@@ -65,13 +65,15 @@ def check_resuming(train, folder):
     plain, _ = train(False, folder / "plain", None)
     for codec in (None, FEEDBACK):
         unbroken, hook = train(codec, folder / str(codec), None)
-        assert hook.stats()["bytes_plain"] > 3 * hook.stats()["bytes_sent"] > 0
+        # In so few steps the default stays at 16 bits, and looks at its noise in some of them.
+        assert hook.stats()["bytes_plain"] > (3 if codec else 1.2) * hook.stats()["bytes_sent"] > 0
         assert 0 < (unbroken - plain).norm() < 0.05 * plain.norm()
         dist.barrier()
         resumed, resumed_hook = train(codec, folder / "scratch", folder / str(codec))
         assert torch.equal(resumed, unbroken)
         assert resumed_hook.stats()["steps"] == hook.stats()["steps"]
-        assert 2 * resumed_hook.stats()["bytes_sent"] == hook.stats()["bytes_sent"]
+        share = "bytes_sent" if codec else "bytes_plain"
+        assert 2 * resumed_hook.stats()[share] == hook.stats()[share]
 
     _, fresh = train(FEEDBACK, folder / "scratch", folder / "plain")
     assert 2 * fresh.stats()["steps"] == hook.stats()["steps"]

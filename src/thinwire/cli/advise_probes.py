@@ -30,7 +30,7 @@ _SMALLEST_PROBE, _LARGEST_PROBE = 1 << 16, 1 << 26
 
 
 def default_for(workers: int) -> Masked:
-    """What `tw.register(model)` settles on for ordinary tensors."""
+    """What `tw.register(model)` settles on for ordinary tensors. Others get more bits."""
     return cheapest_codec(quantisations(range(workers)))
 
 
@@ -61,7 +61,7 @@ def measure_costs(
             saved = len(packet.payload) - len(squeeze(packet.payload))
             nbytes -= saved / 2 if workers > 2 else saved
         return Cost(
-            8 * nbytes / sample.numel() + mask_bits,
+            8 * nbytes / sample.numel() + (0 if isinstance(codec, Masked) else mask_bits),
             seconds(lambda: tw.encode(sample, codec)),
             seconds(lambda: tw.decode(packet, out=out)),
             _HOOK_SECONDS,

@@ -105,13 +105,14 @@ def encode(
     exponent = (bits_of(top) >> WORK.fp_mantissa_width).to(tl.int32) - WORK.exponent_bias
     exponent = tl.minimum(exponent, WORK.exponent_bias - 1)
     row, _, column = axes()
+    masked = tl.zeros([THREADS], tl.uint32)
     if CODE.masks_zeros:
         zeros = column_sum(tl.where(x == 0, 1 << row, 0)).to(tl.uint32)
+        masked = tl.minimum(bits_of(tile_top(zeros)), 1)
     x = (x * power_of_two(-exponent, WORK)).to(tl.float32)
     energy = total(x * x)
 
     x = _rotate(x, random_lanes(counter))
-    masked = tl.minimum(tile_top(zeros), 1) if CODE.masks_zeros else tl.zeros([THREADS], tl.uint32)
     gain = tl.div_rn(tl.full(energy.shape, CODE.per_norm, tl.float32), tl.sqrt_rn(energy))
     codes = _code(tl.abs(x) * gain, CODE)
     overlap = total(tl.abs(x) * _level(codes, masked, CODE))

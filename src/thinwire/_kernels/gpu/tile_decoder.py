@@ -119,14 +119,16 @@ def _run(
     blocks, watches = tables.block_count, action != "store" or layout.between_ranks
     finite = out.new_empty(blocks, dtype=torch.bool) if watches else None
     reply_address = out.data_ptr() if action == "reply" else 0
+    code = tile_codes.tile_code(tiles, layout.dtype)
+    registers = 96 if action == "reply" and code.masks_zeros else 80
     _decode_kernel(
         blocks,
         *(payloads, tables.segments, tables.blocks, out, finite),
         *(*senders(sources, out.device), payloads.stride(0), reply_seed, levels),
-        tile_codes.tile_code(tiles, layout.dtype),
+        code,
         *(action, layout.keeps_zero_rows),
         alignment(payloads, tables.offset_bits, tiles.nbytes, reply_address),
-        registers=80 if len(sources) > 1 and layout.dtype.itemsize <= 4 else None,
+        registers=registers if len(sources) > 1 and layout.dtype.itemsize <= 4 else None,
     )
     return True if finite is None else finite
 

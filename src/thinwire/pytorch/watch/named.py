@@ -15,7 +15,7 @@ from thinwire.pytorch.watch.base import Watch
 
 # Under Rotated(3), tensors that cost a job several percent of its loss lay above this.
 _HARMFUL = 0.3
-_FEWEST_LOOKS = 6
+_FEWEST_LOOKS = 5
 
 
 class NamedWatch(Watch):
@@ -23,7 +23,7 @@ class NamedWatch(Watch):
 
     rows = 2
     # It only informs, and a codec may have been named for its few bytes.
-    first_look, pace, longest_gap = 4, 4, 120
+    first_look, pace, longest_gap = 8, 4, 120
 
     def __init__(
         self,
