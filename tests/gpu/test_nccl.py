@@ -52,7 +52,9 @@ def test_the_host_runs_ahead_of_dense_steps_and_memory_stays_flat():
                 model.zero_grad()
                 model(gradients).backward()
 
-        train(12)  # DDP itself waits for the GPU in the first ten, to time them
+        # DDP itself waits for the GPU in the first ten steps, to time them. The default has settled
+        # after these, and reads no report in the next three.
+        train(82)
         torch.cuda.synchronize()
         before = torch.cuda.memory_reserved()
         torch.cuda._sleep(2 * 10**9)

@@ -78,8 +78,8 @@ def test_short_calls_shared_with_lingering_threads_stay_right():
 def test_a_flag_from_any_thread_reaches_the_caller(place):
     x, codec = normal(2**20), tw.ErrorFeedback(tw.Cast("float16"))
     tw.encode(x, codec, key="x")
-    residual = codec.residual()
+    residual = codec.residual("x")
     assert residual.any()
     x[place] = 1e6  # finite, until it is decoded
     tw.encode(x, codec, key="x")
-    np.testing.assert_array_equal(codec.residual(), residual)
+    np.testing.assert_array_equal(codec.residual("x"), residual)

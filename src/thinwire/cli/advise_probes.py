@@ -55,14 +55,14 @@ def measure_costs(
         return scale * min(timeit.repeat(finished, number=1, repeat=9))
 
     def cost_of(codec: CodecLike) -> Cost:
-        packet = tw.encode(sample, codec)
+        packet = tw.encode(sample, codec, key="sample")
         nbytes: float = packet.nbytes
         if sample.is_cpu:  # gloo leaves zeros out, but a mean of many workers may have none
             saved = len(packet.payload) - len(squeeze(packet.payload))
             nbytes -= saved / 2 if workers > 2 else saved
         return Cost(
             8 * nbytes / sample.numel() + (0 if isinstance(codec, Masked) else mask_bits),
-            seconds(lambda: tw.encode(sample, codec)),
+            seconds(lambda: tw.encode(sample, codec, key="sample")),
             seconds(lambda: tw.decode(packet, out=out)),
             _HOOK_SECONDS,
         )
