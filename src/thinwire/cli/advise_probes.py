@@ -41,7 +41,8 @@ def measure_costs(
     side = math.isqrt(min(parameters, _LARGEST_SAMPLE))
     sample = torch.randn(side, side, device=device)
     if embedding:
-        tiles = sample.view(-1)[: side**2 // TILE * TILE].view(-1, TILE)
+        run = TILE * max(embedding.width // TILE, 1)  # a wide row's tiles are idle together
+        tiles = sample.view(-1)[: side**2 // run * run].view(-1, run)
         order = torch.randperm(len(tiles), generator=torch.Generator().manual_seed(0))
         tiles[order[: round(len(tiles) * embedding.idle_values(TILE) / parameters)]] = 0
     mask_bits = embedding.rows / parameters if embedding else 0

@@ -8,15 +8,17 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from thinwire._kernels.dtypes import FLOATS, DType
+from thinwire._kernels.dtypes import DType
 from thinwire._kernels.layout import row_length, segment_table
 from thinwire.arrays.interop import as_dtype, as_tensor
 from thinwire.codecs import parse, weight_decay
 from thinwire.codecs.base import Codec
+from thinwire.codecs.factors import Factors
 from thinwire.codecs.parse import CodecLike
-from thinwire.codecs.policy import SMALL, UNCOMPRESSED, Policy, cheapest_codec
+from thinwire.codecs.policy import SMALL, TINY, UNCOMPRESSED, Policy, cheapest_codec
 from thinwire.codecs.recipe import Step
 from thinwire.codecs.state import State
 from thinwire.codecs.stateful import Stateful, recipe_of
@@ -37,6 +39,7 @@ _STATE_VERSION = 1
 _START = struct.Struct("<QI")  # a rank's steps, and a checksum of what it has learned
 # "auto" times the default only from this step on, when it has come down from its first 16 bits.
 _SETTLING_STEPS = 12
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # FSDP may hold others
 
 
 class Hook:
@@ -78,7 +81,8 @@ class Hook:
             return self._asked
         counts = Counter({self._policy.recipe.codec: 0})
         for index, codec in enumerate(self._policy.codecs):
-            counts[codec] += self._parameters[index].numel() * (index not in self._sent_as_they_are)
+            if index not in self._sent_as_they_are and self._parameters[index].requires_grad:
+                counts[codec] += self._parameters[index].numel()
         return max(counts, key=counts.__getitem__)
 
     def stats(self) -> dict[str, Any]:
@@ -112,21 +116,18 @@ class Hook:
         }
 
     def _tensor_stats(self) -> dict[str, dict[str, Any]]:
-        noises = self._watch.noise() if self._watch else [math.nan] * len(self._shapes)
+        noises = self._watch.noise() if self._watch else np.full(len(self._shapes), np.nan)
         codecs, stats = self._policy.codecs_of(range(len(self._shapes))), {}
         for index, (name, shape) in enumerate(self._shapes):
-            codec, dtype = codecs[index], self._parameters[index].dtype.to_real()
-            bits, noise = 8.0 * dtype.itemsize, 0.0
+            dtype = self._parameters[index].dtype.to_real()
             if index in self._sent_as_they_are or self._policy is UNCOMPRESSED:
-                codec = UNCOMPRESSED.recipe.codec
-            elif as_dtype(dtype) in FLOATS:
-                bits, noise = _bits_per_value(codec, shape, as_dtype(dtype)), float(noises[index])
-            label = str(self._asked if self._recipe.is_stateful and noise != 0 else codec)
-            stats[name] = {
-                "codec": label,
-                "bits": bits,
-                "noise": None if math.isnan(noise) else noise,
-            }
+                stats[name] = {"codec": "none", "bits": 8.0 * dtype.itemsize, "noise": 0.0}
+            else:
+                stats[name] = {
+                    "codec": str(codecs[index] if isinstance(self._asked, str) else self._asked),
+                    "bits": _bits_per_value(codecs[index], shape, as_dtype(dtype)),
+                    "noise": None if np.isnan(noises[index]) else float(noises[index]),
+                }
         return stats
 
     def state_dict(self) -> dict[str, Any]:
@@ -203,19 +204,25 @@ class Hook:
             self._auto = Auto(self._transports, device)
         if not quantisations or self._recipe == UNCOMPRESSED.recipe:
             return
-        names, parameters = (
-            [name for name, _ in self._shapes],
-            self._parameters[: len(self._shapes)],
-        )
+        parameters = self._parameters[: len(self._shapes)]
         shapes = [(*each.shape, 2) if each.is_complex() else (*each.shape,) for each in parameters]
-        small = {i for i, shape in enumerate(shapes) if math.prod(shape) < SMALL}
-        self._sent_as_they_are = small.union(sparse)
-        shapes = [(0,) if i in self._sent_as_they_are else each for i, each in enumerate(shapes)]
+        sizes = [
+            0
+            if index in sparse or parameters[index].dtype.to_real() not in _FLOATS
+            else math.prod(shape)
+            for index, shape in enumerate(shapes)
+        ]
+        least = TINY if isinstance(self._recipe.codec, Factors) else SMALL
+        self._sent_as_they_are = {index for index, size in enumerate(sizes) if size < least}
+        shapes = [
+            shape if size >= SMALL else (0,) for shape, size in zip(shapes, sizes, strict=True)
+        ]
         if isinstance(self._asked, str):
             self._watch = DefaultWatch(
                 parameters, shapes, groups, device, quantisations, resends_sums
             )
         elif not self._recipe.momentum:  # with which the hook's result is no gradient
+            names = [name for name, _ in self._shapes]
             self._watch = NamedWatch(names, shapes, groups, device, str(self._asked))
 
     @property
