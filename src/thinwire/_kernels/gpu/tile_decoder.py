@@ -120,14 +120,16 @@ def _run(
     finite = out.new_empty(blocks, dtype=torch.bool) if watches else None
     reply_address = out.data_ptr() if action == "reply" else 0
     code = tile_codes.tile_code(tiles, layout.dtype)
-    registers = 96 if action == "reply" and code.masks_zeros else 80
+    align = alignment(payloads, tables.offset_bits, tiles.nbytes, reply_address)
+    # A mask of zeros is held through the rotation, and leaves no room for more than a plain mean.
+    registers = 96 if code.masks_zeros and (action == "reply" or align == 1) else 80
     _decode_kernel(
         blocks,
         *(payloads, tables.segments, tables.blocks, out, finite),
         *(*senders(sources, out.device), payloads.stride(0), reply_seed, levels),
         code,
         *(action, layout.keeps_zero_rows),
-        alignment(payloads, tables.offset_bits, tiles.nbytes, reply_address),
+        align,
         registers=registers if len(sources) > 1 and layout.dtype.itemsize <= 4 else None,
     )
     return True if finite is None else finite
