@@ -11,6 +11,7 @@ from benchmarks.links import HOOKS, all_times, on_links
 from benchmarks.timing import print_table, verdict
 from thinwire.cli.text_job import text_job
 from thinwire.cli.training import Training
+from thinwire.pytorch.watch.default import _CODES
 
 # Width, layers, and sequences per step over both ranks.
 MODELS = {"transformer": (256, 6, 32), "many small tensors": (32, 64, 4)}
@@ -95,10 +96,19 @@ def peak_bytes(call):
     return max(samples)
 
 
+def load_every_code():
+    """The default loads a code's kernels when a tensor first needs it, whatever the model."""
+    for codec in None, *_CODES:
+        training = Training(text_job(*SMALL_MODEL), steps=10_000)
+        tw.register(training.model, codec)
+        training.step()
+
+
 def weigh_hooks():
     """On each rank: bytes over the no-op hook's, between steps and at a step's peak."""
     small, job = text_job(*SMALL_MODEL), text_job(*MODELS["transformer"][:2], batch=2)
     hooked(job, "no-op").step()  # PyTorch's own scratch space grows once
+    load_every_code()
     used = {}
     alive = []  # so that nothing is freed while a later hook is weighed
     for hook in ("no-op", "fp16", "thinwire"):
@@ -117,6 +127,7 @@ def weigh_hooks():
 
 def weigh_over_time(hook):
     """On each rank: live bytes after 100 steps of a small model, and after 1,000 more."""
+    load_every_code()
     training = hooked(text_job(*SMALL_MODEL), hook)
     for steps in (100, 1000):
         for _ in range(steps):
