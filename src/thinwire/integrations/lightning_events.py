@@ -39,4 +39,5 @@ class LightningEvents(LateHook):
         """Hold this rank's state until there is a hook to take it."""
         if trainer.state.fn == "fit":
             states, rank = checkpoint.get(_KEY, []), trainer.global_rank
-            self._loaded = states[rank : rank + 1] or [None]
+            for_all = [each for each in states[:1] if not each.get("carried")]  # no residuals
+            self._loaded = states[rank : rank + 1] or for_all or [None]
