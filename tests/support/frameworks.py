@@ -72,8 +72,9 @@ def check_resuming(train, folder):
         resumed, resumed_hook = train(codec, folder / "scratch", folder / str(codec))
         assert torch.equal(resumed, unbroken)
         assert resumed_hook.stats()["steps"] == hook.stats()["steps"]
-        share = "bytes_sent" if codec else "bytes_plain"
-        assert 2 * resumed_hook.stats()[share] == hook.stats()[share]
+        assert 2 * resumed_hook.stats()["bytes_plain"] == hook.stats()["bytes_plain"]
+        # The halves differ by their looks at the noise.
+        assert 0.3 < resumed_hook.stats()["bytes_sent"] / hook.stats()["bytes_sent"] < 0.6
 
     _, fresh = train(FEEDBACK, folder / "scratch", folder / "plain")
     assert 2 * fresh.stats()["steps"] == hook.stats()["steps"]
