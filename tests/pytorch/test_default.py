@@ -112,6 +112,15 @@ def test_it_starts_safe_and_settles_where_the_measured_noise_is_the_real_one(ran
     run_ranks(check, ranks)
 
 
+def test_the_smallest_tensors_get_two_more_bits_while_they_are_a_small_share_together():
+    def check(rank):
+        job = Job(1, 1, 1, 1, shapes=[(32, 32), (32, 64), (64, 32), (384, 256)])
+        job.train(30)
+        assert job.bits == [5, 3, 3, 3]
+
+    run_ranks(check, 2)
+
+
 @pytest.mark.parametrize(
     ("ranks", "options"),
     [

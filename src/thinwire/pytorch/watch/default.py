@@ -49,6 +49,8 @@ _MARGIN = 0.85  # of a limit, for going down, so that tensors near one do not go
 _FEWEST_LOOKS = 4
 # Muon lifts weak directions to full size, and their noise with them, which no entry shows.
 _BITS_FOR_DIRECTIONS = 3
+# A tensor's noise counts however few values it has, so the smallest get more bits at little cost.
+_SMALLEST_SHARE, _BITS_FOR_SMALLEST = 1 / 32, 2  # of all values, together
 # The noise grows with the number of exchanges that are added up. Each of these costs one bit.
 _ACCUMULATED = 4 ** np.arange(8)
 _PATIENCE = 100  # steps without accumulation until its bits are taken back
@@ -72,6 +74,14 @@ class _Unreported:
     most_exchanges: int
 
 
+def _are_smallest(shapes: Sequence[tuple[int, ...]]) -> Array:
+    """Tensors of one size go together, so that equal layers are treated alike."""
+    sizes = np.array([math.prod(shape) for shape in shapes])
+    ordered = np.sort(sizes)
+    in_no_larger = ordered.cumsum()[ordered.searchsorted(sizes, "right") - 1]
+    return in_no_larger <= _SMALLEST_SHARE * sizes.sum()
+
+
 class DefaultWatch(Watch):
     # The exact mean, each rank's own values, and the errors of the two kinds of code.
     rows = 4
@@ -93,6 +103,7 @@ class DefaultWatch(Watch):
         self._optimizers, self._habits = OptimizerKinds(parameters), Report(groups)
         self._accumulation = Accumulation(parameters if resends_sums else [], place)
         self._device = device_of(as_buffer(torch.empty(0, device=place)))
+        self._least_gains = _PER_BIT ** (_BITS_FOR_SMALLEST * _are_smallest(shapes))
         safest = np.full(len(shapes), _SAFEST)
         self._choices = _Choices(safest, safest, np.zeros(len(shapes), bool))
         super().__init__(shapes, groups, place)
@@ -167,6 +178,7 @@ class DefaultWatch(Watch):
         gains = _PER_BIT**extra_bits
         offered = _ERRORS[:, None] * gains <= _ERRORS[self._cheapest]
         limits = np.where(offered.cumsum(0) == 1, _USUAL_LIMIT, _STRICT_LIMIT)
+        offered &= _ERRORS[:, None] * self._least_gains <= _ERRORS[self._cheapest]
         offered &= self._evidence.looks >= _FEWEST_LOOKS
         chosen = np.full(len(gains), _SAFEST)
         for code, errors in enumerate(self._errors()[:_SAFEST]):
