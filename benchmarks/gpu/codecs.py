@@ -19,6 +19,7 @@ from benchmarks.timing import print_table
 
 POWERS = {torch.float32: (20, 24, 28), torch.bfloat16: (24, 28)}
 PEERS = {
+    tw.codec("masked:bits=3"): (peers.encode_rotated, peers.decode_rotated),  # the default's
     tw.Rotated(3): (peers.encode_rotated, peers.decode_rotated),
     tw.OneBit(): (peers.encode_onebit, peers.decode_onebit),
     tw.Dither(7): (peers.encode_dither, peers.decode_dither),
