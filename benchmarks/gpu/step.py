@@ -43,7 +43,8 @@ class Mirror(torch_transport.StagedTransport):
     def launch(self, peers, call, arriving, leaving, *options):
         """Uneven replies are left as they lie: their buffer has just held payloads like them."""
         if not (options and options[0]):
-            arriving, leaving = arriving.view(torch.int64), leaving.view(torch.int64)
+            if len(arriving) % (8 * self.size) == len(leaving) % 8 == 0:  # bytes copy slowly
+                arriving, leaving = arriving.view(torch.int64), leaving.view(torch.int64)
             rows = arriving.view(self.size, -1)[leaving.data_ptr() == arriving.data_ptr() :]
             rows.copy_(leaving[: rows.shape[1]])
         return torch_transport.Queued(self, peers, [], None)

@@ -36,13 +36,6 @@ def encode(
 
 
 @triton.jit
-def _fraction(step: tensor, levels: tensor, DTYPE: constexpr) -> tensor:
-    """A quotient of 16-bit integers is never so near a float32 tie that this product misses."""
-    step, levels = step.to(tl.float64), levels.to(tl.float64)
-    return (step * (1 / levels)).to(DTYPE) if DTYPE.is_fp32() else step / levels
-
-
-@triton.jit
 def decode(
     at: tensor, used: tensor, norm: tensor, levels: tensor, CODE: constexpr, ALIGN: constexpr
 ) -> tensor:
@@ -51,5 +44,5 @@ def decode(
         power = (tl.abs(step) + (127 - levels) << 23).to(tl.float32, bitcast=True)
         level = tl.where(step == 0, 0, flipped(power, step < 0)).to(norm.dtype)
     else:
-        level = _fraction(step, levels, norm.dtype)
+        level = divided(step.to(norm.dtype), levels.to(norm.dtype))
     return level * norm if CODE.dtype == norm.dtype else saturated(level * norm, CODE.dtype)
