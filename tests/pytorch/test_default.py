@@ -37,9 +37,11 @@ class Given(nn.Module):
 class Job:
     """Each tensor's gradient is normal noise times its entry of `scales`."""
 
-    def __init__(self, *scales, codec=None, optimizer=optim.Adam, mesh=None, shapes=None):
+    def __init__(self, *scales, codec=None, optimizer=optim.Adam, mesh=None, shapes=None, frozen=0):
         self.scales, self.shapes, self.draws = list(scales), shapes or [SHAPE] * len(scales), 0
         self.module = Given(self.shapes)
+        for weight in [*self.module.weights][:frozen]:
+            weight.requires_grad_(False)
         if mesh:
             names = ("replicas", "shards")[-len(mesh) :]
             self.model = fully_shard(
@@ -117,6 +119,29 @@ def test_the_smallest_tensors_get_two_more_bits_while_they_are_a_small_share_tog
         job = Job(1, 1, 1, 1, shapes=[(32, 32), (32, 64), (64, 32), (384, 256)])
         job.train(30)
         assert job.bits == [5, 3, 3, 3]
+
+    run_ranks(check, 2)
+
+
+def test_frozen_weights_do_not_make_the_others_small():
+    def check(rank):
+        job = Job(1, 1, shapes=[(512, 512), SHAPE], mesh=(2,), frozen=1)
+        for _ in range(30):
+            job.draws += 1
+            job.optimizer.zero_grad()
+            job.model(job.gradients(rank)).backward()
+            job.optimizer.step()
+        assert job.bits[1] == 3
+
+    run_ranks(check, 2)
+
+
+def test_scalars_without_a_gradient_do_not_hide_accumulation():
+    def check(rank):
+        job = Job(*[1, 0] * 4, shapes=[SHAPE, (1,)] * 4)
+        job.train(12)
+        delivered, exact = job.train(2, micro_batches=32)[0]
+        assert ddp.relative_error(delivered, exact) < 0.2
 
     run_ranks(check, 2)
 

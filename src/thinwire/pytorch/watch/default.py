@@ -74,12 +74,11 @@ class _Unreported:
     most_exchanges: int
 
 
-def _are_smallest(shapes: Sequence[tuple[int, ...]]) -> Array:
+def _are_smallest(sizes: Array) -> Array:
     """Tensors of one size go together, so that equal layers are treated alike."""
-    sizes = np.array([math.prod(shape) for shape in shapes])
     ordered = np.sort(sizes)
     in_no_larger = ordered.cumsum()[ordered.searchsorted(sizes, "right") - 1]
-    return in_no_larger <= _SMALLEST_SHARE * sizes.sum()
+    return (sizes > 0) & (in_no_larger <= _SMALLEST_SHARE * sizes.sum())
 
 
 class DefaultWatch(Watch):
@@ -101,9 +100,13 @@ class DefaultWatch(Watch):
         self._cheapest = _CODES.index(cheapest_codec(quantisations))
         self._tried = _CODES[self._cheapest], Minifloat(8)
         self._optimizers, self._habits = OptimizerKinds(parameters), Report(groups)
-        self._accumulation = Accumulation(parameters if resends_sums else [], place)
+        # Only compressed tensors count. A lone scalar is often unused, or never cleared.
+        compressed = [each for each, shape in zip(parameters, shapes, strict=True) if all(shape)]
+        self._accumulation = Accumulation(compressed if resends_sums else [], place)
         self._device = device_of(as_buffer(torch.empty(0, device=place)))
-        self._least_gains = _PER_BIT ** (_BITS_FOR_SMALLEST * _are_smallest(shapes))
+        # FSDP lists frozen parameters too, as they may be thawed.
+        sizes = np.multiply([*map(math.prod, shapes)], [each.requires_grad for each in parameters])
+        self._least_gains = _PER_BIT ** (_BITS_FOR_SMALLEST * _are_smallest(sizes))
         safest = np.full(len(shapes), _SAFEST)
         self._choices = _Choices(safest, safest, np.zeros(len(shapes), bool))
         super().__init__(shapes, groups, place)
