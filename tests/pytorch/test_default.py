@@ -17,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import thinwire as tw
+from thinwire.pytorch.watch.sample import positions
 
 SHAPE = (64, 64)
 LARGE_COLUMN = torch.where(torch.arange(64) == 3, 1000.0, 1.0)
@@ -200,6 +201,42 @@ def test_one_odd_column_among_many_is_found():
     run_ranks(check, 2)
 
 
+@pytest.mark.parametrize(
+    "shape", [(64, 100), (128, 300), (256, 784), (64, 4096), (1, 5001), (4000, 3), (9, 7, 3, 3)]
+)
+def test_the_sample_has_every_column_and_every_row_that_shares_a_tile(shape):
+    width = math.prod(shape[1:])
+    rows, columns = divmod(positions(shape), width)
+    assert set(columns) == set(range(width))
+    assert width % 256 == 0 or set(rows) == set(range(shape[0]))
+
+
+def test_one_small_column_or_row_is_found_anywhere():
+    def check(rank):
+        shapes = [(64, 100), (64, 4096), (1000, 64), (50, 300)]
+        scales = [torch.ones(shape) for shape in shapes]
+        scales[0][:, 99] = scales[1][:, 4001] = scales[2][777] = scales[3][31] = 1e-3
+        job = Job(*scales, shapes=shapes)
+        for (found, exact), scale in zip(job.train(30), scales, strict=True):
+            assert ddp.relative_error(found[scale < 1], exact[scale < 1]) < 0.3
+
+    run_ranks(check, 2)
+
+
+def test_a_column_that_shrinks_late_is_found_within_a_dozen_looks():
+    def check(rank):
+        job = Job(1, optimizer=optim.SGD)
+        job.train(260)
+        assert job.bits == [3]
+        job.scales = [SMALL_COLUMN]
+        job.train(12 * 32)
+        assert job.bits[0] > 4
+        found, exact = job.train(12 * 32)[0]
+        assert ddp.relative_error(found[:, 3], exact[:, 3]) < 0.3
+
+    run_ranks(check, 2)
+
+
 def test_gradients_that_cancel_between_ranks_get_more_bits():
     def check(rank):
         job = Job(1)
@@ -276,10 +313,21 @@ def test_accumulation_is_handled_whenever_it_begins_and_only_without_no_sync():
 
 def test_ranks_decide_alike_when_only_one_accumulates_or_has_another_optimizer():
     def check(rank):
-        job = Job(1, 1, optimizer=lambda both: optim.SGD(both[rank:]))
+        job = Job(1, 1, optimizer=lambda both: (optim.SGD, optim.Muon)[rank](both[rank:]))
         job.train(14)  # rank 1 never clears its first gradient
-        assert job.bits[0] > job.bits[1] > 3
+        assert job.bits[1] > job.bits[0] > 3
         ddp.assert_same_on_all_ranks(ddp.gradients(job.model))
+
+    run_ranks(check, 2)
+
+
+def test_an_optimizer_that_is_sharded_by_hand_is_recognised():
+    def check(rank):
+        job = Job(1, 1, optimizer=lambda both: optim.Adam([both[rank]]))
+        for _ in range(24):
+            job.model.zero_grad()
+            job.step()
+        assert job.bits == [3, 3]
 
     run_ranks(check, 2)
 

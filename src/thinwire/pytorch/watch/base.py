@@ -28,13 +28,14 @@ from thinwire.pytorch.watch.sample import Sample
 
 # Steps from a report until it is read. A GPU has then finished it, or has more work queued.
 _LAG = 2
-_DECAY = 0.93  # of the running means, per look
+# Of the running means, per look: a steady one, and a quick one that shows entries that shrink.
+_DECAYS = np.array([0.93, 0.5], np.float32)[:, None, None]
 _LARGEST = 2.0**110  # of those means, which are kept in float32
 
 
 @dataclass
 class Evidence:
-    # Running means of squares: of the exact values, and then of what a subclass compares them to.
+    # For each decay, running means of squares: of the exact values, and of a subclass's errors.
     powers: Array = field(metadata={"most": _LARGEST})
     looks: Array  # in which each tensor was finite and not all zeros
     age: int = 0  # in steps
@@ -55,7 +56,7 @@ class Watch(ABC):
     ) -> None:
         """`shapes` are as for `Sample`."""
         self._sample, self._look = Sample(shapes, place), Report(groups)
-        powers = np.zeros((self.rows, len(self._sample.tensors)), np.float32)
+        powers = np.zeros((len(_DECAYS), self.rows, len(self._sample.tensors)), np.float32)
         self._evidence = Evidence(
             powers, np.zeros(len(shapes), np.int64), next_look=self.first_look
         )
@@ -134,17 +135,18 @@ class Watch(ABC):
             logs = np.log(powers[0], out=np.zeros(len(tensors)), where=is_used)
             typical = np.exp(self._sample.sums(logs) / self._sample.sums(is_used))
             usable = np.isfinite(typical + self._sample.sums(powers.sum(0)))
-            updated = np.minimum(_DECAY * evidence.powers + powers / typical[tensors], _LARGEST)
+            news = np.minimum(powers / typical[tensors], _LARGEST).astype(np.float32)
+            updated = np.minimum(_DECAYS * evidence.powers + news, _LARGEST)
         np.copyto(evidence.powers, updated, where=usable[tensors])
         evidence.looks += usable
         return True
 
-    def _noise_of(self, errors: Array) -> tuple[Array, Array]:
-        """Each entry's noise and each tensor's, for these running means of the squared errors."""
-        both = errors + self._evidence.powers[0]
+    def _noise_of(self, exact: Array, errors: Array) -> Array:
+        """Each tensor's noise, from its entries' running means."""
+        both = errors + exact
         with np.errstate(invalid="ignore"):
             shares = np.where(both > 0, errors / both, 0)
-            return shares, self._sample.sums(shares) / self._sample.sums(both > 0)
+            return self._sample.sums(shares) / self._sample.sums(both > 0)
 
     def _shared_records(self) -> dict[str, Any]:
         return {"evidence": self._evidence}

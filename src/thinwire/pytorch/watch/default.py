@@ -4,7 +4,7 @@ A look tries the codes on the sample, so a tensor is never put at risk to learn 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +23,7 @@ from thinwire.collectives.group import Group
 from thinwire.collectives.pipeline import Pipeline
 from thinwire.pytorch.watch.accumulation import Accumulation
 from thinwire.pytorch.watch.base import Evidence, Watch
-from thinwire.pytorch.watch.optimizer_kinds import BY_ENTRY, OTHERWISE, OptimizerKinds
+from thinwire.pytorch.watch.optimizer_kinds import BY_ENTRY, OTHERWISE, UNSEEN, OptimizerKinds
 from thinwire.pytorch.watch.records import restored, saved
 from thinwire.pytorch.watch.report import Report
 
@@ -60,7 +60,7 @@ _PATIENCE = 100  # steps without accumulation until its bits are taken back
 class _Choices:
     codes: Array = field(metadata={"most": _SAFEST})  # each tensor's place on the ladder
     next_codes: Array = field(metadata={"most": _SAFEST})
-    by_entry: Array  # whether every rank saw only such optimizers update the tensor
+    kinds: Array = field(metadata={"most": OTHERWISE})  # of the optimizers that any rank has seen
     accumulation_bits: int = field(default=0, metadata={"most": len(_ACCUMULATED)})
     accumulates_until: int = 0
 
@@ -108,7 +108,7 @@ class DefaultWatch(Watch):
         sizes = np.multiply([*map(math.prod, shapes)], [each.requires_grad for each in parameters])
         self._least_gains = _PER_BIT ** (_BITS_FOR_SMALLEST * _are_smallest(sizes))
         safest = np.full(len(shapes), _SAFEST)
-        self._choices = _Choices(safest, safest, np.zeros(len(shapes), bool))
+        self._choices = _Choices(safest, safest, np.full(len(shapes), UNSEEN))
         super().__init__(shapes, groups, place)
         self._follow_choices()
 
@@ -117,7 +117,9 @@ class DefaultWatch(Watch):
         return super().bytes_sent + self._habits.bytes_sent
 
     def noise(self) -> Array:
-        return np.choose(self._choices.codes, [self._noise_of(each)[1] for each in self._errors()])
+        exact = self._evidence.powers[0, 0]
+        noises = [self._noise_of(exact, errors[0]) for errors in self._errors(self._dilution())]
+        return np.choose(self._choices.codes, noises)
 
     def end_step(self, pipeline: Pipeline, seed: int) -> None:
         self._accumulation.count_exchange()
@@ -127,9 +129,10 @@ class DefaultWatch(Watch):
         super().end_step(pipeline, seed)
 
     def _flags(self) -> Tensor:
-        """Which counts of exchanges were reached, and which tensors' optimizers are in doubt."""
+        """Which counts of exchanges were reached, and which kinds of optimizer were seen."""
         # The host never sees a count that is on a GPU, so the comparison happens there.
-        needed = np.append(_ACCUMULATED, np.where(self._optimizers.kinds == BY_ENTRY, math.inf, 0))
+        seen = self._optimizers.kinds >= [[BY_ENTRY], [OTHERWISE]]
+        needed = np.append(_ACCUMULATED, np.where(seen, 0, math.inf))
         most = self._accumulation.most
         flags = as_tensor(self._device.put(needed))
         return flags <= (most.to(flags.device) if isinstance(most, Tensor) else most)
@@ -154,42 +157,48 @@ class DefaultWatch(Watch):
     def _learn_habits(self, flags: Array) -> bool:
         """From the flags that any rank has set. Say whether they are new."""
         choices, now = self._choices, self._evidence.next_reading
-        reached, in_doubt = np.split(flags, [len(_ACCUMULATED)])
+        reached, seen = np.split(flags, [len(_ACCUMULATED)])
         bits, old_bits = int(reached.sum()), choices.accumulation_bits
         if bits >= old_bits or now >= choices.accumulates_until:
             choices.accumulation_bits, choices.accumulates_until = bits, now + _PATIENCE + 4**bits
-        old_by_entry, choices.by_entry = choices.by_entry, ~in_doubt
-        return choices.accumulation_bits != old_bits or bool((old_by_entry == in_doubt).any())
+        old_kinds = choices.kinds
+        choices.kinds = np.maximum(old_kinds, seen.reshape(2, -1).sum(0))
+        return choices.accumulation_bits != old_bits or bool((old_kinds != choices.kinds).any())
 
-    def _errors(self) -> list[Array]:
-        """Each entry's squared error in the ranks' mean, under each code."""
-        exact, own, rotated, floats = self._evidence.powers
+    def _dilution(self) -> Array:
+        """For each tensor, the squared error of the ranks' mean over that of one rank's values."""
+        exact, own = map(self._sample.sums, self._evidence.powers[0, :2])
+        kept = exact / np.maximum(own, 1e-30)
         # The first errors average out, over two senders or more. Later ones are the mean's.
-        kept = self._sample.sums(exact) / np.maximum(self._sample.sums(own), 1e-30)
-        share = np.maximum(1 / self._ranks, kept / 2) + kept * (self._quantisations - 1)
-        share = share[self._sample.tensors]
-        measured = {self._tried[1]: floats, _CODES[_SAFEST]: own * _LADDER[_CODES[_SAFEST]]}
-        return [
-            share
-            * (measured[code] if code in measured else rotated * (error / _LADDER[self._tried[0]]))
-            for code, error in _LADDER.items()
-        ]
+        return np.maximum(1 / self._ranks, kept / 2) + kept * (self._quantisations - 1)
+
+    def _errors(self, gains: Array) -> Iterator[Array]:
+        """Under each code in turn, each entry's squared errors times its tensor's gain."""
+        _, own, rotated, floats = self._evidence.powers.swapaxes(0, 1)
+        gains = gains[self._sample.tensors]
+        for code, error in _LADDER.items():
+            if isinstance(code, Masked):
+                yield rotated * (gains * (error / _ERRORS[self._cheapest]))
+            else:
+                yield gains * (floats if code in self._tried else own * error)
 
     def _choose(self) -> Array:
         choices, sample = self._choices, self._sample
-        extra_bits = choices.accumulation_bits + _BITS_FOR_DIRECTIONS * ~choices.by_entry
+        extra_bits = choices.accumulation_bits + _BITS_FOR_DIRECTIONS * (choices.kinds != BY_ENTRY)
         gains = _PER_BIT**extra_bits
         offered = _ERRORS[:, None] * gains <= _ERRORS[self._cheapest]
         limits = np.where(offered.cumsum(0) == 1, _USUAL_LIMIT, _STRICT_LIMIT)
         offered &= _ERRORS[:, None] * self._least_gains <= _ERRORS[self._cheapest]
         offered &= self._evidence.looks >= _FEWEST_LOOKS
-        chosen = np.full(len(gains), _SAFEST)
-        for code, errors in enumerate(self._errors()[:_SAFEST]):
+        chosen, exact = np.full(len(gains), _SAFEST), self._evidence.powers[:, 0]
+        for code, errors in zip(
+            range(_SAFEST), self._errors(gains * self._dilution()), strict=False
+        ):
             if (undecided := offered[code] & (chosen == _SAFEST)).any():
-                shares, noise = self._noise_of(errors * gains[sample.tensors])
                 margin = np.where(code < choices.codes, _MARGIN, 1)
-                none_drown = sample.sums(shares > _DROWNED * margin[sample.tensors]) == 0
-                chosen[undecided & none_drown & (noise <= margin * limits[code])] = code
+                drowned = errors > (_DROWNED * margin)[sample.tensors] * (errors + exact)
+                is_quiet = self._noise_of(exact[0], errors[0]) <= margin * limits[code]
+                chosen[undecided & is_quiet & (sample.sums(drowned.any(0)) == 0)] = code
         return chosen
 
     def _act(self) -> None:

@@ -39,7 +39,7 @@ class NamedWatch(Watch):
         self._delivered: Tensor | None = None
 
     def noise(self) -> Array:
-        return self._noise_of(self._evidence.powers[1])[1]
+        return self._noise_of(*self._evidence.powers[0])
 
     def begin_step(self) -> None:
         super().begin_step()

@@ -15,26 +15,40 @@ from thinwire.codecs import wire
 from thinwire.codecs.base import Codec
 from thinwire.collectives.shards import Placed
 
-_ENTRIES_PER_TILE = 16
+_RUN = 16  # neighbouring entries that are taken together, so that few tiles are coded
+_MOST_COLUMNS, _MOST_ROWS = 1 << 14, 1 << 12
 # These two steps fall in with no length of row.
 _GOLDEN_RATIO, _ODD_STEP = 0.6180339887498949, 159
 
 
-def _choose(shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """Where the tiles of a tensor's sample start, and each entry's place in its tile.
+def positions(shape: tuple[int, ...]) -> Array:
+    """The entries of a tensor's sample. One feature is a column, and one output is a row.
 
-    The tiles come from all rows alike. A single feature is a column, so the columns take turns.
+    So every column has an entry, and so has every row that shares a tile with another.
     """
-    total, width = math.prod(shape), max(row_length(shape), 1)
-    tiles, across = total // TILE, -(-width // TILE)
-    for_columns = min(2 * width // _ENTRIES_PER_TILE, 2 * tiles, 128)
-    count = max(16, min(tiles // 4, 64), for_columns) if tiles else 0
-    numbers = np.arange(count)
-    rows = (numbers + numbers * _GOLDEN_RATIO % 1) * (total // width) // max(count, 1)
-    parts = numbers * max(across, count) // max(count, 1) % across
-    starts = np.minimum(rows.astype(np.int64) * width // TILE + parts, tiles - 1) * TILE
-    turns = (numbers // across)[:, None] * _ENTRIES_PER_TILE + np.arange(_ENTRIES_PER_TILE)
-    return starts, turns * _ODD_STEP % TILE
+    total, width = math.prod(shape), row_length(shape)
+    if total < TILE:
+        return np.zeros(0, np.int64)
+    height = total // width
+    wanted = max(TILE, min(total // 64, 1024), min(2 * width, 2048), min(width, _MOST_COLUMNS))
+    runs = np.arange(-(-wanted // _RUN))
+    rows = ((runs + runs * _GOLDEN_RATIO % 1) * height / len(runs)).astype(np.int64)
+    firsts = runs * max(width, len(runs) * _RUN) // len(runs)
+    chosen = (rows[:, None] * width + (firsts[:, None] + np.arange(_RUN)) % width).ravel()
+    if width % TILE and height <= _MOST_ROWS:
+        starts = np.arange(height) * width
+        in_first_tile = np.arange(height) * _ODD_STEP % np.minimum(width, TILE - starts % TILE)
+        chosen = np.append(chosen, starts + in_first_tile)
+    return np.unique(chosen)
+
+
+def _choose(shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """Where the sample's tiles start, and each entry's place once those lie end to end."""
+    entries = positions(shape)
+    # A short last tile is filled up with the values before it.
+    own_starts = np.minimum(entries - entries % TILE, math.prod(shape) - TILE)
+    starts, tiles = np.unique(own_starts, return_inverse=True)
+    return starts, tiles * TILE + entries - own_starts
 
 
 class Sample:
@@ -45,10 +59,9 @@ class Sample:
         self._place, self._starts = place, [starts for starts, _ in chosen]
         self._tiles = np.array([len(each) for each in self._starts], np.int64)
         self._first_tiles = starts_of(self._tiles)
-        self.tensors = np.repeat(np.arange(len(shapes)), self._tiles * _ENTRIES_PER_TILE)
+        self.tensors = np.repeat(np.arange(len(shapes)), [len(each) for _, each in chosen])
         places = np.concatenate([each for _, each in chosen])
-        places += TILE * np.arange(len(places))[:, None]
-        self._entries = torch.from_numpy(places.ravel()).to(place)
+        self._entries = torch.from_numpy(places + TILE * self._first_tiles[self.tensors]).to(place)
         self._sources: dict[tuple[Placed, ...], tuple[Tensor, Tensor]] = {}
 
     def sums(self, entries: Array) -> Array:
