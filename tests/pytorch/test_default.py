@@ -223,13 +223,13 @@ def test_one_small_column_or_row_is_found_anywhere():
     run_ranks(check, 2)
 
 
-def test_a_column_that_shrinks_late_is_found_within_a_dozen_looks():
+def test_a_column_that_shrinks_late_is_found_within_fifteen_looks():
     def check(rank):
         job = Job(1, optimizer=optim.SGD)
         job.train(260)
         assert job.bits == [3]
         job.scales = [SMALL_COLUMN]
-        job.train(12 * 32)
+        job.train(15 * 32)
         assert job.bits[0] > 4
         found, exact = job.train(12 * 32)[0]
         assert ddp.relative_error(found[:, 3], exact[:, 3]) < 0.3

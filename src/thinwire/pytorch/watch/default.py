@@ -44,8 +44,11 @@ _PER_BIT = 3.6  # a bit divides a rotated code's squared error by at least this,
 # The most noise that a tensor may have under the first code that it is offered, and under others.
 # One that fails the first has entries of very unequal sizes, and a mean hides how the least fare.
 _USUAL_LIMIT, _STRICT_LIMIT = 0.11, 0.05
-_DROWNED = 0.9  # no entry may have more, as it may be the one feature that matters
-_MARGIN = 0.85  # of a limit, for going down, so that tensors near one do not go to and fro
+# No entry's squared error may be this many times its own square, as it may be the one feature
+# that matters. The quick mean varies more by chance.
+_DROWNED = np.array([[9], [100]])
+# Of those two limits, for going down, so that tensors near one do not go to and fro.
+_MARGINS = np.array([[0.85], [0.36]])
 _FEWEST_LOOKS = 4
 # Muon lifts weak directions to full size, and their noise with them, which no entry shows.
 _BITS_FOR_DIRECTIONS = 3
@@ -195,8 +198,8 @@ class DefaultWatch(Watch):
             range(_SAFEST), self._errors(gains * self._dilution()), strict=False
         ):
             if (undecided := offered[code] & (chosen == _SAFEST)).any():
-                margin = np.where(code < choices.codes, _MARGIN, 1)
-                drowned = errors > (_DROWNED * margin)[sample.tensors] * (errors + exact)
+                margin, entry_margin = np.where(code < choices.codes, _MARGINS, 1)
+                drowned = errors > _DROWNED * entry_margin[sample.tensors] * exact
                 is_quiet = self._noise_of(exact[0], errors[0]) <= margin * limits[code]
                 chosen[undecided & is_quiet & (sample.sums(drowned.any(0)) == 0)] = code
         return chosen
