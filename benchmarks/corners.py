@@ -21,8 +21,8 @@ import thinwire as tw
 from benchmarks import aggregators, dense_codecs, hashing, reductions, sparse, sparse_codecs
 from benchmarks.timing import best_times, print_table, verdict
 from thinwire.arrays.interop import as_tensor
-from thinwire.cli.network import this_machine
-from thinwire.cli.ranks import run_ranks
+from thinwire.harness.network import this_machine
+from thinwire.harness.ranks import run_ranks
 
 ROW = 13 * 16
 SIZES = {"small": 16 * ROW, "medium": 1456 * ROW, "large": 14_512 * ROW}  # whole tiles, for peers

@@ -9,8 +9,8 @@ import threading
 import thinwire as tw
 from benchmarks.links import HOOKS, all_times, on_links
 from benchmarks.timing import print_table, verdict
-from thinwire.cli.text_job import text_job
-from thinwire.cli.training import Training
+from thinwire.harness.text_job import text_job
+from thinwire.harness.training_loop import TrainingLoop
 from thinwire.pytorch.watch.default import _CODES
 
 # Width, layers, and sequences per step over both ranks.
@@ -26,7 +26,7 @@ CASES = [
 
 
 def hooked(job, hook):
-    training = Training(job, steps=10_000)
+    training = TrainingLoop(job, steps=10_000)
     HOOKS[hook](training.model)
     return training
 
@@ -35,7 +35,7 @@ def time_steps(model, settling, rounds):
     """On each rank: the model's size, the default's bits per value, and each hook's seconds."""
     job = text_job(*MODELS[model], learning_rate=1e-3)
     trainings = {hook: hooked(job, hook) for hook in ("no-op", "plain", "fp16")}
-    trainings |= {hook: Training(job, steps=10_000) for hook in ("rotated:bits=3", "default")}
+    trainings |= {hook: TrainingLoop(job, steps=10_000) for hook in ("rotated:bits=3", "default")}
     tw.register(trainings["rotated:bits=3"].model, "rotated:bits=3")
     hook = tw.register(trainings["default"].model)
     for _ in range(settling):
@@ -99,7 +99,7 @@ def peak_bytes(call):
 def load_every_code():
     """The default loads a code's kernels when a tensor first needs it, whatever the model."""
     for codec in None, *_CODES:
-        training = Training(text_job(*SMALL_MODEL), steps=10_000)
+        training = TrainingLoop(text_job(*SMALL_MODEL), steps=10_000)
         tw.register(training.model, codec)
         training.step()
 

@@ -12,10 +12,10 @@ from benchmarks.ddp import MODELS
 from benchmarks.jobs import JOBS
 from benchmarks.links import busiest_link_bytes, median_times, on_links
 from benchmarks.timing import print_table, verdict
-from thinwire.cli.network import this_machine
-from thinwire.cli.ranks import run_ranks
-from thinwire.cli.text_job import text_job
-from thinwire.cli.training import Training
+from thinwire.harness.network import this_machine
+from thinwire.harness.ranks import run_ranks
+from thinwire.harness.text_job import text_job
+from thinwire.harness.training_loop import TrainingLoop
 
 # Replicas, and shards of each. Either way there are two machines.
 MESHES = {"FSDP": (1, 2), "HSDP": (2, 2)}
@@ -41,7 +41,9 @@ def sharder(name):
 def measure_steps(name):
     """On each rank: link bytes and seconds per step, with no gradient exchange, FSDP's and ours."""
     job, shard = text_job(*MODELS["transformer"], learning_rate=1e-3), sharder(name)
-    trainings = {kind: Training(job, 10_000, 0, shard) for kind in ("none", "plain", "thinwire")}
+    trainings = {
+        kind: TrainingLoop(job, 10_000, 0, shard) for kind in ("none", "plain", "thinwire")
+    }
     trainings["none"].model.set_requires_gradient_sync(False)
     tw.register(trainings["thinwire"].model)
     for _ in range(SETTLING):
@@ -78,7 +80,7 @@ def train(name, seeds):
     job, shard = make(), sharder(name)
     for seed in seeds:
         for compressed in (False, True):
-            training = Training(job, steps, seed, shard)
+            training = TrainingLoop(job, steps, seed, shard)
             if compressed:
                 tw.register(training.model)
             for _ in range(steps):

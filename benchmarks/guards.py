@@ -11,12 +11,12 @@ import thinwire as tw
 from benchmarks.timing import print_table, verdict
 from thinwire._kernels.cpu.dense import tile_decoder
 from thinwire._kernels.cpu.host import Host
-from thinwire.cli.network import this_machine
-from thinwire.cli.ranks import run_ranks
-from thinwire.cli.text_job import text_job
-from thinwire.cli.training import Training
 from thinwire.codecs.state import State
 from thinwire.collectives.exchange import Exchange
+from thinwire.harness.network import this_machine
+from thinwire.harness.ranks import run_ranks
+from thinwire.harness.text_job import text_job
+from thinwire.harness.training_loop import TrainingLoop
 from thinwire.pytorch.ddp import DDPHook
 
 CODECS = ["rotated:bits=3", "onebit:ef=vanilla"]
@@ -50,7 +50,7 @@ def unguarded(hook):
 
 def time_hook(codec):
     """On each rank: the processor seconds that the hook takes per step, with and without guards."""
-    training = Training(text_job(width=256, layers=6, batch=2), steps=10_000)
+    training = TrainingLoop(text_job(width=256, layers=6, batch=2), steps=10_000)
     spent, on_bucket = [], DDPHook._on_bucket
 
     @functools.wraps(on_bucket)

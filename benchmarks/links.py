@@ -9,8 +9,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 
 import thinwire as tw
-from thinwire.cli.network import link_bytes_sent, shaped_machines
-from thinwire.cli.ranks import run_ranks
+from thinwire.harness.network import link_bytes_sent, shaped_machines
+from thinwire.harness.ranks import run_ranks
 
 HOOKS = {
     "no-op": lambda model: model.register_comm_hook(None, noop_hook),

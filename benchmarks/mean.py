@@ -10,7 +10,7 @@ import thinwire as tw
 from benchmarks.jobs import Recommender
 from benchmarks.links import HOOKS, busiest_link_bytes, median_times, on_links
 from benchmarks.timing import print_table, verdict
-from thinwire.cli.training import Job, Training
+from thinwire.harness.training_loop import Job, TrainingLoop
 
 CODEC = "rotated:bits=4"
 TABLE_ROWS, TABLE_WIDTH, PAIRS_PER_RANK = 1_000_000, 64, 8192
@@ -69,7 +69,7 @@ def time_sparse():
     """On each rank: seconds per step, and the busiest link's bytes, under each hook."""
     job, steps = sparse_job(), {}
     for name, register in SPARSE_HOOKS.items():
-        training = Training(job, steps=10_000)
+        training = TrainingLoop(job, steps=10_000)
         register(training.model)
         steps[name] = training.step
     yield median_times(steps, rounds=21)

@@ -5,7 +5,7 @@ import dataclasses
 import thinwire as tw
 from benchmarks import powersgd
 from benchmarks.links import HOOKS
-from thinwire.cli.training import Training
+from thinwire.harness.training_loop import TrainingLoop
 
 NO_OP, PLAIN, FP16, DEFAULT, AUTO = "no-op", "plain", "fp16", "default", "auto"
 
@@ -16,11 +16,11 @@ def start(job, method, steps, seed=0):
     `method` is one of the names above, one like "powersgd:rank=4", or a codec.
     """
     if powersgd.is_named_by(method):
-        training = Training(job, steps, seed, powersgd.in_one_bucket)
+        training = TrainingLoop(job, steps, seed, powersgd.in_one_bucket)
         return training, powersgd.register(training.model, method, steps)
     if "nesterov" in method.lower():  # brings its own momentum, in place of the optimizer's
         job = dataclasses.replace(job, momentum=0.0)
-    training = Training(job, steps, seed)
+    training = TrainingLoop(job, steps, seed)
     if not is_thinwire(method):
         HOOKS[method](training.model)
         return training, None

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import nn, optim
 from torch.utils.data import TensorDataset
 
-from thinwire.cli.text_job import text_job
-from thinwire.cli.training import Job
+from thinwire.harness.text_job import text_job
+from thinwire.harness.training_loop import Job
 
 
 def _job(model, optimizer, loss, inputs, targets, batch, **options):

@@ -9,8 +9,8 @@ from benchmarks import methods
 from benchmarks.jobs import JOBS
 from benchmarks.links import on_links
 from benchmarks.quick_jobs import QUICK_JOBS
-from thinwire.cli.network import this_machine
-from thinwire.cli.ranks import run_ranks
+from thinwire.harness.network import this_machine
+from thinwire.harness.ranks import run_ranks
 
 ALL_JOBS = JOBS | QUICK_JOBS
 

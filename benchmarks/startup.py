@@ -9,8 +9,8 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.timing import print_table, verdict
-from thinwire.cli.network import this_machine
-from thinwire.cli.ranks import run_ranks
+from thinwire.harness.network import this_machine
+from thinwire.harness.ranks import run_ranks
 
 ROUNDS = 3
 CODECS = [None, "onebit:ef=vanilla"]
@@ -31,11 +31,11 @@ def time_first_step(codec):
     import torch.distributed as dist
 
     import thinwire as tw
-    from thinwire.cli.text_job import text_job
-    from thinwire.cli.training import Training
+    from thinwire.harness.text_job import text_job
+    from thinwire.harness.training_loop import TrainingLoop
 
     assert "numba" not in sys.modules  # importing it is part of the wait
-    training = Training(text_job(width=96, layers=2, batch=32), steps=10)
+    training = TrainingLoop(text_job(width=96, layers=2, batch=32), steps=10)
     dist.barrier()
     start = time.perf_counter()
     tw.register(training.model, codec, optimizer=training.optimizers)

@@ -15,6 +15,7 @@ LAYERS = [
     "collectives",
     "pytorch",
     "integrations",
+    "harness",
     "cli",
 ]
 

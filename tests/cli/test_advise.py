@@ -15,8 +15,8 @@ from thinwire.cli import app
 from thinwire.cli.advice import verdict
 from thinwire.cli.advise_model import PAYLOAD_SHARE, Cost, Setting
 from thinwire.cli.advise_probes import DEFAULT, FP16, PLAIN
-from thinwire.cli.network import shaped_machines
-from thinwire.cli.ranks import run_ranks
+from thinwire.harness.network import shaped_machines
+from thinwire.harness.ranks import run_ranks
 
 JOB = ["advise", "--parameters", "1M", "--step-time", "250 ms"]
 COSTS = {PLAIN: Cost(32), FP16: Cost(16, 0.001, 0.001), DEFAULT: Cost(4, 0.01, 0.01)}

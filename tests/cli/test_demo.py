@@ -75,7 +75,7 @@ def running_demo(tmp_path):
     """A demo that would run for hours and its ranks' ids. It must leave nothing behind."""
 
     def ranks():
-        return [pid for pid, line in living(demo.pid).items() if "thinwire.cli.ranks" in line]
+        return [pid for pid, line in living(demo.pid).items() if "thinwire.harness.ranks" in line]
 
     with subprocess.Popen(
         [*COMMAND, "demo", "--steps", "1000000"],

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from thinwire.cli.advise_probes import measure_link
-from thinwire.cli.network import link_bytes_sent
+from thinwire.harness.network import link_bytes_sent
 
 _PROBE = "ip link add name a type veth && tc qdisc add dev a root tbf rate 1mbit burst 9k limit 9k"
 needs_shaping = pytest.mark.skipif(

@@ -8,9 +8,9 @@ import rich.progress
 from rich.console import Console
 
 from thinwire import extras
-from thinwire.cli.network import ShapingError, shaped_machines, this_machine
-from thinwire.cli.ranks import run_ranks
 from thinwire.cli.results import PLAIN, THINWIRE, Progress, comparison, save_chart
+from thinwire.harness.network import ShapingError, shaped_machines, this_machine
+from thinwire.harness.ranks import run_ranks
 
 
 def run_demo(steps: int, mbit: int, codec: str | None, picture: Path) -> None:

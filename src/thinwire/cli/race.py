@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 import thinwire as tw
-from thinwire.cli.network import link_bytes_sent
 from thinwire.cli.results import PLAIN, THINWIRE, Progress
-from thinwire.cli.text_job import text_job
-from thinwire.cli.training import Training
+from thinwire.harness.network import link_bytes_sent
+from thinwire.harness.text_job import text_job
+from thinwire.harness.training_loop import TrainingLoop
 
 _EVALUATIONS = 15
 
@@ -18,12 +18,12 @@ def race(steps: int, codec: str | None, shaped: bool) -> Iterator[Progress]:
     """Report after every step. The clock runs during training steps only."""
     job = text_job(width=96, layers=2, batch=32)
 
-    rehearsal = Training(job, steps)  # compiles the kernels, if this is their first use
+    rehearsal = TrainingLoop(job, steps)  # compiles the kernels, if this is their first use
     tw.register(rehearsal.model, codec)
     rehearsal.step()
 
     for name in (PLAIN, THINWIRE):
-        training = Training(job, steps)
+        training = TrainingLoop(job, steps)
         hook = tw.register(training.model, codec) if name == THINWIRE else None
         # On two ranks, a plain all-reduce sends each gradient once.
         gradient_bytes = sum(parameter.nbytes for parameter in training.model.parameters())

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
-from thinwire.cli.training import Job
+from thinwire.harness.training_loop import Job
 
 _CHARACTERS = 128
 _CONTEXT = 16

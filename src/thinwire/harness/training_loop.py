@@ -27,7 +27,7 @@ class Job:
     micro_batches: Callable[[int], int] = lambda step: 1  # each has an exchange of its own
 
 
-class Training:
+class TrainingLoop:
     """One rank's part in a run. Runs with one seed start alike and see the same examples."""
 
     def __init__(

@@ -15,8 +15,8 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
 
-from thinwire.cli.network import Machine
 from thinwire.errors import ThinwireError
+from thinwire.harness.network import Machine
 
 
 class RankError(ThinwireError):

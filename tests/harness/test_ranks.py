@@ -1,7 +1,7 @@
 import pytest
 
-from thinwire.cli.network import Machine, this_machine
-from thinwire.cli.ranks import RankError, run_ranks
+from thinwire.harness.network import Machine, this_machine
+from thinwire.harness.ranks import RankError, run_ranks
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ import socket
 import pytest
 from support.cli import needs_shaping, refuse
 
-from thinwire.cli.network import ShapingError, shaped_machines
-from thinwire.cli.ranks import run_ranks
+from thinwire.harness.network import ShapingError, shaped_machines
+from thinwire.harness.ranks import run_ranks
 
 
 @needs_shaping
