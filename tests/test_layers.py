@@ -9,6 +9,7 @@ PACKAGE = Path(thinwire.__file__).parent
 LAYERS = [
     "errors",
     "extras",
+    "private_names",
     "_kernels",
     "arrays",
     "codecs",

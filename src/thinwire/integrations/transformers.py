@@ -12,6 +12,7 @@ from transformers import Trainer, TrainerCallback
 from thinwire.codecs.parse import CodecLike
 from thinwire.integrations.checkpoints import load_from, save_to
 from thinwire.integrations.common import LateHook
+from thinwire.private_names import private
 
 
 class ThinwireCallback(LateHook, TrainerCallback):
@@ -24,8 +25,8 @@ class ThinwireCallback(LateHook, TrainerCallback):
         self._trainer: Any = trainer
         self._resumed_from: str | None = None
         # Callbacks are not told which folder is written or read, so go with the optimizer.
-        self._save_optimizer = trainer._save_optimizer_and_scheduler
-        self._load_optimizer = trainer._load_optimizer_and_scheduler
+        self._save_optimizer = private(trainer, "_save_optimizer_and_scheduler")
+        self._load_optimizer = private(trainer, "_load_optimizer_and_scheduler")
         self._trainer._save_optimizer_and_scheduler = self._save
         self._trainer._load_optimizer_and_scheduler = self._load
 
