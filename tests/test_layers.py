@@ -9,12 +9,14 @@ PACKAGE = Path(thinwire.__file__).parent
 LAYERS = [
     "errors",
     "extras",
+    "private_names",
     "_kernels",
     "arrays",
     "codecs",
     "collectives",
     "pytorch",
     "integrations",
+    "harness",
     "cli",
 ]
 
