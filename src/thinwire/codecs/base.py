@@ -30,8 +30,11 @@ class Codec(ABC):
     dtypes: ClassVar[tuple[DType, ...]] = FLOATS
     # The bytes depend on the seed.
     is_random: ClassVar[bool] = False
-    # All ranks use one seed, and the mean comes back under it too.
+    # All senders of a mean use one seed, and with the second its reply does too.
     shares_seed: ClassVar[bool] = False
+    reply_shares_seed: ClassVar[bool] = False
+    # In a model, smaller tensors travel uncompressed: they have few bytes and much influence.
+    plain_below: ClassVar[int] = 1024
     # The mean is compressed again even where two ranks could just swap payloads.
     two_way: ClassVar[bool] = True
     # Zeros would not decode to zero, so a mean between ranks adds a mask of zero rows.

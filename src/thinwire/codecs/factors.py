@@ -8,7 +8,7 @@ import numpy as np
 from thinwire._kernels.device import Device, Flags
 from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import FLOAT64, Array, Buffer, DType, working
-from thinwire._kernels.layout import Blend, Layout, segment_table, starts_of
+from thinwire._kernels.layout import TILE, Blend, Layout, segment_table, starts_of
 from thinwire._kernels.matrices import Matrices
 from thinwire.codecs.base import Codec
 from thinwire.codecs.rotated import Rotated
@@ -20,7 +20,7 @@ class Factors(Codec):
     """Two factors of rank `rank`, each in `Rotated(bits)`; or the values, if that is no larger.
 
     The methods that encode and decode take one whole tensor, as in a packet. Between ranks the
-    factors are averaged instead: see `collectives/low_rank.py`.
+    factors are averaged instead: see `low_rank.py`.
     """
 
     rank: int
@@ -28,6 +28,7 @@ class Factors(Codec):
 
     name = "lowrank"
     is_random = needs_row_mask = masks_packets = True
+    plain_below = TILE // 2  # beside factors, small tensors would be most of the bytes
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,14 +73,11 @@ class Factors(Codec):
         if blend is None:
             zeros = device.zeros(layout.count, work)
             blend = Blend(device.zeros(1, FLOAT64), zeros, zeros)
-        matrix, right = blend.result, _start(matrices, device)
+        matrix, right = blend.result, small_noise(matrices, device)
         # A packet has no warm start, so it takes a second iteration.
         for _ in range(2):
-            left = device.empty(matrices.left_count, work)
-            basis = device.orthonormalise(right, matrices, "right")
-            device.project_rows(values, blend, matrices, basis, left)
-            left, right = device.orthonormalise(left, matrices, "left"), basis
-            device.project_columns(matrix, matrices, left, right)
+            right = device.orthonormalise(right, matrices, "right")
+            left = find_right(matrix, matrices, find_left(values, blend, matrices, right), right)
             values, blend = matrix, None
         self.quantiser.encode(left, left_layout, payload, seed)
         self.quantiser.encode(right, right_layout, payload, seed)
@@ -107,15 +105,27 @@ def _plan(codec: Factors, layout: Layout) -> tuple[Matrices, Layout, Layout] | N
     return Matrices(layout, codec.rank), Layout(segments[:1], work), Layout(segments[1:], work)
 
 
-@functools.lru_cache(maxsize=256)
-def _start(matrices: Matrices, device: Device) -> Buffer:
-    return device.table(small_noise(matrices))
+def find_left(values: Buffer, blend: Blend | None, matrices: Matrices, right: Buffer) -> Buffer:
+    """The first half of a power iteration: the blended matrices times the `right` factors."""
+    device = device_of(values)
+    left = device.empty(matrices.left_count, working(matrices.layout.dtype))
+    device.project_rows(values, blend, matrices, right, left)
+    return left
 
 
-def small_noise(matrices: Matrices) -> Array:
+def find_right(blended: Buffer, matrices: Matrices, left: Buffer, right: Buffer) -> Buffer:
+    """The second half: return `left` made orthonormal, and write the `right` that goes with it."""
+    device = device_of(blended)
+    left = device.orthonormalise(left, matrices, "left")
+    device.project_columns(blended, matrices, left, right)
+    return left
+
+
+@functools.lru_cache(maxsize=1024)
+def small_noise(matrices: Matrices, device: Device) -> Buffer:
     """Right factors of length 2^-10 with random signs, which depend on nothing but their tensor."""
     signs = [
         (0.5 - (np.random.PCG64(tensor).random_raw(matrices.rank * row) >> 63)) / 2**9 / row**0.5
         for tensor, row in matrices.layout.segments[["tensor", "row"]].tolist()
     ]
-    return np.concatenate(signs).astype(working(matrices.layout.dtype))
+    return device.table(np.concatenate(signs).astype(working(matrices.layout.dtype)))

@@ -1,22 +1,19 @@
-"""Codecs from strings and dicts, BytePS's `compression_params` among them."""
+"""Reading codecs from strings and dicts, BytePS's `compression_params` among them."""
 
 import dataclasses
 import math
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from thinwire.codecs.base import REGISTRY, Codec
 from thinwire.codecs.cast import Cast, Uncompressed
-from thinwire.codecs.factors import Factors
-from thinwire.codecs.settings import choice, flag, number, plain_word
-from thinwire.codecs.stateful import ErrorFeedback, LowRank, Nesterov, Stateful
+from thinwire.codecs.settings import choice, flag, momentum_setting, number, plain_word
 
-CodecLike: TypeAlias = Codec | Stateful | str | Mapping[str, Any]
 # Ways for a hook to choose codecs itself.
 Mode: TypeAlias = Literal["default", "auto"]
 
-_MODES: tuple[Mode, ...] = ("default", "auto")
+MODES: tuple[Mode, ...] = ("default", "auto")
 _LONGEST = 1000
 _OFF = ("none", "false", "no", "off", "0", "")
 _OTHER_NAMES = {
@@ -39,14 +36,15 @@ _WRAPPER = re.compile(
 )
 
 
-def codec(spec: CodecLike) -> Codec | Stateful:
-    """Build a codec from a string such as "topk:k=0.01,ef=vanilla", or from a dict.
+class Spelled(NamedTuple):
+    """A codec, and what is to stand around it, innermost first: "ef", or a momentum or None."""
 
-    A dict holds the same settings and the codec's "name", or is BytePS's `compression_params`.
-    Letter case and spacing do not matter. A codec object is returned as it is.
-    """
-    if isinstance(spec, Codec | Stateful):
-        return spec
+    codec: Codec
+    wrappers: tuple[Literal["ef"] | float | None, ...] = ()
+
+
+def read(spec: object) -> Spelled:
+    """What a string or a dict says."""
     if isinstance(spec, str):
         return _from_text(spec)
     if isinstance(spec, Mapping):
@@ -63,28 +61,16 @@ def codec(spec: CodecLike) -> Codec | Stateful:
     raise TypeError(f"expected a codec, a string or a dict, not {spec!r}{hint}")
 
 
-def codec_or_mode(spec: CodecLike | None) -> Codec | Stateful | Mode:
-    """What `register` accepts."""
-    if spec is None:
-        return "default"
-    if isinstance(spec, str) and plain_word(spec) in _MODES:
-        return choice("the codec", spec, _MODES)
-    return _whole(codec(spec))
-
-
-def _whole(built: Codec | Stateful) -> Codec | Stateful:
-    """Factors are just what `LowRank` puts in a packet; training needs its state too."""
-    return LowRank(built.rank, built.bits, seed=built.seed) if isinstance(built, Factors) else built
-
-
-def _from_text(text: str) -> Codec | Stateful:
+def _from_text(text: str) -> Spelled:
     if len(text) > _LONGEST:
         raise ValueError(f"a codec string has at most {_LONGEST} characters, not {len(text)}")
     if wrapper := _WRAPPER.fullmatch(text.strip()):
         if wrapper["fed_back"] is not None:
-            return ErrorFeedback(wrapper["fed_back"])
-        momentum: Any = wrapper["momentum"]
-        return Nesterov(wrapper["inner"], None if plain_word(momentum) == "none" else momentum)
+            codec, inner = _from_text(wrapper["fed_back"])
+            return Spelled(codec, (*inner, "ef"))
+        (codec, inner), momentum = _from_text(wrapper["inner"]), wrapper["momentum"]
+        is_given = plain_word(momentum) != "none"
+        return Spelled(codec, (*inner, momentum_setting(momentum) if is_given else None))
     parts = re.fullmatch(r"([^:(]*)(?::(.*)|\((.*)\))?", text.strip(), re.DOTALL)
     if parts is None or "=" in parts[1]:
         raise ValueError(f"expected a codec such as 'rotated:bits=2', not {text!r}")
@@ -108,7 +94,7 @@ def _by_plain_key(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
 
 
 def _codec_class(name: object) -> type[Codec]:
-    if plain_word(name) in _MODES:
+    if plain_word(name) in MODES:
         raise ValueError(f"{name!r} is for register alone, and has no settings; name a codec here")
     return REGISTRY[choice("the codec", _OTHER_NAMES.get(plain_word(name), name), REGISTRY)]
 
@@ -118,7 +104,7 @@ def _first_setting(name: str) -> str:
     return next((field.name for field in fields if not field.kw_only), "value")
 
 
-def _build(name: object, given: dict[str, Any], is_byteps: bool) -> Codec | Stateful:
+def _build(name: object, given: dict[str, Any], is_byteps: bool) -> Spelled:
     if plain_word(name) in _FLOAT_NAMES:
         name, given = "cast", {"dtype": name} | given
     cls = _codec_class(name)
@@ -147,21 +133,23 @@ def _build(name: object, given: dict[str, Any], is_byteps: bool) -> Codec | Stat
             spelled = {ours: theirs for theirs, ours in other_keys.items() if is_byteps}
             raise ValueError(f"{cls.name} needs the setting {spelled.get(key, key)!r}")
     built = cls(**{key: value for key, value in settings.items() if key in fields})
-    return _wrapped(Cast("float16") if half and cls is Uncompressed else _whole(built), settings)
+    codec = Cast("float16") if half and cls is Uncompressed else built
+    return Spelled(codec, (*_feedback(settings.get("ef")), *_momentum(settings.get("momentum"))))
 
 
-def _wrapped(built: Codec | Stateful, settings: dict[str, Any]) -> Codec | Stateful:
-    feedback, momentum = settings.get("ef"), settings.get("momentum")
-    if plain_word(feedback) not in _OFF:
-        choice("ef", feedback, ("vanilla", "true", "yes", "on", "1", "off"))
-        built = ErrorFeedback(built)
-    if plain_word(momentum) == "nesterov":
-        return Nesterov(built)
-    if plain_word(momentum) in _OFF:
-        return built
+def _feedback(setting: object) -> list[Literal["ef"]]:
+    if plain_word(setting) in _OFF:
+        return []
+    choice("ef", setting, ("vanilla", "true", "yes", "on", "1", "off"))
+    return ["ef"]
+
+
+def _momentum(setting: object) -> list[float | None]:
+    if plain_word(setting) in _OFF:
+        return []
     try:
-        return Nesterov(built, momentum)
+        return [None if plain_word(setting) == "nesterov" else momentum_setting(setting)]
     except ValueError:
         raise ValueError(
-            f"momentum must be 'nesterov' or a number from 0 to below 1, not {momentum!r}"
+            f"momentum must be 'nesterov' or a number from 0 to below 1, not {setting!r}"
         ) from None

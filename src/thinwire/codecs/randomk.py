@@ -25,7 +25,7 @@ class RandomK(SparseCodec):
 
     name = "randomk"
     is_random = True
-    shares_seed = True
+    shares_seed = reply_shares_seed = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,45 +1,76 @@
-"""One step of a codec with its momentum and error feedback, for packets and means alike."""
+"""What is done to each tensor: a codec, and the transforms with state that stand around it."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple, TypeAlias
 
-import numpy as np
-
-from thinwire._kernels.device import Device
 from thinwire._kernels.devices import device_of
-from thinwire._kernels.dtypes import BOOL, FLOAT16, Array, Buffer
+from thinwire._kernels.dtypes import BOOL, Array, Buffer, DType
 from thinwire._kernels.layout import Blend, Layout, one_source
 from thinwire.codecs.base import Codec
-from thinwire.codecs.onebit import OneBit
-from thinwire.codecs.state import State
+from thinwire.codecs.cast import Uncompressed
+from thinwire.codecs.plan import Placed, Plan
+from thinwire.codecs.state import Slot, Step, Store
 
-_FLOAT16_MAX = float(np.finfo(FLOAT16).max)
+
+@dataclass(slots=True)
+class Outgoing:
+    """Values on their way to a codec. A `blend` that has no result yet may be given any."""
+
+    values: Buffer
+    layout: Layout
+    idle: Buffer  # for each segment, whether it sits this step out
+    blend: Blend | None = None
 
 
-class Step(NamedTuple):
-    """The state that a step continues, and its settings: one number, or one per tensor."""
+@dataclass(frozen=True)
+class Transform:
+    """One stateful part of a recipe. It overrides the methods for the moments at which it acts."""
 
-    state: State
-    momentum: Array | float = 0.0
-    learning_rate: Array | float = 1.0
-    loss_scale: Buffer | float = 1.0
-    weight_decay: Array | float = 0.0
+    role: ClassVar[str | None] = None  # of the state that it keeps beside each value sent
+    needs_compression: ClassVar[bool] = False  # so tensors that travel as they are skip it
+
+    def before_encoding(self, outgoing: Outgoing, store: Store, step: Step) -> None:
+        """Change what is sent, and prepare the `store`'s next values."""
+
+    def after_encoding(
+        self, subtract_sent: Callable[[Buffer], None], store: Store, step: Step
+    ) -> None:
+        """`subtract_sent` takes what the receivers will decode from a state buffer."""
+
+    def for_reply(self) -> "Transform | None":
+        """What acts on a mean on its way back from its owner."""
+        return None
+
+    def plan(self, request: "Request", plan_rest: "Planner") -> Plan:
+        """The plan for `request`, made of those that the rest of the recipe gives."""
+        return plan_rest(request)
 
 
 class Recipe(NamedTuple):
-    """Momentum comes first, then feedback, then the codec."""
+    """The transforms act in their order."""
 
     codec: Codec
-    feedback: bool = False
-    momentum: bool = False
+    transforms: tuple[Transform, ...] = ()
 
-    @property
-    def is_stateful(self) -> bool:
-        return self.feedback or self.momentum
+    def uncompressed(self) -> "Recipe":
+        kept = tuple(each for each in self.transforms if not each.needs_compression)
+        return Recipe(Uncompressed(), kept)
 
-    @property
-    def keeps_decay_momentum(self) -> bool:
-        """Whether the rule in `weight_decay.py` applies."""
-        return self.momentum and isinstance(self.codec, OneBit)
+    def for_reply(self) -> "Recipe":
+        kept = tuple(filter(None, (each.for_reply() for each in self.transforms)))
+        return Recipe(self.codec.for_reply(), kept)
+
+    def slots(self, layout: Layout) -> list[Slot]:
+        roles = [each.role for each in self.transforms if each.role]
+        return [(role, piece) for role in roles for piece in layout.pieces]
+
+    def plan(self, request: "Request", exchange: "Planner") -> Plan:
+        """The plan of `exchange`, as each transform changes it."""
+        for transform in self.transforms:
+            exchange = functools.partial(transform.plan, plan_rest=exchange)
+        return exchange(request)
 
     def encode(
         self,
@@ -50,93 +81,66 @@ class Recipe(NamedTuple):
         step: Step,
         merged: Buffer | None = None,
     ) -> None:
-        """Encode, and prepare the next state. `merged` marks a reply, with its own residual."""
-        if not self.is_stateful:
+        """As the codec's `encode`, and prepare the next state."""
+        if not self.transforms:
             self.codec.encode(values, layout, payload, seed, merged=merged)
             return
-        # DDP drops the mean of a parameter that no rank used, and with it whatever was sent.
         device = device_of(values)
+        # DDP drops the mean of a parameter that no rank used, and with it whatever was sent.
         if layout.between_ranks:
             idle = device.idle_segments(values, layout)
         else:
             idle = device.zeros(len(layout.segments), BOOL)
-        if not self.feedback:
-            blend = _look_ahead(values, layout, step, idle)
-            self.codec.encode(values, layout, payload, seed, blend)
-            return
-        role = "residual" if merged is None else "reply residual"
-        blend = feedback_blend(role, layout, device, step, idle)
-        if self.momentum:
-            device.scan(values, layout, blend=_look_ahead(values, layout, step, idle, blend.result))
-            values, layout = blend.result, layout.packed
-        if layout.dtype == FLOAT16:
-            values, in_place = _within_float16(values, layout, blend)
-            self.codec.encode(values, layout.packed, payload, seed, in_place, merged)
-        else:
-            self.codec.encode(values, layout, payload, seed, blend, merged)
-        sent = (payload[None], one_source(seed))
-        step.state.note(self.codec.decode(*sent, layout.packed, blend.result, subtract=True))
+        outgoing = Outgoing(values, layout, idle)
+        stores = [(t, step.state.store(t.role, layout, device)) for t in self.transforms if t.role]
+        for transform, store in stores:
+            transform.before_encoding(outgoing, store, step)
+        if (blend := outgoing.blend) and blend.result is None:
+            blend = blend._replace(result=store.scratch)
+        self.codec.encode(outgoing.values, outgoing.layout, payload, seed, blend, merged)
 
-    def reply(
-        self,
-        payloads: Buffer,
-        sources: Array,
-        layout: Layout,
-        scratch: Buffer,
-        payload: Buffer,
-        seed: int,
-        step: Step,
-    ) -> None:
-        """As the codec's `reply`. Feedback applies to it, but momentum does not."""
-        if self.feedback:
-            step.state.note(self.codec.decode(payloads, sources, layout, scratch))
-            recipe = Recipe(self.codec.for_reply(), feedback=True)
-            recipe.encode(scratch, layout, payload, seed, step, payloads)
-        else:
-            step.state.note(self.codec.reply(payloads, sources, layout, scratch, payload, seed))
+        def subtract_sent(kept: Buffer) -> None:
+            sent = payload[None], one_source(seed)
+            step.state.note(self.codec.decode(*sent, layout.packed, kept, subtract=True))
+
+        for transform, store in stores:
+            transform.after_encoding(subtract_sent, store, step)
 
 
-def per_segment(setting: Array | float, layout: Layout) -> Array:
-    tensors = layout.segments["tensor"]
-    return setting[tensors] if isinstance(setting, np.ndarray) else np.full(len(tensors), setting)
+class Policy(NamedTuple):
+    """Tensors get `recipe`, except that those under `plain_below` values travel as they are."""
+
+    recipe: Recipe
+    plain_below: int = 0
+    codecs: tuple[Codec, ...] = ()  # in place of the recipe's, for the first tensors
+
+    def codecs_of(self, tensors: Iterable[int]) -> list[Codec]:
+        """What these tensors get unless they are small."""
+        return [self.codecs[i] if i < len(self.codecs) else self.recipe.codec for i in tensors]
+
+    def divide(self, segments: Array) -> list[tuple[Recipe, Array]]:
+        """Each recipe that is in use, with a mask of its segments."""
+        plain, codecs = segments["total"] < self.plain_below, self.codecs_of(segments["tensor"])
+        parts = [
+            (self.recipe._replace(codec=codec), ~plain & [each == codec for each in codecs])
+            for codec in dict.fromkeys(codecs)
+        ]
+        parts.append((self.recipe.uncompressed(), plain))
+        return [(recipe, chosen) for recipe, chosen in parts if chosen.any()]
 
 
-def _unscaled(units: Array, device: Device, step: Step) -> Buffer:
-    """A scale that the host knows is applied there, which spares a GPU an upload and a launch."""
-    if isinstance(step.loss_scale, float):
-        return device.put(units / step.loss_scale)
-    return device.put(units) / device.put(step.loss_scale)
+UNCOMPRESSED = Policy(Recipe(Uncompressed()))
 
 
-def feedback_blend(role: str, layout: Layout, device: Device, step: Step, idle: Buffer) -> Blend:
-    """Begin a step of the residual in `role`, and return the blend that adds it."""
-    # A residual is a step that is owed to the weights; at a rate of zero none can be paid.
-    units = _unscaled(per_segment(step.learning_rate, layout), device, step)
-    return step.state.store(role, layout, device).blend(units, held=idle | (units == 0))
+class Request(NamedTuple):
+    """Asks for the plan that averages the tensors of one buffer."""
+
+    policy: Policy
+    dtype: DType
+    placed: Sequence[Placed]
+    sizes: Sequence[int]  # of all tensors, in this buffer or not, which decide the values' owners
+    ranks: int
+    portions: Sequence[Array] | None = None  # each rank's segments, if it needs only their mean
 
 
-def _within_float16(values: Buffer, layout: Layout, blend: Blend) -> tuple[Buffer, Blend | None]:
-    """Apply `blend`, and return what can be sent of it. The rest stays in the residual.
-
-    A residual past float16's range would otherwise make this step, and all later ones, infinite.
-    """
-    device, owed = device_of(values), blend.result
-    largest = device.scan(values, layout, blend=blend, norm="max")
-    if device.is_host and (largest <= _FLOAT16_MAX).all():  # looking would stall a GPU
-        return owed, None
-    limited = device.where(device.isfinite(owed), owed.clip(-_FLOAT16_MAX, _FLOAT16_MAX), owed)
-    # This blend changes nothing, but obliges a codec to show what is not finite.
-    return limited, Blend(0 * blend.weights, limited, limited)
-
-
-def _look_ahead(
-    values: Buffer, layout: Layout, step: Step, idle: Buffer, result: Buffer | None = None
-) -> Blend:
-    """Set m = mu * m + g, and return the blend g + mu * m."""
-    device = device_of(values)
-    store = step.state.store("momentum", layout, device)
-    momentum = device.put(per_segment(step.momentum, layout))
-    units = _unscaled(np.ones(len(momentum)), device, step)
-    blend = store.blend(units, held=idle, decay=momentum)
-    step.state.note(device.isfinite(device.scan(values, layout, blend=blend, norm="max")))
-    return Blend(momentum, blend.result, store.scratch if result is None else result)
+Planner: TypeAlias = Callable[[Request], Plan]

@@ -36,6 +36,12 @@ def whole_setting(name: str, value: object, lowest: int, highest: int) -> int:
     return int(parsed)
 
 
+def momentum_setting(value: object) -> float:
+    if not 0 <= (parsed := number("momentum", value)) < 1:
+        raise ValueError(f"momentum must be at least 0 and below 1, not {value!r}")
+    return float(parsed)
+
+
 def flag(name: str, value: object) -> bool:
     return _FLAGS[choice(name, value, _FLAGS)]
 

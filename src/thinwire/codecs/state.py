@@ -6,21 +6,45 @@ rearranged. A step writes beside the old state, which is replaced only if the st
 
 import functools
 import math
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from thinwire._kernels.device import Device, Flags
 from thinwire._kernels.devices import HOST
-from thinwire._kernels.dtypes import FLOAT64, FLOATS, Buffer, DType, working
+from thinwire._kernels.dtypes import FLOAT64, FLOATS, Array, Buffer, DType, working
 from thinwire._kernels.layout import Blend, Layout
 from thinwire.arrays.interop import as_numpy
 
 Piece: TypeAlias = tuple[int, int, int]  # tensor, position, count
+Slot: TypeAlias = tuple[str, Piece]  # a piece's state of one role
+
+RESIDUAL, REPLY_RESIDUAL = "residual", "reply residual"
+DECAY = "weight decay"  # follows from the weights alone, and so is the same on all ranks
 
 _LARGEST_UNIT = 1e100  # far past any rate over any loss scale, yet safe to divide by another
 # What using a foreign object as saved state can raise; PyTorch's errors are RuntimeErrors.
-_MALFORMED = (AttributeError, LookupError, OverflowError, RuntimeError, TypeError, ValueError)
+MALFORMED = (AttributeError, LookupError, OverflowError, RuntimeError, TypeError, ValueError)
+
+
+class Step(NamedTuple):
+    """The state that a step continues, and its settings: one number, or one per tensor."""
+
+    state: "State"
+    momentum: Array | float = 0.0
+    learning_rate: Array | float = 1.0
+    loss_scale: Buffer | float = 1.0
+    weight_decay: Array | float = 0.0
+    weights: Callable[[int], Buffer] = [].__getitem__  # a tensor's, flat, if it has any decay
+
+
+def per_segment(setting: Array | float, layout: Layout) -> Array:
+    """A tensor that travels twice has a second number, one model further on."""
+    tensors = layout.segments["tensor"]
+    if isinstance(setting, np.ndarray):
+        return setting[tensors % len(setting)]
+    return np.full(len(tensors), setting)
 
 
 class Entry(NamedTuple):
@@ -43,6 +67,13 @@ class Store:
     def scratch(self) -> Buffer:
         """Kept between steps, since fresh pages cost more than a pass over the values."""
         return self.device.empty(self._layout.count, self._dtype)
+
+    def unscaled(self, setting: Array | float, step: Step) -> Buffer:
+        """Each segment's `setting` over the loss scale."""
+        settings = per_segment(setting, self._layout)
+        if isinstance(step.loss_scale, float):  # which spares a GPU an upload and a launch
+            return self.device.put(settings / step.loss_scale)
+        return self.device.put(settings) / self.device.put(step.loss_scale)
 
     def blend(self, units: Buffer, held: Buffer, decay: Buffer | float = 1.0) -> Blend:
         """Begin a step in which a value is worth `units`; segments in `held` sit it out.
@@ -84,10 +115,12 @@ class Store:
 class State:
     """Every kind of state (its role: "residual", "momentum", ...) for one set of tensors."""
 
-    def __init__(self) -> None:
+    def __init__(self, saved: Iterable["Saved"] = ()) -> None:
         self._stores: dict[str, dict[tuple[Device, DType, tuple[Piece, ...]], Store]] = {}
         self._loose: dict[str, dict[Piece, Entry]] = {}
         self._finite: list[Flags] = []
+        for each in saved:
+            self._loose.setdefault(each.role, {})[each.piece] = Entry(each.values.copy(), each.unit)
 
     def store(self, role: str, layout: Layout, device: Device) -> Store:
         """The state of these segments, gathered from wherever it was."""
@@ -138,22 +171,41 @@ class State:
             for role in sorted(self._stores | self._loose)
         }
 
-    @classmethod
-    def load(cls, saved: Any) -> "State":
-        """Undo `save`. Arrays may have become tensors meanwhile."""
-        state = cls()
-        try:
-            for role, entries in saved.items():
-                if not isinstance(role, str):
-                    raise TypeError(f"{role!r} names no kind of state")
-                loose = state._loose[role] = {}
-                for entry in map(dict, entries):
-                    values, unit = as_numpy(entry["values"]).copy(), float(entry["unit"])
-                    is_vector = values.ndim == 1 and values.dtype in FLOATS
-                    if not (is_vector and np.isfinite(values).all() and abs(unit) < _LARGEST_UNIT):
-                        raise ValueError(f"{role} is not a vector of finite floats")
-                    piece = (int(entry["tensor"]), int(entry["position"]), values.size)
-                    loose[piece] = Entry(values, unit)
-        except _MALFORMED as error:
-            raise ValueError(f"this is not saved codec state: {error!r}") from error
-        return state
+
+class Saved(NamedTuple):
+    """An entry of a checkpoint. A hook's also has the share and view of `holdings.py`."""
+
+    role: str
+    piece: Piece
+    values: Array
+    unit: float
+    share: Any = None
+    view: Any = None
+
+    @property
+    def slot(self) -> Slot:
+        return self.role, self.piece
+
+
+def checked(saved: Saved) -> Saved:
+    role, _, values, unit, *_ = saved
+    if not isinstance(role, str):
+        raise TypeError(f"{role!r} names no kind of state")
+    is_vector = values.ndim == 1 and values.dtype in FLOATS
+    if not (is_vector and np.isfinite(values).all() and abs(unit) < _LARGEST_UNIT):
+        raise ValueError(f"{role} is not a vector of finite floats")
+    return saved
+
+
+def read_saved(saved: Any) -> list[Saved]:
+    """Undo `State.save`. Arrays may have become tensors meanwhile."""
+    found = []
+    try:
+        for role, entries in saved.items():
+            for entry in map(dict, entries):
+                values, tags = as_numpy(entry["values"]), map(entry.get, ("share", "view"))
+                piece = int(entry["tensor"]), int(entry["position"]), values.size
+                found.append(checked(Saved(role, piece, values, float(entry["unit"]), *tags)))
+    except MALFORMED as error:
+        raise ValueError(f"this is not saved codec state: {error!r}") from error
+    return found

@@ -8,39 +8,44 @@ u is kept in units of the decay. That makes both sums blends, which serve all te
 """
 
 import functools
-from collections.abc import Mapping
+import math
 
 from thinwire._kernels.devices import device_of
-from thinwire._kernels.dtypes import BOOL, BYTE, Buffer, DType, working
+from thinwire._kernels.dtypes import BOOL, BYTE, DType, working
 from thinwire._kernels.layout import Blend, Layout, one_source, segment_table, starts_of
-from thinwire.arrays.interop import dtype_of
 from thinwire.codecs.cast import Uncompressed
-from thinwire.codecs.recipe import Step, per_segment
-
-# This state follows from the weights alone, and must stay the same on all ranks.
-ROLE = "weight decay"
+from thinwire.codecs.plan import Plan, Run
+from thinwire.codecs.recipe import Planner, Request, Transform
+from thinwire.codecs.state import DECAY, per_segment
 
 _PLAIN = Uncompressed()
 
 
-def add_decay_momentum(
-    gradients: Buffer, weights: Mapping[tuple[int, int], Buffer], step: Step
-) -> None:
-    """`weights` maps a tensor's index and its start in `gradients` to its present, flat values."""
-    device, dtype = device_of(gradients), dtype_of(gradients)
-    pieces = tuple((*key, len(values)) for key, values in weights.items())
+class DecayMomentum(Transform):
+    """Acts on the mean of the compressed tensors."""
+
+    def plan(self, request: Request, plan_rest: Planner) -> Plan:
+        spans = [(tensor, start, math.prod(shape)) for tensor, start, shape in request.placed]
+        spans = [span for span in spans if span[2] >= max(request.policy.plain_below, 1)]
+        slots = {(DECAY, (tensor, 0, size)): 1 / request.ranks for tensor, _, size in spans}
+        add = functools.partial(_add, tuple(spans), request.dtype)
+        return plan_rest(request).then(Plan([[add]], slots))
+
+
+def _add(pieces: tuple[tuple[int, int, int], ...], dtype: DType, run: Run) -> None:
+    gradients, step, device = run.out, run.step, device_of(run.out)
     decays = per_segment(step.weight_decay, _layout(pieces, dtype))
     pieces = tuple(piece for piece, decay in zip(pieces, decays, strict=True) if decay)
     if not pieces:
         return
     layout = _layout(pieces, dtype)
-    store = step.state.store(ROLE, layout, device)
+    store = step.state.store(DECAY, layout, device)
     decay, momentum = (
         device.put(decays[decays != 0]),
         device.put(per_segment(step.momentum, layout)),
     )
     kept = store.blend(decay, device.zeros(len(pieces), BOOL), momentum)
-    packed = device.concatenate([device.put(weights[piece[:2]]) for piece in pieces])
+    packed = device.concatenate([device.put(step.weights(tensor)) for tensor, *_ in pieces])
     device.scan(packed, layout.packed, blend=kept)
     del packed
 

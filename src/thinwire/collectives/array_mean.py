@@ -1,6 +1,7 @@
-"""`Group.mean`: one array, checked and agreed on, through a mean plan."""
+"""`Group.mean`: one array, checked and agreed on, through an engine."""
 
 import functools
+import math
 import struct
 from collections.abc import Sequence
 from typing import Any
@@ -14,17 +15,14 @@ from thinwire.arrays.copying import flattened
 from thinwire.codecs.api import for_one_call, seed_for
 from thinwire.codecs.base import Codec
 from thinwire.codecs.cast import Uncompressed
-from thinwire.codecs.parse import CodecLike
-from thinwire.codecs.policy import Policy
-from thinwire.codecs.recipe import Recipe, Step
-from thinwire.codecs.state import State
+from thinwire.codecs.plan import Placed
+from thinwire.codecs.recipe import Policy, Recipe
 from thinwire.codecs.stateful import recipe_of
+from thinwire.codecs.wrappers import CodecLike
 from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes
-from thinwire.collectives.boxes import Ring
-from thinwire.collectives.exchange import Round
-from thinwire.collectives.low_rank import LowRankPlan, plan_mean
-from thinwire.collectives.mean import MeanPlan
-from thinwire.collectives.shards import Placed
+from thinwire.collectives.bundles import Whole
+from thinwire.collectives.engine import Engine
+from thinwire.collectives.mean import Peers
 from thinwire.collectives.transport import Transport
 
 _OFFER = struct.Struct("<Q?")  # a seed, and whether the rank prefers the backend for GPUs
@@ -32,8 +30,8 @@ _OFFER = struct.Struct("<Q?")  # a seed, and whether the rank prefers the backen
 
 class ArrayMean:
     def __init__(self, transport: Transport) -> None:
-        self._transport = transport
-        self._plan = functools.lru_cache(maxsize=256)(_plan)
+        self._transport, self._engines = transport, dict[Transport, Engine]()
+        self._bundle = functools.lru_cache(maxsize=256)(_bundle)
 
     def __call__(
         self,
@@ -52,7 +50,7 @@ class ArrayMean:
             interop.check_dtype(given, REALS, "the dtype of x")
             dtype = given if given in FLOATS else FLOAT64
             codec = Uncompressed() if spec is None else for_one_call(spec, dtype)
-            recipe, step = recipe_of(codec), Step(State())
+            recipe, step = recipe_of(codec), None
             if not isinstance(codec, Codec):
                 codec.require_key(key)
                 # Ranks that are threads may share one codec object.
@@ -66,10 +64,16 @@ class ArrayMean:
         rank_0s_seed, _ = _OFFER.unpack_from(frames, DIGEST_BYTES)
         if all(frames[DIGEST_BYTES + _OFFER.size - 1 :: frame_bytes(transport)]):
             transport = preferred
-        this = Round(values, out.ravel(), rank_0s_seed, step, Ring())
-        for wait in self._plan(transport, machines, recipe, dtype, shape).run(this):
-            wait()
-        step.state.finish_step()
+        if (engine := self._engines.get(transport)) is None:
+            engine = self._engines[transport] = Engine([Peers(transport, machines)])
+        engine.begin(step, rank_0s_seed)
+        try:
+            engine.start(self._bundle(recipe, dtype, shape), values, out.ravel())
+            engine.finish()
+        except BaseException:
+            engine.abandon()
+            raise
+        engine.settle()
         return out[()] if np.isscalar(x) else interop.like(out, x)
 
 
@@ -78,12 +82,5 @@ def _terms(shape: tuple[int, ...], dtype: DType, codec: Codec | str, seed: int |
     return Terms({"call": "mean", "shape": shape, "dtype": dtype, "codec": codec, "seed": seed})
 
 
-def _plan(
-    transport: Transport,
-    machines: Sequence[int],
-    recipe: Recipe,
-    dtype: DType,
-    shape: tuple[int, ...],
-) -> MeanPlan | LowRankPlan:
-    placed = [Placed(0, 0, shape)]
-    return plan_mean(transport, machines, Policy(recipe), dtype, placed, [int(np.prod(shape))])
+def _bundle(recipe: Recipe, dtype: DType, shape: tuple[int, ...]) -> Whole:
+    return Whole([Placed(0, 0, shape)], dtype, [math.prod(shape)], Policy(recipe))

@@ -1,8 +1,8 @@
 """Buffers for the messages of an exchange, and a ring that uses them again and again.
 
-PyTorch reuses memory that NCCL has sent from only once the GPU is done with it, so fresh buffers
-pile up while the host runs ahead. On one stream, a buffer can be reused as soon as the stream has
-been told to wait for its messages.
+Fresh buffers cost page faults on the host. On a GPU they pile up while the host runs ahead, as
+PyTorch reuses what NCCL has sent from only once the GPU is done with it. On one stream, a buffer
+can be reused as soon as the stream has been told to wait for its messages.
 """
 
 import functools
@@ -81,16 +81,6 @@ class Ring:
     def clear(self) -> None:
         """Let go of all buffers that are not in use."""
         self._free.clear()
-
-
-class NoRing(Ring):
-    """Fresh buffers, for the host, whose allocator holds nothing back."""
-
-    def take(self, device: Device, parts: Parts) -> Box:
-        return Box(device.empty(parts.nbytes, BYTE), parts)
-
-    def give_back(self, box: Box) -> None:
-        pass
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,7 +6,6 @@ only while a census, which nobody waits for, finds enough zeros. Either way the 
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from torch import Tensor
 from thinwire._kernels.dtypes import Array
 from thinwire.collectives.boxes import Box, Parts
 from thinwire.collectives.device_team import DeviceTeam
-from thinwire.collectives.torch_transport import Queued, StagedTransport
+from thinwire.collectives.torch_transport import Queued
 
 _BLOCK = 32
 _BYTES_PER_MASK_BYTE = 8 * _BLOCK
@@ -35,10 +34,8 @@ class _Census:
 
 
 class SqueezingTeam(DeviceTeam):
-    def __init__(
-        self, transport: StagedTransport, ranks: Sequence[int], group: Any, in_order: bool
-    ) -> None:
-        super().__init__(transport, ranks, group, in_order)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._dealt, self._shared, self._is_large = _Census(), _Census(), False
 
     def padded(self, lengths: Array) -> Array:

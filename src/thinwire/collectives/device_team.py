@@ -5,7 +5,7 @@ NCCL's buffers. The backend's collectives need a process group with just the tea
 """
 
 from collections.abc import Sequence
-from typing import Any, Self, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,9 +13,9 @@ import torch.distributed as dist
 
 from thinwire._kernels.dtypes import Array, Buffer, DType
 from thinwire.collectives.boxes import Box
-from thinwire.collectives.team import Team
+from thinwire.collectives.team import Team, Traffic
 from thinwire.collectives.torch_transport import Queued, StagedTransport, all_gather_of
-from thinwire.collectives.transport import Transport, Wait
+from thinwire.collectives.transport import Wait
 
 _ALIGNMENT = 16  # bytes; NCCL copies no faster than its buffers are aligned
 
@@ -24,10 +24,11 @@ class DeviceTeam(Team):
     transport: StagedTransport
 
     def __init__(
-        self, transport: StagedTransport, ranks: Sequence[int], group: Any, in_order: bool
+        self, transport: Any, ranks: Sequence[int], traffic: Traffic | None, teams: Sequence[Sequence[int]]
     ) -> None:
-        """Without a process `group` of these ranks, each peer gets a message of its own."""
-        super().__init__(transport, ranks)
+        """Where the `teams` get no process groups, each peer gets a message of its own."""
+        super().__init__(transport, ranks, traffic)
+        group, in_order = transport.divide(teams)
         self._group = group
         # NCCL's order of adding depends on a value's place in its bucket, which DDP changes.
         # It also divides before it adds, which rounds small float16 values.
@@ -41,14 +42,6 @@ class DeviceTeam(Team):
             )
             self._dealing, self._averaging = dist.AllToAllOptions(), dist.ReduceScatterOptions()
             self._averaging.reduceOp = dist.ReduceOp(dist.ReduceOp.AVG)
-
-    @classmethod
-    def join(cls, transport: Transport, teams: Sequence[Sequence[int]]) -> Self | None:
-        """As `join_team`."""
-        staged = cast(StagedTransport, transport)
-        group, in_order = staged.divide(teams)
-        ranks = next((ranks for ranks in teams if transport.rank in ranks), None)
-        return None if ranks is None else cls(staged, ranks, group, in_order)
 
     def padded(self, lengths: Array) -> Array:
         return -(-lengths // _ALIGNMENT) * _ALIGNMENT
@@ -77,7 +70,7 @@ class DeviceTeam(Team):
     def _deal(self, outbox: Box, inbox: Box) -> Queued:
         if self._group is None:
             return cast(Queued, super().deal(outbox, inbox))
-        self.bytes_sent += outbox.parts.others_nbytes
+        self._count(outbox.parts.others_nbytes)
         arriving = [] if inbox.parts.are_even else inbox.parts.lengths
         arguments = inbox.whole, outbox.whole, arriving, outbox.parts.lengths
         return self.transport.launch(self._peers, self._all_to_all, *arguments, self._dealing)
@@ -86,7 +79,7 @@ class DeviceTeam(Team):
         if self._group is None:
             return cast(Queued, super().share(box))
         length, size = box.parts.lengths[self.me], len(self.ranks)
-        self.bytes_sent += length * (size - 1)
+        self._count(length * (size - 1))
         if box.parts.are_even:
             return self.transport.launch(self._peers, self._all_gather, box.whole, box.own)
         # Padding would cross the slow link, and a copy for each rank does not.
@@ -97,7 +90,7 @@ class DeviceTeam(Team):
         return self.transport.launch(self._peers, self._all_to_all, *arguments, self._dealing)
 
     def _average(self, box: Box, dtype: DType) -> Queued:
-        self.bytes_sent += box.parts.others_nbytes
+        self._count(box.parts.others_nbytes)
         if dtype not in box.views:
             kind = getattr(torch, dtype.name)
             box.views[dtype] = box.own.view(kind), box.whole.view(kind)
@@ -105,7 +98,7 @@ class DeviceTeam(Team):
         return self.transport.launch(self._peers, self._reduce_scatter, *arguments)
 
     def _start(self, box: Box, sends: dict[int, Buffer], receives: dict[int, Buffer]) -> Wait:
-        self.bytes_sent += sum(map(len, sends.values()))
+        self._count(sum(map(len, sends.values())))
         return self.transport.start_batch(sends, receives)
 
 

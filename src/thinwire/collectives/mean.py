@@ -1,36 +1,33 @@
-"""The compressed mean of a flat buffer of tensors.
+"""Planning the exchanges of a mean among one group's ranks.
 
 Where machines have several ranks, those first average among themselves, uncompressed, each taking
-one lane of the values. The ranks with the same lane then average between machines, and share the
-result at home. So a value crosses the slow link equally often however many ranks a machine has.
+a part of the values. The ranks with the same part, one from each machine, form a *rail*, and
+average between machines. So a value crosses the slow link equally often however many ranks a
+machine has.
 
 A large buffer goes in several waves, so that one travels while the next is encoded or decoded.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from thinwire._kernels.dtypes import Array, DType
 from thinwire._kernels.layout import segment_table
-from thinwire.codecs.cast import Uncompressed
-from thinwire.codecs.policy import UNCOMPRESSED, Policy
-from thinwire.codecs.recipe import Recipe
-from thinwire.collectives.exchange import Exchange, Round
-from thinwire.collectives.pipeline import Midway
-from thinwire.collectives.shards import Placed, cut, in_waves
-from thinwire.collectives.team import join_team
-from thinwire.collectives.transport import Transport, Wait
+from thinwire.codecs.plan import Placed, Plan
+from thinwire.codecs.recipe import UNCOMPRESSED, Policy, Request
+from thinwire.collectives.boxes import Ring
+from thinwire.collectives.exchange import Exchange
+from thinwire.collectives.portions import cut, in_waves
+from thinwire.collectives.team import Team, Traffic, join_team
+from thinwire.collectives.transport import Transport
 
 # Coding this many values takes about a millisecond, ten times what a message costs.
 _SMALLEST_WAVE = 1 << 20
 _MOST_WAVES = 8
-
-
-def _no_wait() -> None:
-    pass
+_NOTHING = segment_table([])
 
 
 def _as_counted(machines: Sequence[int]) -> Sequence[int]:
@@ -43,91 +40,89 @@ def quantisations(machines: Sequence[int]) -> int:
     return min(max(_as_counted(machines)), 2)
 
 
-class _Wave(NamedTuple):
-    """A rank's part in the exchanges inside its machine and between machines, if it has any."""
+class Peers(NamedTuple):
+    """A group of ranks, and each one's machine."""
 
-    inside: Exchange | None
-    between: Exchange | None
+    transport: Transport
+    machines: Sequence[int]
+    are_near: bool = False  # so nothing between them is compressed or counted
 
 
-class MeanPlan:
-    """How one buffer is averaged. `model` lists the sizes of all tensors, as for `cut`."""
+class Router(NamedTuple):
+    """Makes plans among `peers`, whose messages lie in the `ring` and count as `traffic`."""
 
-    def __init__(
+    peers: Peers
+    ring: Ring
+    traffic: Traffic
+
+    def plan(
         self,
-        transport: Transport,
-        machines: Sequence[int],
         policy: Policy,
         dtype: DType,
         placed: Sequence[Placed],
-        model: Sequence[int],
-    ) -> None:
-        if transport.size == 1:
-            policy = Policy(Recipe(Uncompressed(), momentum=policy.recipe.momentum))
-        machines = _as_counted(machines)
+        sizes: Sequence[int],
+        portions: Sequence[Array] | None = None,
+    ) -> Plan:
+        """The arguments are those of a `Request`. All ranks must call this together."""
+        ranks = self.peers.transport.size
+        if ranks == 1 or self.peers.are_near:
+            policy = Policy(policy.recipe.uncompressed(), policy.plain_below)
+        request = Request(policy, dtype, placed, sizes, ranks, portions)
+        return policy.recipe.plan(request, self._exchanges)
+
+    def plain_bytes(self, nbytes: int) -> int:
+        """What a rank sends in a plain reduce-scatter. An all-reduce is twice that."""
+        ranks = self.peers.transport.size
+        return 0 if self.peers.are_near else nbytes * (ranks - 1) // ranks
+
+    def _exchanges(self, request: Request) -> Plan:
+        machines = _as_counted(self.peers.machines)
         homes: list[list[int]] = [[] for _ in range(max(machines) + 1)]
         for rank, machine in enumerate(machines):
             homes[machine].append(rank)
-        home, lanes = homes[machines[transport.rank]], min(map(len, homes))
-        lane, self._has_homes = home.index(transport.rank), len(homes) < transport.size
-
-        def wave(shards: list[Array]) -> _Wave:
-            inside = between = None
-            at_home = join_team(transport, homes, is_slow=False) if self._has_homes else None
-            if at_home and len(home) > 1:
-                by_lane = [np.concatenate(shards[i::lanes]) for i in range(lanes)]
-                by_lane += [segment_table([])] * (len(home) - lanes)
-                inside = Exchange(at_home, by_lane, UNCOMPRESSED, dtype)
-            if in_lane := join_team(transport, list(zip(*homes, strict=False)), is_slow=True):
-                weights = list(map(len, homes))
-                between = Exchange(in_lane, shards[lane::lanes], policy, dtype, weights)
-            return _Wave(inside, between)
-
-        # Two ranks can swap payloads for the same traffic, and spare a second quantisation.
-        owners = 1 if len(homes) == 2 and not policy.recipe.codec.two_way else len(homes)
-        shards = cut(placed, model, lanes * owners)
-        count = sum(math.prod(each.shape) for each in placed)
-        waves = min(count // _SMALLEST_WAVE, _MOST_WAVES, max(map(len, shards)))
+        if request.portions is not None:
+            return self._scatter(request, request.portions, homes)
+        # Two machines can swap payloads for the same traffic, and spare a second quantisation.
+        owners = 1 if len(homes) == 2 and not request.policy.recipe.codec.two_way else len(homes)
+        portions = cut(request.placed, request.sizes, min(map(len, homes)) * owners)
+        count = sum(math.prod(each.shape) for each in request.placed)
+        waves = min(count // _SMALLEST_WAVE, _MOST_WAVES, max(map(len, portions)))
         # A GPU codes too fast to gain from waves.
-        waves = 1 if transport.reaches_devices else max(waves, 1)
-        self._waves = list(map(wave, in_waves(shards, waves)))
-        self._slow_rounds = min(owners, 2)
-        self.rounds = self._slow_rounds + 2 * self._has_homes
+        waves = 1 if self.peers.transport.reaches_devices else max(waves, 1)
+        return Plan.side_by_side([self._mean(request, w, homes) for w in in_waves(portions, waves)])
 
-    @property
-    def bytes_sent(self) -> int:
-        """What this rank sent in the last run, apart from the traffic inside its machine."""
-        return sum(between.bytes_sent for _, between in self._waves if between)
+    def _team(self, teams: Sequence[Sequence[int]], is_slow: bool) -> Team:
+        is_slow &= not self.peers.are_near
+        return join_team(self.peers.transport, teams, self.traffic if is_slow else None)
 
-    def run(self, this: Round) -> Iterator[Wait]:
-        """Write the mean to `this.out`. The caller waits on what is yielded, and then resumes.
+    def _mean(self, request: Request, portions: list[Array], homes: list[list[int]]) -> Plan:
+        rank, dtype, rails = self.peers.transport.rank, request.dtype, min(map(len, homes))
+        home = next(each for each in homes if rank in each)
+        inside = None
+        if len(homes) < request.ranks:
+            by_rail = [np.concatenate(portions[i::rails]) for i in range(rails)]
+            by_rail += [_NOTHING] * (len(home) - rails)
+            inside = Exchange(self._team(homes, False), self.ring, by_rail, UNCOMPRESSED, dtype)
+        # A larger machine has ranks beyond the rails. Each is a team of its own, with no values.
+        spare = [[each] for ranks in homes for each in ranks[rails:]]
+        team = self._team([*zip(*homes, strict=False), *spare], True)
+        owned, weights = portions[home.index(rank) :: rails], [*map(len, homes)]
+        if [rank] in spare:
+            owned, weights = [_NOTHING], [1]
+        between = Exchange(team, self.ring, owned, request.policy, dtype, weights)
+        plan = between.mean() if len(portions) > rails else between.scatter()
+        return inside.scatter().then(plan).then(inside.gather()) if inside else plan
 
-        Every rank goes through `rounds` rounds, with a part in them or not, so that ranks which
-        interleave several runs alike also start their messages in the same order.
-        """
-        runs = [self._run_wave(*wave, this) for wave in self._waves]
-        return runs[0] if len(runs) == 1 else self._interleave(runs)
-
-    def _interleave(self, runs: list[Iterator[Wait]]) -> Iterator[Wait]:
-        waits = [next(run) for run in runs]
-        for _ in range(self.rounds):
-            for i, run in enumerate(runs):
-                yield Midway(waits[i]) if i else waits[i]
-                waits[i] = next(run, _no_wait)
-
-    def _run_wave(
-        self, inside: Exchange | None, between: Exchange | None, this: Round
-    ) -> Iterator[Wait]:
-        if inside:
-            yield from inside.scatter(this)
-            this = this._replace(values=this.out)
-        elif self._has_homes:
-            yield _no_wait
-        if between:
-            yield from between.mean(this)
-        else:
-            yield from [_no_wait] * self._slow_rounds
-        if inside:
-            yield from inside.gather(this)
-        elif self._has_homes:
-            yield _no_wait
+    def _scatter(self, request: Request, portions: Sequence[Array], homes: list[list[int]]) -> Plan:
+        """The rest of `out` is left undefined."""
+        plan, dtype = Plan([[]]), request.dtype
+        if len(set(map(len, homes))) > 1:  # each rank needs its own portion, so none can be spare
+            homes = [[rank] for home in homes for rank in home]
+        rails = [*zip(*homes, strict=True)]
+        if len(rails) > 1:
+            by_rail = [np.concatenate([portions[rank] for rank in rail]) for rail in rails]
+            team = self._team(homes, False)
+            plan = Exchange(team, self.ring, by_rail, UNCOMPRESSED, dtype).scatter()
+        team = self._team(rails, True)
+        owned = [portions[rank] for rank in team.ranks]
+        return plan.then(Exchange(team, self.ring, owned, request.policy, dtype).scatter())

@@ -5,7 +5,7 @@ a bit for each block of 32 bytes that is set unless the block is zero, those blo
 that fill no block.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -21,15 +21,14 @@ _SHORTEST = 4096
 class Squeezed(Transport):
     """Carries messages whose first byte is zero, and counts the bytes that are really sent."""
 
-    def __init__(self, inner: Transport) -> None:
-        self.rank, self.size, self._inner = inner.rank, inner.size, inner
-        self.bytes_sent = 0
+    def __init__(self, inner: Transport, count: Callable[[int], None]) -> None:
+        self.rank, self.size, self._inner, self._count = inner.rank, inner.size, inner, count
 
     def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
         distinct = {id(message): message for message in sends.values()}
         short = {key: squeeze(message) for key, message in distinct.items()}
         sends = {peer: short[id(message)] for peer, message in sends.items()}
-        self.bytes_sent += sum(map(len, sends.values()))
+        self._count(sum(map(len, sends.values())))
         arrived = self._inner.start(sends, receives)
 
         def wait() -> None:

@@ -1,6 +1,7 @@
 """The ranks of one exchange, and the two ways in which they swap the parts of flat buffers."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import Array, Buffer, DType
@@ -9,16 +10,24 @@ from thinwire.collectives.squeeze import Squeezed
 from thinwire.collectives.transport import Transport, Wait
 
 
+@dataclass
+class Traffic:
+    """Bytes that a rank has sent over slow links, and that it would have without thinwire."""
+
+    sent: int = 0
+    plain: int = 0
+
+
 class Team:
-    """Sends each peer a message of its own."""
+    """Sends each peer a message of its own. Only one on a slow link has `traffic` to count."""
 
     can_average = False
 
-    def __init__(self, transport: Transport, ranks: Sequence[int]) -> None:
+    def __init__(self, transport: Transport, ranks: Sequence[int], traffic: Traffic | None) -> None:
         self.transport, self.ranks, self.me = transport, ranks, ranks.index(transport.rank)
         # Each rank starts with its successor, so that none is swamped.
         self._others = [*range(self.me + 1, len(ranks)), *range(self.me)]
-        self._peers, self.bytes_sent = [ranks[i] for i in self._others], 0
+        self._peers, self._traffic = [ranks[i] for i in self._others], traffic
 
     def padded(self, lengths: Array) -> Array:
         """The lengths in which messages of these lengths travel."""
@@ -38,27 +47,30 @@ class Team:
         """Replace this rank's part, of even ones, by all ranks' mean. Only if `can_average`."""
         raise NotImplementedError
 
+    def _count(self, nbytes: int) -> None:
+        if self._traffic:
+            self._traffic.sent += nbytes
+
     def _parts_of_peers(self, box: Box) -> dict[int, Buffer]:
-        return {self.ranks[i]: box.whole[box.parts.spans[i]] for i in self._others}
+        if self not in box.views:
+            box.views[self] = {self.ranks[i]: box.whole[box.parts.spans[i]] for i in self._others}
+        return box.views[self]
 
     def _start(self, box: Box, sends: dict[int, Buffer], receives: dict[int, Buffer]) -> Wait:
-        if not self.transport.takes_short_messages:
-            self.bytes_sent += sum(map(len, sends.values()))
-            return self.transport.start_on(device_of(box.whole), sends, receives)
-        squeezed = Squeezed(self.transport)
-        wait = squeezed.start_on(device_of(box.whole), sends, receives)
-        self.bytes_sent += squeezed.bytes_sent
-        return wait
+        if self._traffic and self.transport.takes_short_messages:
+            squeezed = Squeezed(self.transport, self._count)
+            return squeezed.start_on(device_of(box.whole), sends, receives)
+        self._count(sum(map(len, sends.values())))
+        return self.transport.start_on(device_of(box.whole), sends, receives)
 
 
-def join_team(transport: Transport, teams: Sequence[Sequence[int]], is_slow: bool) -> Team | None:
-    """This rank's team, if it has one. All ranks of the transport must pass the same `teams`.
+def join_team(transport: Transport, teams: Sequence[Sequence[int]], traffic: Traffic | None) -> Team:
+    """This rank's team. All ranks of the transport must pass the same `teams`."""
+    ranks = next(ranks for ranks in teams if transport.rank in ranks)
+    if not transport.reaches_devices:
+        return Team(transport, ranks, traffic)
+    from thinwire.collectives.device_squeeze import SqueezingTeam  # which needs torch
+    from thinwire.collectives.device_team import DeviceTeam
 
-    `is_slow` says that bytes cost the teams more than a wait for the GPU does.
-    """
-    if transport.reaches_devices:
-        from thinwire.collectives.device_squeeze import SqueezingTeam  # which needs torch
-        from thinwire.collectives.device_team import DeviceTeam
-
-        return (SqueezingTeam if is_slow else DeviceTeam).join(transport, teams)
-    return next((Team(transport, ranks) for ranks in teams if transport.rank in ranks), None)
+    # On a slow link, bytes cost more than a wait for the GPU does.
+    return (SqueezingTeam if traffic else DeviceTeam)(transport, ranks, traffic, teams)

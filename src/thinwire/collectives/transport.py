@@ -74,9 +74,10 @@ class Transport(ABC):
 
 
 class Alone(Transport):
-    """A group of one."""
+    """A group of one; or, for plans that are never run, a stand-in for another transport."""
 
-    rank, size = 0, 1
+    def __init__(self, like: Transport | None = None) -> None:
+        self.rank, self.size = (like.rank, like.size) if like else (0, 1)
 
     def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
         return lambda: None

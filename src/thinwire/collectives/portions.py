@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from thinwire._kernels.dtypes import Array
 from thinwire._kernels.layout import TILE, row_length, segment_table, starts_of
+from thinwire.codecs.plan import Placed
 
-# Each shard has its own top k and a few bytes of overhead, so none should be needlessly small.
+# Each segment has its own top k and a few bytes of overhead, so none should be needlessly small.
 _LARGEST_GRAIN = 16 * TILE
 # Owners' loads differ by one grain at most, so this bounds the imbalance.
 _GRAINS_PER_OWNER = 64
@@ -17,16 +17,8 @@ _GRAINS_PER_OWNER = 64
 _LONGEST_SEGMENT = 1 << 18
 
 
-class Placed(NamedTuple):
-    """A tensor in a flat buffer."""
-
-    tensor: int  # its index in the model
-    start: int
-    shape: tuple[int, ...]  # in memory order
-
-
 def cut(placed: Sequence[Placed], model: Sequence[int], owners: int) -> list[Array]:
-    """Each owner's segments. `model` lists the size of every tensor, in this buffer or not.
+    """Each owner's portion, as a table of segments. `model` has every tensor's size.
 
     The model is dealt out in grains, in turn. So a value's owner does not depend on which tensors
     share a buffer, and neither do results or state.
@@ -46,11 +38,11 @@ def cut(placed: Sequence[Placed], model: Sequence[int], owners: int) -> list[Arr
     return [segment_table(owned) for owned in rows]
 
 
-def in_waves(shards: Sequence[Array], waves: int) -> list[list[Array]]:
+def in_waves(portions: Sequence[Array], waves: int) -> list[list[Array]]:
     """For each wave, each owner's segments in it: about an equal part of that owner's."""
-    counts = [shard["count"] for shard in shards]
+    counts = [portion["count"] for portion in portions]
     numbers = [starts_of(each) * waves // max(each.sum(), 1) for each in counts]
     return [
-        [shard[number == wave] for shard, number in zip(shards, numbers, strict=True)]
+        [portion[number == wave] for portion, number in zip(portions, numbers, strict=True)]
         for wave in range(waves)
     ]
