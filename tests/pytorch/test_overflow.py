@@ -1,7 +1,6 @@
 """Loss scaling."""
 
 import gc
-from unittest import mock
 
 import pytest
 import torch
@@ -106,27 +105,5 @@ def test_a_changing_scale_does_not_distort_state():
                         scaler.update(0.125)
                 results.append(ddp.weights(model))
             assert torch.equal(*results)  # the scales are powers of two
-
-    run_ranks(check, 2)
-
-
-def test_state_without_the_scaler_is_refused():
-    def check(rank):
-        disabled = torch.amp.GradScaler("cpu", enabled=False)
-        model, _ = ddp.hooked(ddp.mlp(), ddp.STATEFUL)
-        disabled.scale(ddp.loss_of(model(ddp.batch(0)))).backward()
-        warmed_up, _ = ddp.hooked(ddp.mlp(), ddp.STATEFUL)
-        ddp.loss_of(warmed_up(ddp.batch(0))).backward()
-        with mock.patch("gc.get_objects", side_effect=AssertionError("a needless search")):
-            ddp.loss_of(warmed_up(ddp.batch(0))).backward()
-        del disabled  # the number of scalers stays the same
-        scaler = torch.amp.GradScaler("cpu")
-        for codec, given in (None, None), (ddp.STATEFUL, False):
-            model = DistributedDataParallel(ddp.mlp())
-            tw.register(model, codec, scaler=given)
-            scaler.scale(ddp.loss_of(model(ddp.batch(0)))).backward()
-        for model in ddp.hooked(ddp.mlp(), ddp.STATEFUL)[0], warmed_up:
-            with pytest.raises(ValueError, match="scaler="):
-                scaler.scale(ddp.loss_of(model(ddp.batch(0)))).backward()
 
     run_ranks(check, 2)

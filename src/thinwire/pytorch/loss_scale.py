@@ -1,58 +1,70 @@
 """The factor by which mixed precision has multiplied the gradients."""
 
-import gc
-import sys
+import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch.amp import GradScaler
 
 from thinwire._kernels import devices
 from thinwire._kernels.dtypes import Buffer
+from thinwire.private_names import private
+from thinwire.pytorch.optimizers import Optimizers
+
+# Models whose gradients were exchanged as unscaled, and that no optimizer has updated since.
+_taken_as_unscaled: weakref.WeakSet[Optimizers] = weakref.WeakSet()
 
 
 class LossScale:
     """`scaler` is anything with `get_scale`, False for none, or None if nobody has said."""
 
-    def __init__(self, scaler: Any) -> None:
+    def __init__(self, scaler: Any, parameters: Sequence[torch.Tensor]) -> None:
         if scaler and not hasattr(scaler, "get_scale"):
             raise TypeError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
-        self._scaler = scaler
-        self._others: weakref.WeakSet[GradScaler] = weakref.WeakSet()
-        self._census: tuple[int, int] | None = None
-
-    @property
-    def varies(self) -> bool:
-        return bool(self._scaler)
+        self._scaler, self._optimizers = scaler, Optimizers(None, parameters)
+        self.varies = bool(scaler)
+        self._has_tensor = isinstance(scaler, GradScaler) and scaler.is_enabled()
+        if self._has_tensor:
+            private(scaler, "_scale")
+        if scaler is None:
+            self._optimizers.after_step(self._stepped)
 
     def now(self) -> Buffer | float:
         if self._scaler is None:
-            self._refuse_unknown_scaler()
+            _taken_as_unscaled.add(self._optimizers)
+            for kind in _with_subclasses(GradScaler):
+                _add_checks(kind)
         # `get_scale` would wait for the GPU. A copy, as the scaler updates its own in place.
-        scale = getattr(self._scaler, "_scale", None)
+        scale = self._scaler._scale if self._has_tensor else None
         if scale is not None and devices.has_kernels(scale.device):
             return scale.double()
         return self._scaler.get_scale() if self._scaler else 1.0
 
-    def _refuse_unknown_scaler(self) -> None:
-        """Nothing in a gradient shows that it is scaled, so look for a scaler in use."""
-        if self._census != self._take_census():
-            self._others.update(o for o in gc.get_objects() if issubclass(type(o), GradScaler))
-            self._census = self._take_census()
-        # A disabled scaler lacks the attribute.
-        if any(getattr(each, "_scale", None) is not None for each in self._others):
+    def _stepped(self, _: object) -> None:
+        _taken_as_unscaled.discard(self._optimizers)
+
+
+def _with_subclasses(kind: type[GradScaler]) -> list[type]:
+    return [kind, *(each for child in kind.__subclasses__() for each in _with_subclasses(child))]
+
+
+@functools.cache
+def _add_checks(kind: type) -> None:
+    """A gradient does not show its scale, and scalers have no hooks, so wrap their methods."""
+    for name in vars(kind).keys() & {"step", "unscale_"}:
+        setattr(kind, name, _checked(getattr(kind, name)))
+
+
+def _checked(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if scaler.is_enabled() and any(each.updates(optimizer) for each in _taken_as_unscaled):
             raise ValueError(
-                "a GradScaler is in use, and feedback and momentum must follow its scale: pass it "
-                "to register as scaler=, or scaler=False if it belongs to another model"
+                "this GradScaler scales a model whose codec has feedback or momentum, which must "
+                "follow the scale; pass it to register as scaler="
             )
+        return method(scaler, optimizer, *args, **kwargs)
 
-    def _take_census(self) -> tuple[int, int]:
-        """Changes with each new scaler, which refers to its class. A search is far slower."""
-        return sum(map(sys.getrefcount, _family(GradScaler))), len(self._others)
-
-
-def _family(cls: type[GradScaler]) -> Iterator[type]:
-    yield cls
-    for subclass in cls.__subclasses__():
-        yield from _family(subclass)
+    return call

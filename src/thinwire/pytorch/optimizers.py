@@ -13,7 +13,7 @@ ParameterGroup: TypeAlias = dict[str, Any]
 
 
 class Optimizers:
-    """`given` is None, an optimizer or a list of them, each perhaps in Accelerate's wrapper."""
+    """`given` is None, an optimizer or a list of them, each perhaps in a framework's wrapper."""
 
     def __init__(self, given: Any, parameters: Sequence[torch.Tensor]) -> None:
         self.parameters = parameters
@@ -23,7 +23,7 @@ class Optimizers:
             if not hasattr(each, "param_groups"):
                 raise TypeError(f"optimizer must be an optimizer, not {type(each).__name__}")
         self.each: list[Any] = [
-            getattr(each, "optimizer", each) for each in listed if self._updates(each)
+            getattr(each, "optimizer", each) for each in listed if self.updates(each)
         ]
         if listed and not self.each:
             raise ValueError("optimizer holds none of this model's parameters")
@@ -31,7 +31,8 @@ class Optimizers:
     def _holds_any(self, group: ParameterGroup) -> bool:
         return any(id(parameter) in self._indices for parameter in group["params"])
 
-    def _updates(self, optimizer: Optimizer) -> bool:
+    def updates(self, optimizer: Optimizer) -> bool:
+        """Whether `optimizer` holds any of the model's parameters."""
         return any(map(self._holds_any, optimizer.param_groups))
 
     @property
@@ -56,7 +57,7 @@ def _listeners() -> weakref.WeakKeyDictionary[Optimizers, Any]:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def hook(optimizer: Optimizer, *_: object) -> None:
         for optimizers, alive in list(listeners.items()):
-            if (call := alive()) and optimizers._updates(optimizer):
+            if (call := alive()) and optimizers.updates(optimizer):
                 call(optimizer)
 
     register_optimizer_step_post_hook(hook)

@@ -34,7 +34,8 @@ class Training:
         one_stream: OneStream,
     ) -> None:
         self._one_stream = one_stream
-        self._optimizers, self._loss_scale = Optimizers(optimizer, parameters), LossScale(scaler)
+        self._optimizers = Optimizers(optimizer, parameters)
+        self._loss_scale = LossScale(scaler, parameters)
         self.momentum = (
             Momentum(codec.momentum, self._optimizers) if codec.recipe.momentum else None
         )
