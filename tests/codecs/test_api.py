@@ -21,3 +21,21 @@ def test_equal_settings_of_another_type_are_parsed_anew():
 @pytest.mark.parametrize("spec", ["topk:k=3,ef=vanilla", {"name": "randomk", "k": 3, "seed": 1}])
 def test_a_codec_that_carries_on_is_never_shared(spec):
     assert parsed(spec) is not parsed(spec)
+
+
+@pytest.mark.parametrize(
+    "spec", ["onebit:ef=vanilla", "lowrank:rank=2", {"name": "onebit", "momentum": 0.5}], ids=str
+)
+def test_encode_refuses_state_that_it_cannot_keep(spec):
+    for seed in None, 1:
+        with pytest.raises(ValueError, match=r"would start over.*tw\.codec"):
+            tw.encode(normal(50), spec, seed, key="x")
+
+
+@pytest.mark.parametrize(
+    "spec", ["rotated:bits=3,seed=1", {"name": "rotated", "bits": 3, "seed": 1}], ids=str
+)
+def test_a_seed_in_a_spelling_is_the_calls_seed(spec):
+    x = normal(50)
+    for given, used in (None, 1), (None, 1), (2, 2):
+        assert bytes(tw.encode(x, spec, given)) == bytes(tw.encode(x, tw.Rotated(3), used))

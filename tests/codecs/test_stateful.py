@@ -113,14 +113,10 @@ def test_misuse_is_named():
 @pytest.mark.parametrize(
     "spec", ["onebit:ef=vanilla", {"compressor": "randomk", "k": 9, "seed": 1}]
 )
-def test_a_string_or_dict_never_starts_over(spec):
+def test_a_group_carries_on_with_a_string_or_dict(spec):
     def means(group, codec):
         return [group.mean(normal(300, seed=group.rank), codec, key="x").tolist() for _ in range(3)]
 
-    x, key = normal(300), "a key that no other test uses"
-    assert (send(x, spec, key=key) == send(x, tw.codec(spec))).all()
-    with pytest.raises(ValueError, match=r"would start over.*tw\.codec"):
-        send(x, spec, key=key)
     first, second, third = tw.run_local(lambda group: means(group, spec), 2)[0]
     assert first != second != third
     assert [first, second, third] == tw.run_local(lambda g: means(g, tw.codec(spec)), 2)[0]

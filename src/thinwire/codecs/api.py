@@ -11,7 +11,7 @@ from thinwire.arrays.copying import copy_into, flattened
 from thinwire.codecs import slabs, wire
 from thinwire.codecs.base import Codec
 from thinwire.codecs.parse import CodecLike
-from thinwire.codecs.reuse import carries_on, parsed, refuse_restart
+from thinwire.codecs.reuse import parsed
 from thinwire.codecs.settings import whole_setting
 from thinwire.codecs.stateful import Stateful
 from thinwire.codecs.wire import MAX_VALUES, Packet
@@ -39,8 +39,9 @@ def seed_for(codec: Codec, seed: int | None) -> int:
 def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = None) -> Packet:
     """Compress a NumPy array or torch tensor. The packet of a tensor on a GPU stays there.
 
-    The same `seed` gives the same bytes; by default each call draws a new one. A codec with
-    feedback or momentum needs a `key` for each tensor, and keeps its state in the codec object.
+    The same `seed`, here or in a codec's string, gives the same bytes; by default each call draws a
+    new one. A codec with feedback or momentum must be an object, which keeps the state of each
+    tensor under its `key`.
     """
     place = x.device if interop.is_tensor(x) else None
     if place is not None:
@@ -50,9 +51,12 @@ def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = N
     chosen = for_one_call(codec, dtype)
     used = chosen if isinstance(chosen, Codec) else chosen.recipe.codec
     if not isinstance(chosen, Codec):
+        if chosen is not codec:
+            raise ValueError(
+                f"{chosen} keeps state from call to call, but as a string or dict it would start "
+                "over; build it once with tw.codec(...) and pass that object"
+            )
         chosen.require_key(key)
-    if chosen is not codec and carries_on(chosen) and (seed is None or chosen is not used):
-        refuse_restart(chosen, str(key), dtype, shape)
     seed = seed_for(used, seed)
     layout = wire.format_of(used, dtype, shape).layout
     payload = device_of(array).empty(layout.nbytes, BYTE)

@@ -6,11 +6,9 @@ from typing import Any
 from thinwire.codecs import parse
 from thinwire.codecs.base import Codec
 from thinwire.codecs.parse import CodecLike
-from thinwire.codecs.stateful import Stateful, recipe_of
+from thinwire.codecs.stateful import Stateful
 
 _PLAIN = frozenset((str, int, float, bool, type(None)))
-
-_started: set[tuple[object, ...]] = set()
 
 
 @functools.lru_cache(maxsize=256)
@@ -34,14 +32,3 @@ def parsed(spec: CodecLike) -> Codec | Stateful:
 def carries_on(codec: Codec | Stateful) -> bool:
     """Whether each call continues from the last: from its state, or from its place after a seed."""
     return isinstance(codec, Stateful) or (codec.is_random and codec.seed is not None)
-
-
-def refuse_restart(codec: Codec | Stateful, *tensor: object) -> None:
-    """A string or dict has nowhere to keep what `codec` carries, so only its first use is right."""
-    use = (str(codec), recipe_of(codec).codec.seed, *tensor)
-    if use in _started:
-        raise ValueError(
-            f"{codec} carries on from call to call, but as a string or dict it would start over; "
-            "build it with tw.codec(...) and pass that object"
-        )
-    _started.add(use)
