@@ -9,9 +9,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from thinwire.codecs.parse import CodecLike
+from thinwire.private_names import private
 from thinwire.pytorch.ddp import DDPHook
 from thinwire.pytorch.fsdp import FSDPHook
 from thinwire.pytorch.hook import Hook, IdleHook
+
+# Where torch.compile and Lightning Fabric keep a model. Parameters are named as without them.
+_WRAPPERS = {"OptimizedModule": "_orig_mod", "_FabricModule": "_forward_module"}
 
 
 def register(
@@ -24,7 +28,8 @@ def register(
 ) -> Hook:
     """Compress the gradients that `model` exchanges. Call it on every rank, before training.
 
-    `model` is a `DistributedDataParallel`, or the root of a model under `fully_shard`.
+    `model` is a `DistributedDataParallel` or a wrapper around one, or the root of a model under
+    `fully_shard`.
 
     By default each tensor gets the fewest bits that its measured noise allows, which needs
     nothing else. "auto" does that only where it measures a gain. A codec with feedback or
@@ -35,9 +40,10 @@ def register(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    model = getattr(model, "_orig_mod", model)  # under torch.compile
-    if isinstance(model, DistributedDataParallel):
-        return DDPHook(model, codec, scaler, optimizer, sparse_codec)
+    while inner := _WRAPPERS.get(type(model).__name__):
+        model = private(model, inner)
+    if (ddp := _ddp_in(model)) is not None:
+        return DDPHook(ddp, codec, scaler, optimizer, sparse_codec)
     for module in model.modules():
         if isinstance(module, FullyShardedDataParallel):
             raise TypeError("FSDP1 is not supported; shard the model with fully_shard (FSDP2)")
@@ -54,3 +60,18 @@ def register(
             "DistributedDataParallel and register the wrapper, or apply fully_shard first"
         )
     return IdleHook(model, codec, optimizer)
+
+
+def _ddp_in(model: nn.Module) -> DistributedDataParallel | None:
+    """The DDP module that `model` is or holds, which must have all that `model` trains."""
+    ddp = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
+    if ddp is None:
+        return None
+    inside = set(ddp.parameters())
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter not in inside:
+            raise TypeError(
+                f"this {type(model).__name__} trains {name} outside its first DDP module; "
+                "register each DDP module itself, or wrap the whole model in one"
+            )
+    return ddp
