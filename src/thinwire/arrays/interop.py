@@ -10,6 +10,11 @@ import numpy as np
 from thinwire._kernels import devices
 from thinwire._kernels.dtypes import Array, Buffer, DType, to_numpy, to_tensor
 
+_INSTEAD = {
+    "DTensor": ".to_local() for this rank's part, or .full_tensor() for the whole",
+    "AsyncCollectiveTensor": "the result of .wait()",
+}
+
 
 def is_tensor(x: object) -> bool:
     """Whether `x` is a torch tensor; none can exist before torch is imported."""
@@ -20,15 +25,25 @@ def as_numpy(x: Any) -> Array:
     """`x` in native byte order, sharing its memory if that is on the CPU."""
     if type(x) is not np.ndarray:
         if is_tensor(x):
-            return to_numpy(_dense(x))
+            return to_numpy(dense(x))
         if isinstance(x, np.ma.MaskedArray):
             raise TypeError("masked arrays are not supported; pass x.filled(value)")
         x = np.asarray(x)
     return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
 
 
-def _dense(tensor: Any) -> Any:
-    if tensor.layout is not sys.modules["torch"].strided:
+def dense(tensor: Any) -> Any:
+    """`tensor`, if it holds its values as an array does."""
+    torch, kind = sys.modules["torch"], type(tensor)
+    if kind is not torch.Tensor and (
+        kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        or torch.nn.parameter.is_lazy(tensor)
+    ):
+        advice = _INSTEAD.get(kind.__name__, "the plain tensor that it stands for")
+        raise TypeError(f"this {kind.__name__} holds no values of its own; pass {advice}")
+    if tensor.is_meta:
+        raise TypeError("a meta tensor holds no values; pass one on a real device")
+    if tensor.layout is not torch.strided:
         raise TypeError(f"expected a dense tensor, not one with layout {tensor.layout}")
     return tensor
 
@@ -43,7 +58,7 @@ def stays(x: Any) -> bool:
 
 def as_buffer(x: Any) -> Buffer:
     """As `as_numpy`, but a tensor on a GPU that has kernels stays there."""
-    return _detached(_dense(x)).resolve_neg() if stays(x) else as_numpy(x)
+    return _detached(dense(x)).resolve_neg() if stays(x) else as_numpy(x)
 
 
 def _detached(tensor: Any) -> Any:
@@ -88,8 +103,12 @@ def check_dtype(dtype: DType, allowed: Collection[DType], what: str) -> None:
 
 
 def _check_output(out: Any, shape: tuple[int, ...], dtype: DType) -> None:
-    if not (isinstance(out, np.ndarray) or is_tensor(out)):
-        raise TypeError(f"out must be a NumPy array or a torch tensor, not {type(out).__name__}")
+    if not isinstance(out, np.ndarray):
+        if not is_tensor(out):
+            raise TypeError(
+                f"out must be a NumPy array or a torch tensor, not {type(out).__name__}"
+            )
+        dense(out)
     if tuple(out.shape) != shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, but the result has shape {shape}")
     if out.dtype is not dtype and as_dtype(out.dtype) != dtype:
@@ -120,7 +139,7 @@ def output_buffer(out: Any, shape: tuple[int, ...], dtype: DType) -> Buffer:
     if not stays(out):
         return output_view(out, shape, dtype)
     _check_output(out, shape, dtype)
-    _refuse_broadcast(shape, _dense(out).stride())
+    _refuse_broadcast(shape, out.stride())
     return _detached(out)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from thinwire._kernels.dtypes import COMPLEXES, FLOAT64, INTEGERS, REALS
 from thinwire.arrays.integers import could_wrap, refuse_wrapped
-from thinwire.arrays.interop import as_dtype, as_numpy, check_dtype, is_tensor, like, stays
+from thinwire.arrays.interop import as_dtype, as_numpy, check_dtype, dense, is_tensor, like, stays
 from thinwire.arrays.sparse.coordinates import as_coords, check_one_value_per_row
 from thinwire.arrays.sparse.on_device import DeviceOrder
 from thinwire.arrays.sparse.order import Order
@@ -46,7 +46,7 @@ def _ordered(coords: Any, values: Any, merged: bool) -> tuple[Any, Any]:
     order: Order | DeviceOrder
     if on_device or (is_tensor(values) and (values.requires_grad or not values.is_cpu)):
         # These must stay on their device, or in their graph.
-        check_one_value_per_row(rows, values)
+        check_one_value_per_row(rows, dense(values))
         order = DeviceOrder(rows, merged) if on_device else Order(as_numpy(rows), merged)
         result = _move_in_pytorch(order, values, merged)
     else:
