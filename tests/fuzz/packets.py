@@ -19,7 +19,7 @@ from thinwire.codecs import wire
 
 MAX_VALUES = 2**20
 
-_DTYPES = FLOATS + INTEGERS
+_DTYPES = [*FLOATS, *INTEGERS, np.dtype(bool)]
 # By how often each is drawn. The last but one takes several tasks, and the last two threads.
 _SHAPES = {(): 30, (0, 3): 30, (7,): 100, (256,): 100, (9, 35): 400, (700, 1): 100}
 _SHAPES |= {(3, 5, 70): 200, (1100, 33): 20, (600, 1000): 0.3}

@@ -211,3 +211,9 @@ def test_the_defaults_codes_on_zeros_and_unequal_sizes(spec, dtype):
     x = normal((11, 250)) * np.exp(12 * normal((11, 250), seed=1) * (np.arange(11) % 2)[:, None])
     x[2, ::7], x[4:7], x[8, 5], x[9, 70] = 0, -0.0, 0, -np.nan
     assert_as_on_cpu(x.astype(dtype), tw.codec(spec))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "int64", "uint16", "uint64"])
+def test_integers_and_booleans_are_sent_as_they_are(dtype):
+    for shape in (), (3, 0), (9, 35):
+        assert_as_on_cpu(np.asarray(abs(normal(shape)) // 0.5).astype(dtype), "none")

@@ -1,4 +1,4 @@
-"""Codecs that send plain floats."""
+"""Codecs that send plain values."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 
 from thinwire._kernels import formats
-from thinwire._kernels.dtypes import DType
+from thinwire._kernels.device import Flags
+from thinwire._kernels.dtypes import BOOL, FLOATS, REALS, Array, Buffer, DType
 from thinwire._kernels.formats import TileFormat
+from thinwire._kernels.layout import Blend, Layout
 from thinwire.codecs.dense import DenseCodec
 from thinwire.codecs.settings import float_name
+from thinwire.errors import DecodeError
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,40 @@ class Cast(DenseCodec):
 
 @dataclass(frozen=True)
 class Uncompressed(DenseCodec):
-    """Send values as they are."""
+    """Send values as they are.
+
+    Means take floats, so integers and booleans come only in packets: one segment, which is copied.
+    """
 
     name = "none"
+    dtypes = REALS
     two_way = False
 
     def tile_format(self, dtype: DType) -> TileFormat:
         return formats.cast(dtype, dtype)
+
+    def encode(
+        self,
+        values: Buffer,
+        layout: Layout,
+        payload: Buffer,
+        seed: int,
+        blend: Blend | None = None,
+        merged: Buffer | None = None,
+    ) -> None:
+        if layout.dtype in FLOATS:
+            super().encode(values, layout, payload, seed, blend, merged)
+        else:  # a boolean array that views other bytes may hold any number for True
+            payload.view(values.dtype)[...] = values != 0 if layout.dtype == BOOL else values
+
+    def decode(
+        self, payloads: Buffer, sources: Array, layout: Layout, out: Buffer, subtract: bool = False
+    ) -> Flags:
+        if layout.dtype in FLOATS:
+            return super().decode(payloads, sources, layout, out, subtract)
+        out[...] = payloads[0].view(out.dtype)
+        return True
+
+    def check(self, payload: Array, layout: Layout) -> None:
+        if layout.dtype == BOOL and payload.max(initial=0) > 1:
+            raise DecodeError("the payload has a boolean that is neither 0 nor 1")

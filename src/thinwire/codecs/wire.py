@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from thinwire._kernels.devices import HOST
-from thinwire._kernels.dtypes import FLOATS, INTEGERS, Buffer, DType
+from thinwire._kernels.dtypes import BOOL, FLOATS, INTEGERS, Buffer, DType
 from thinwire._kernels.layout import Layout, row_length, segment_table
 from thinwire.codecs import parse
 from thinwire.codecs.base import Codec
@@ -23,7 +23,7 @@ _MAGIC, _VERSION = b"TWIR", 1
 # magic, version, dtype, axes, length of the codec's name, length of the packet, seed
 _HEADER = struct.Struct("<4sBBBBQQ")
 _CHECKSUM = struct.Struct("<Q")
-_DTYPES = FLOATS + INTEGERS
+_DTYPES = (*FLOATS, *INTEGERS, BOOL)  # by their stored codes, so new ones go last
 _MAX_AXES = 64
 _ADDRESSABLE_VALUES = 2**48  # keeps every size in bits well inside int64
 
