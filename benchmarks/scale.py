@@ -94,8 +94,9 @@ def only_queueing():
     return mock.patch.object(StagedTransport, "launch", launch_nothing)
 
 
-def _as_nccl(process_group, timeout):
-    return StagedTransport(process_group, timeout, "cpu").for_place(torch.device("cpu"))
+def _as_nccl(process_group, timeout, opener="Group.torch"):
+    transport = StagedTransport(process_group, timeout, "cpu", opener=opener)
+    return transport.for_place(torch.device("cpu"))
 
 
 @contextlib.contextmanager
@@ -177,6 +178,7 @@ def step_row(kind, backend, ranks, per_machine):
 def control_row(backend, ranks):
     with fake_world(ranks, 1, backend) as tally:
         transport = tw.Group.torch(dist.group.WORLD).transport
+        transport.gather(bytes(32))  # the first has a check of its own
         with tally.counting():
             transport.gather(bytes(32))
         with only_queueing():

@@ -67,7 +67,7 @@ def test_hooks_and_restore_send_through_the_models_device():
         models = DistributedDataParallel(ddp.mlp()), fully_shard(ddp.mlp())
         torch.cpu.current_device = None  # as useless as another rank's GPU
 
-        def opened(process_group, timeout):
+        def opened(process_group, timeout, opener):
             process_group = dist.new_group()  # which has no device yet
             return torch_transport.StagedTransport(process_group, timeout, "cpu")
 

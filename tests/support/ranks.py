@@ -71,9 +71,9 @@ def as_nccl():
 
     from thinwire.collectives import torch_transport
 
-    def staged(process_group, timeout):
+    def staged(process_group, timeout, opener="Group.torch"):
         transport = torch_transport.StagedTransport(
-            process_group or dist.group.WORLD, timeout, "cpu"
+            process_group or dist.group.WORLD, timeout, "cpu", opener=opener
         )
         return transport.for_place(torch.device("cpu"))
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import struct
 import sys
+import threading
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
@@ -11,9 +13,12 @@ import torch
 
 from thinwire._kernels.dtypes import Array
 from thinwire.collectives import relay
-from thinwire.collectives.process_group import TorchTransport, backends_of
+from thinwire.collectives.agreement import name_ranks
+from thinwire.collectives.process_group import OPENERS, TorchTransport, backends_of
 from thinwire.collectives.transport import Transport, Wait
 from thinwire.errors import PeerError
+
+_GREETING = struct.Struct("<BQ?")  # a transport's opener and number, and whether there are threads
 
 
 def _tensor(buffer: Array) -> torch.Tensor:
@@ -24,8 +29,9 @@ def _tensor(buffer: Array) -> torch.Tensor:
 class HostTransport(TorchTransport):
     """For gloo, which sends straight from host memory on a thread of its own."""
 
-    def __init__(self, process_group: Any, timeout: float | None) -> None:
-        super().__init__(process_group, timeout)
+    def __init__(self, process_group: Any, timeout: float | None, opener: str) -> None:
+        super().__init__(process_group, timeout, opener)
+        self._is_checked = False
         self.beside: dict[str, Transport] = {}  # for kinds of device with a backend of their own
         # Gloo's TCP transport does, and it is the default on Linux alone.
         self.takes_short_messages = (
@@ -71,6 +77,34 @@ class HostTransport(TorchTransport):
         return pending
 
     def gather(self, message: bytes) -> bytearray:
+        if not self._is_checked:
+            with self._shared.checking:
+                if not self._shared.doubt:
+                    self._check_same_transport()
+            self._is_checked = True
+        return self._gather(message)
+
+    def _check_same_transport(self) -> None:
+        """Transports with different tags would wait for each other until the timeout."""
+        ours = {each for each in threading.enumerate() if not each.daemon}
+        has_threads = len(ours | {threading.current_thread()}) > 1
+        own_tag, self._tag = self._tag, self._common_tag
+        try:
+            greetings = self._gather(_GREETING.pack(*self._name, has_threads))
+        finally:
+            self._tag = own_tag
+        users: dict[str, list[int]] = {}
+        for rank, (opener, number, theirs) in enumerate(_GREETING.iter_unpack(greetings)):
+            users.setdefault(f"{OPENERS[opener]} number {number + 1}", []).append(rank)
+            has_threads |= theirs
+        if len(users) > 1:
+            uses = ", ".join(f"{name} on {name_ranks(ranks)}" for name, ranks in users.items())
+            mismatch = f"ranks disagree on the group: {uses}; all must make theirs in one order"
+            if not has_threads:
+                raise PeerError(mismatch)
+            self._shared.doubt = mismatch  # threads may begin with their groups in any order
+
+    def _gather(self, message: bytes) -> bytearray:
         """Not gloo's all-gather: that has no tag, and takes a round for each rank."""
         if self.size <= relay.FAN_OUT:
             return super().gather(message)

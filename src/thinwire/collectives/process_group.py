@@ -1,7 +1,9 @@
 """What the transports over a torch.distributed process group share."""
 
 import itertools
+import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -14,7 +16,10 @@ from thinwire.collectives.agreement import name_ranks
 from thinwire.collectives.transport import Transport, Wait, check_timeout
 from thinwire.errors import PeerError
 
+# What opens transports. Each counts its own, so that an extra group cannot upset a hook.
+OPENERS = ("Group.torch", "register")
 # Each transport on a process group has a tag of its own, far above those that people choose.
+# The first tag is for checking that all ranks mean the same transport.
 _TAGS = range(0x7477_0000, 0x7C77_0000)
 _MPI_TAGS = range(0x7477, 0x8000)  # MPI promises none past 32767
 # To gloo this stands for the process group's own limit. On NCCL only the stream waits then.
@@ -27,7 +32,11 @@ Teams: TypeAlias = tuple[tuple[int, ...], ...]
 class _Shared:
     """What all transports on one process group have in common."""
 
-    numbers: Iterator[int] = field(default_factory=itertools.count)
+    numbers: dict[object, Iterator[int]] = field(
+        default_factory=lambda: defaultdict(itertools.count)
+    )
+    checking: threading.Lock = field(default_factory=threading.Lock)
+    doubt: str = ""  # a mismatch of transports that threads may explain
     device: torch.device | None = None
     subgroups: dict[Teams, Any] = field(default_factory=dict)  # this rank's, for each division
 
@@ -41,14 +50,16 @@ def backends_of(process_group: Any) -> dict[str, str]:
 
 
 class TorchTransport(Transport):
-    def __init__(self, process_group: Any, timeout: float | None) -> None:
+    def __init__(self, process_group: Any, timeout: float | None, opener: str) -> None:
         self.rank, self.size = process_group.rank(), process_group.size()
         self.group, self._shared = process_group, _shared.setdefault(process_group, _Shared())
         self._timeout = NO_LIMIT
         if timeout is not None:  # PyTorch counts whole milliseconds
             self._timeout = timedelta(seconds=max(check_timeout(timeout), 0.001))
         tags = _MPI_TAGS if "mpi" in backends_of(process_group).values() else _TAGS
-        self._tag = tags[next(self._shared.numbers) % len(tags)]
+        self._name = OPENERS.index(opener), next(self._shared.numbers[opener, type(self)])
+        serial = self._name[0] + len(OPENERS) * self._name[1]
+        self._common_tag, self._tag = tags[0], tags[1 + serial % (len(tags) - 1)]
         self._lost: list[int] = []  # the ranks that broke the group
         self._abandoned: list[object] = []
 
@@ -67,7 +78,8 @@ class TorchTransport(Transport):
 
     @property
     def _failure(self) -> str:
-        return f"{name_ranks(self._lost)} died, left or did not answer in time"
+        failure = f"{name_ranks(self._lost)} died, left or did not answer in time"
+        return f"{failure}, or {self._shared.doubt}" if self._shared.doubt else failure
 
     def _check_usable(self) -> None:
         if self._lost:

@@ -14,13 +14,19 @@ from thinwire._kernels.dtypes import BYTE, Array, Buffer
 from thinwire.collectives.host_transport import HostTransport
 from thinwire.collectives.process_group import NO_LIMIT, Teams, TorchTransport, backends_of
 from thinwire.collectives.transport import Transport, Wait, check_timeout
+from thinwire.private_names import private, require_private
 
 # These send only from host memory, whatever devices they are registered for.
 _HOST_BACKENDS = ("gloo", "mpi")
 
 
-def open_transport(process_group: Any, timeout: float | None) -> Transport:
-    """The transport that suits the process group's backends."""
+def open_transport(
+    process_group: Any, timeout: float | None, opener: str = "Group.torch"
+) -> Transport:
+    """The transport that suits the process group's backends. A hook's `opener` is "register".
+
+    Ranks pair their transports by opener and by the order of opening. Nothing is sent yet.
+    """
     if not dist.is_initialized():
         raise RuntimeError("call torch.distributed.init_process_group() before Group.torch()")
     if process_group is None:
@@ -33,16 +39,16 @@ def open_transport(process_group: Any, timeout: float | None) -> Transport:
     for_host = (*_HOST_BACKENDS, backends.get("cpu"))
     kind = next((kind for kind, name in backends.items() if name not in for_host), None)
     if "cpu" in backends:
-        host = HostTransport(process_group, timeout)
+        host = HostTransport(process_group, timeout, opener)
         if kind:
-            host.beside[kind] = StagedTransport(process_group, timeout, kind, host)
+            host.beside[kind] = StagedTransport(process_group, timeout, kind, host, opener)
         return host
     if kind is None:
         raise ValueError(
             f"a process group of {dist.get_backend_config(process_group)} cannot send messages; "
             'give it a backend for the CPU, as in "gloo"'
         )
-    return StagedTransport(process_group, timeout, kind)
+    return StagedTransport(process_group, timeout, kind, opener=opener)
 
 
 class StagedTransport(TorchTransport):
@@ -59,8 +65,10 @@ class StagedTransport(TorchTransport):
         timeout: float | None,
         kind: str = "cuda",
         host: HostTransport | None = None,
+        opener: str = "Group.torch",
     ) -> None:
-        super().__init__(process_group, timeout)
+        super().__init__(process_group, timeout, opener)
+        require_private(process_group, "_get_backend")
         self.kind, self._host = kind, host
         self._divisions: dict[Teams, tuple[Any, bool]] = {}
         if host:
@@ -86,8 +94,10 @@ class StagedTransport(TorchTransport):
     @property
     def group_timeout(self) -> timedelta:
         """The process group's own limit."""
+        # A backend from another package need not have options.
         options = getattr(self.group._get_backend(self.device), "options", None)
-        return getattr(options, "_timeout", None) or timedelta(seconds=check_timeout(None))
+        limit = None if options is None else private(options, "_timeout")
+        return limit or timedelta(seconds=check_timeout(None))
 
     def divide(self, teams: Sequence[Sequence[int]]) -> tuple[Any, bool]:
         """A process group of this rank's team, or None; and whether sums must have a fixed order.
@@ -227,4 +237,4 @@ class Queued:
 
 def all_gather_of(process_group: Any) -> Callable[..., Any]:
     """PyTorch 2.13 renames it."""
-    return getattr(process_group, "all_gather_single", None) or process_group._allgather_base
+    return private(process_group, "all_gather_single", "_allgather_base")

@@ -61,7 +61,9 @@ class DDPHook(Hook):
         sparse_codec: CodecLike | None,
     ) -> None:
         group = Group(
-            torch_transport.open_transport(model.process_group, None).for_place(model.device)
+            torch_transport.open_transport(model.process_group, None, "register").for_place(
+                model.device
+            )
         )
         self._transport = cast(TorchTransport, group.transport)
         with FailTogether(self._transport, reveal=True):

@@ -55,7 +55,7 @@ class FSDPHook(Hook):
             Group(
                 Alone()
                 if each is None
-                else torch_transport.open_transport(each, None).for_place(place)
+                else torch_transport.open_transport(each, None, "register").for_place(place)
             )
             for each in sharded.units[0].process_groups
         ]
