@@ -38,7 +38,7 @@ def demo(
 ) -> None:
     """Train a small model over a slow link, with plain DDP and with thinwire, and compare."""
     from thinwire.cli.demo import run_demo
-    from thinwire.codecs.parse import codec_or_mode
+    from thinwire.codecs.wrappers import codec_or_mode
 
     if not extras.is_installed("torch"):
         _fail(extras.advice("torch", "the demo"))

@@ -10,12 +10,12 @@ import thinwire as tw
 from thinwire._kernels.devices import HOST
 from thinwire._kernels.layout import TILE
 from thinwire.cli.advise_model import PAYLOAD_SHARE, Cost, Embedding
-from thinwire.codecs.parse import CodecLike
-from thinwire.codecs.policy import cheapest_codec
 from thinwire.codecs.rotated import Masked
+from thinwire.codecs.wrappers import CodecLike
 from thinwire.collectives.link import link_speed
 from thinwire.collectives.mean import quantisations
 from thinwire.collectives.squeeze import squeeze
+from thinwire.pytorch.watch.default import cheapest_codec
 
 PLAIN, FP16, DEFAULT = "plain", "fp16", "default"
 # The codecs that are weighed beside the default.

@@ -10,11 +10,11 @@ from thinwire.arrays import interop
 from thinwire.arrays.copying import copy_into, flattened
 from thinwire.codecs import slabs, wire
 from thinwire.codecs.base import Codec
-from thinwire.codecs.parse import CodecLike
 from thinwire.codecs.reuse import parsed
 from thinwire.codecs.settings import whole_setting
 from thinwire.codecs.stateful import Stateful
 from thinwire.codecs.wire import MAX_VALUES, Packet
+from thinwire.codecs.wrappers import CodecLike
 
 
 def for_one_call(spec: CodecLike, dtype: DType) -> Codec | Stateful:

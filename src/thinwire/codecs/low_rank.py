@@ -118,7 +118,9 @@ class _FactorMean:
         warm = state.store(_WARM_START, self._right_layout, device)
         warm.blend(device.zeros(len(idle), FLOAT64) + 1, held=device.zeros(len(idle), BOOL))
         right = device.orthonormalise(warm.values, matrices, "right")
-        right += small_noise(matrices, device)  # restarts vectors that are zero, as all are at first
+        right += small_noise(
+            matrices, device
+        )  # restarts vectors that are zero, as all are at first
         self._gather_others(run, find_left(run.values, blend, matrices, right))
         held = run.held[self]
         held.matrix, held.right, held.mean_right = blend.result, right, warm.next_values

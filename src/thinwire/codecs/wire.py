@@ -157,10 +157,9 @@ def _read_header(data: memoryview) -> tuple[int, int, int, int]:
 @functools.lru_cache(maxsize=256)
 def _read_codec(name: bytes) -> Codec:
     try:
-        codec = parse.codec(name.decode("ascii"))
+        stored = parse.read(name.decode("ascii")).codec
     except ValueError as error:
         raise DecodeError(f"unknown codec {name!r}: {error}") from None
-    stored = codec if isinstance(codec, Codec) else codec.base
     if str(stored).encode() != name:
         raise DecodeError(f"the codec {name!r} is not in its stored spelling")
     return stored

@@ -59,7 +59,9 @@ class _Wrapper(Stateful):
             )
         self.base: Codec = inner
         self.applies_momentum = Momentum() in self._added
-        transforms = [each for each in (Momentum(), Feedback()) if each in self._added]
+        transforms: list[Transform] = [
+            each for each in (Momentum(), Feedback()) if each in self._added
+        ]
         if self.applies_momentum and isinstance(inner, OneBit):
             transforms.append(DecayMomentum())
         used = inner.under_feedback() if Feedback() in self._added else inner

@@ -12,6 +12,7 @@ from thinwire._kernels.dtypes import DType
 from thinwire._kernels.layout import TILE, row_length, segment_table
 from thinwire.codecs.plan import Placed, Plan, Run
 from thinwire.codecs.recipe import Policy
+from thinwire.collectives.holdings import View, strides_of
 from thinwire.collectives.mean import Router
 
 
@@ -25,9 +26,9 @@ class Bundle(ABC):
     def plan(self, routers: Sequence[Router], policy: Policy) -> Plan:
         """There is a router for each of the engine's groups."""
 
-    @abstractmethod
     def plain_bytes(self, routers: Sequence[Router]) -> int:
         """What a rank would send without thinwire."""
+        return 0
 
 
 class Whole(Bundle):
@@ -63,6 +64,15 @@ class Split(NamedTuple):
         extent, step = self.shape[self.axis], -(-self.shape[self.axis] // ranks)
         own = max(min(step, extent - rank * step), 0)
         return (*self.shape[: self.axis], own, *self.shape[self.axis + 1 :])
+
+    def views(self, rank: int, ranks: int) -> tuple[View, View]:
+        """Of all shards in rank order, and of one."""
+        strides, largest = strides_of(self.shape), self.shard(0, ranks)
+        step, own = largest[self.axis] * strides[self.axis], self.shard(rank, ranks)
+        whole = View(self.tensor, 0, self.shape, strides)
+        if self.axis:  # along which shards must be even
+            whole = View(self.tensor, 0, (ranks, *largest), (step, *strides))
+        return whole, View(self.tensor, rank * step, own, strides)
 
 
 class Sharded(Bundle):
@@ -133,4 +143,6 @@ class Sharded(Bundle):
 
     def plain_bytes(self, routers: Sequence[Router]) -> int:
         whole, own = np.multiply(self._counts, self._dtype.itemsize).tolist()
-        return routers[0].plain_bytes(whole) + routers[1].plain_bytes(2 * own) * self._reaches_replicas
+        return (
+            routers[0].plain_bytes(whole) + routers[1].plain_bytes(2 * own) * self._reaches_replicas
+        )

@@ -24,7 +24,11 @@ class DeviceTeam(Team):
     transport: StagedTransport
 
     def __init__(
-        self, transport: Any, ranks: Sequence[int], traffic: Traffic | None, teams: Sequence[Sequence[int]]
+        self,
+        transport: Any,
+        ranks: Sequence[int],
+        traffic: Traffic | None,
+        teams: Sequence[Sequence[int]],
     ) -> None:
         """Where the `teams` get no process groups, each peer gets a message of its own."""
         super().__init__(transport, ranks, traffic)

@@ -45,20 +45,15 @@ class _Flight(NamedTuple):
 
 
 class Engine:
-    """`describe` gives bundles of all tensors, and their views. Only state that moves needs it.
-
-    With `ends_early`, a run ends while later ones start. That frees its buffer, and on a GPU hides
-    its decoding; on the host it would make the caller wait for the link.
-    """
+    """`describe` gives bundles of all tensors, and their views. Only saved state needs it."""
 
     def __init__(
         self,
         groups: Sequence[Peers],
         policy: Policy = UNCOMPRESSED,
         describe: Callable[[], tuple[Sequence[Bundle], Sequence[View]]] = lambda: ((), ()),
-        ends_early: bool = False,
     ) -> None:
-        self.policy, self._describe, self._ends_early = policy, describe, ends_early
+        self.policy, self._describe, self._ends_early = policy, describe, False
         self.state, self.steps, self.traffic = State(), 0, Traffic()
         self.coding_seconds = self.waiting_seconds = 0.0
         self._first_seed = (policy.recipe.codec.seed or 0) << 32
@@ -74,16 +69,21 @@ class Engine:
         # The plans that this step and the last began with, unless any plan was new.
         self._openings: list[Plan | None] = [None, None]
 
-    def regroup(self, groups: Sequence[Peers]) -> None:
-        """Go on among other ranks. What is in flight is dropped, and residuals keep their worth."""
+    def regroup(self, groups: Sequence[Peers], ends_early: bool = False) -> None:
+        """Go on among other ranks. What is in flight is dropped, and residuals keep their worth.
+
+        With `ends_early`, a run ends while later ones start. That frees its buffer, and on a GPU
+        hides its decoding; on the host it makes the caller wait for the link.
+        """
         self.abandon()
+        self._ends_early = ends_early
         self._left_behind, self._flights = self._flights, []  # the old backend may yet use them
-        entries = read_saved(self.state_dict()["carried"])
-        self.state = self._holdings(groups).take_over(entries) if entries else State()
+        if entries := read_saved(self.state_dict()["carried"]):
+            self.state = self._holdings(groups).take_over(entries)
         self._join(groups)
 
     def begin(self, step: Step | None = None, seed: int | None = None) -> None:
-        """Begin a step. A `seed` replaces the count of steps, and all ranks must have agreed on it."""
+        """Begin a step. A `seed`, on which all ranks have agreed, replaces the count of steps."""
         self.seed = (self._first_seed + self.steps) % 2**64 if seed is None else seed
         self._step, self._checks_seed, self._is_first = step or Step(self.state), seed is None, True
 
@@ -143,7 +143,7 @@ class Engine:
                 self._advance(flight)
 
     def finish(self) -> None:
-        """Wait, and count the step. Its buffers are kept only if the next is likely to need them."""
+        """Wait, and count the step. Its buffers stay only if it began like the last one."""
         self.wait()
         self.steps += 1
         if self._openings[0] is not self._openings[1]:
@@ -155,7 +155,7 @@ class Engine:
         self._step.state.finish_step()
 
     def abandon(self) -> None:
-        """Forget the step without waiting. Messages under way are waited for with the next one's."""
+        """Forget the step without waiting. Its messages are waited for with the next step's."""
         for flight in self._flights:
             flight.stages.clear()
             flight.stages.append([_drain])
@@ -187,20 +187,27 @@ class Engine:
         rank, size, machines = 0, 1, [list(each.machines) for each in self.groups]
         for transport, *_ in self.groups:
             rank, size = rank + size * transport.rank, size * transport.size
-        return {"world size": size, "rank": rank, "machines": machines if machines[1:] else machines[0]}
+        return {
+            "world size": size,
+            "rank": rank,
+            "machines": machines if machines[1:] else machines[0],
+        }
 
     def state_dict(self) -> dict[str, Any]:
         """The settled state, as plain containers and NumPy arrays."""
-        carried = self._holdings(self.groups).save(self.state)
+        if carried := self.state.save():
+            self._holdings(self.groups).tag(carried)
         progress = {"steps": self.steps, "has carried": bool(carried), "carried": carried}
         return self.placement() | progress
 
     def read_states(self, states: Sequence[Mapping[str, Any]], strict: bool) -> tuple[int, State]:
-        """What to `resume` from, given one rank's `state_dict` or all ranks'. Nothing changes yet."""
+        """What to `resume` from, given one rank's `state_dict` or all. Nothing changes yet."""
         here, first = self.placement(), states[0]
         if any(type(each["steps"]) is not int or each["steps"] < 0 for each in states):
             raise ValueError(f"the hook's state has {first['steps']!r} steps")
-        if states[1:] and repr([[each[key] for key in ("steps", *here)] for each in states]) != repr(
+        if states[1:] and repr(
+            [[each[key] for key in ("steps", *here)] for each in states]
+        ) != repr(
             [[first["steps"], len(states), rank, first["machines"]] for rank in range(len(states))]
         ):
             raise ValueError("a list of states must have every rank's, in order and of one step")
@@ -214,11 +221,10 @@ class Engine:
         entries, holdings = read_saved(own["carried"]), self._holdings(self.groups)
         misfit = next((key for key in here if repr(own[key]) != repr(here[key])), None)
         try:
-            if repr(first["world size"]) == repr(len(states)) and (
-                misfit or not holdings.fit(entries)
-            ):
+            if repr(first["world size"]) == repr(len(states)):
                 everyones = [entry for each in states for entry in read_saved(each["carried"])]
-                return own["steps"], holdings.take_over(everyones, of_all_ranks=True)
+                if misfit or not holdings.fit(entries) or holdings.were_rearranged(everyones):
+                    return own["steps"], holdings.take_over(everyones, of_all_ranks=True)
             if misfit and own["carried"]:
                 raise ValueError(
                     f"the state was saved with {misfit} {own[misfit]}, but this hook has {misfit} "
@@ -230,7 +236,9 @@ class Engine:
         except ValueError:
             if strict:
                 raise
-        shared = [each._replace(share=each.view and holdings.slots.get(each.slot)) for each in entries]
+        shared = [
+            each._replace(share=each.view and holdings.slots.get(each.slot)) for each in entries
+        ]
         return own["steps"], holdings.take_over([each for each in shared if each.role == DECAY])
 
     def resume(self, steps: int, state: State) -> None:

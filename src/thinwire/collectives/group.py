@@ -9,8 +9,8 @@ from thinwire import extras
 from thinwire._kernels.capture import refuse_capture
 from thinwire.arrays.integers import whole_number
 from thinwire.arrays.interop import is_tensor
-from thinwire.codecs.parse import CodecLike
 from thinwire.codecs.reuse import carries_on, parsed
+from thinwire.codecs.wrappers import CodecLike
 from thinwire.collectives import aggregators, labels
 from thinwire.collectives.agreement import FailTogether, agree
 from thinwire.collectives.array_mean import ArrayMean

@@ -41,13 +41,12 @@ class Holdings(NamedTuple):
     slots: dict[Slot, float]
     views: Sequence[View]
 
-    def save(self, state: State) -> dict[str, list[dict[str, Any]]]:
-        saved = state.save()
+    def tag(self, saved: dict[str, list[dict[str, Any]]]) -> None:
+        """Add its share and view to each entry of a saved state."""
         for role, entries in saved.items():
             for entry in entries:
                 slot = role, (entry["tensor"], entry["position"], len(entry["values"]))
                 entry["share"], entry["view"] = self._tags(slot)
-        return saved
 
     def check_own(self, entries: Sequence[Saved]) -> None:
         """Refuse what no rank in this place can have saved."""
@@ -82,6 +81,11 @@ class Holdings(NamedTuple):
             for each in entries
         )
 
+    def were_rearranged(self, entries: Sequence[Saved]) -> bool:
+        """Whether a whole parameter lay in another order, which all ranks then see alike."""
+        wholes = {i: view.plain() for i, view in enumerate(self.views) if view.parameter == i}
+        return any(e.view and repr(e.view) != repr(wholes.get(e.piece[0], e.view)) for e in entries)
+
     def _tags(self, slot: Slot) -> tuple[float, list[Any]]:
         return self.slots[slot], self.views[slot[1][0]].plain()
 
@@ -113,6 +117,10 @@ class Holdings(NamedTuple):
                     window = self.views[tensor].window(mean)
                     values = window[at : at + count] / (1 if of_all_ranks else share)
                     window[at : at + count] = 0
-                    yield Saved(role, (tensor, at, count), values.astype(parts[0].values.dtype), 1.0)
+                    yield Saved(
+                        role, (tensor, at, count), values.astype(parts[0].values.dtype), 1.0
+                    )
             if not of_all_ranks and mean.any():
-                raise ValueError("other ranks now send some of it; load a list of all ranks' states")
+                raise ValueError(
+                    "other ranks now send some of it; load a list of all ranks' states"
+                )

@@ -19,10 +19,10 @@ from thinwire.arrays.integers import INT64_MAX
 from thinwire.arrays.interop import as_numpy, check_dtype, like
 from thinwire.arrays.sparse.coordinates import as_coords, check_one_value_per_row
 from thinwire.arrays.sparse.order import Order
-from thinwire.codecs import parse
+from thinwire.codecs import wrappers
 from thinwire.codecs.api import seed_for
 from thinwire.codecs.base import Codec
-from thinwire.codecs.parse import CodecLike
+from thinwire.codecs.wrappers import CodecLike
 from thinwire.collectives.agreement import FailTogether, agree_and_share
 from thinwire.collectives.route import Route
 from thinwire.collectives.transport import Transport
@@ -33,7 +33,7 @@ _OWNER_SEED = 0x6F776E6572
 
 def row_codec(spec: CodecLike | None) -> Codec | None:
     """The codec for sparse rows, if there is one."""
-    codec = None if spec is None else parse.codec(spec)
+    codec = None if spec is None else wrappers.codec(spec)
     if codec is not None and not isinstance(codec, Codec):
         raise ValueError(
             f"sparse rows change from step to step, so they cannot use {codec}: it has state"

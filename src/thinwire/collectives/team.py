@@ -64,7 +64,9 @@ class Team:
         return self.transport.start_on(device_of(box.whole), sends, receives)
 
 
-def join_team(transport: Transport, teams: Sequence[Sequence[int]], traffic: Traffic | None) -> Team:
+def join_team(
+    transport: Transport, teams: Sequence[Sequence[int]], traffic: Traffic | None
+) -> Team:
     """This rank's team. All ranks of the transport must pass the same `teams`."""
     ranks = next(ranks for ranks in teams if transport.rank in ranks)
     if not transport.reaches_devices:

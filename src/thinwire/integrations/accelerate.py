@@ -1,8 +1,7 @@
 """Hugging Face's Accelerate."""
 
-import itertools
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable
+from weakref import WeakKeyDictionary, proxy
 
 from thinwire import extras
 
@@ -11,13 +10,18 @@ extras.require("accelerate", __name__)
 from accelerate import Accelerator
 from torch import nn
 
-from thinwire.codecs.parse import CodecLike
+from thinwire.codecs.wrappers import CodecLike
 from thinwire.integrations.checkpoints import load_from, save_to
 from thinwire.integrations.common import optimizers_of
+from thinwire.private_names import require_private
 from thinwire.pytorch.hook import Hook
 from thinwire.pytorch.register import register as register_model
 
-_registered: weakref.WeakKeyDictionary[Accelerator, Iterator[int]] = weakref.WeakKeyDictionary()
+
+# Each accelerator's hooks, by their models. A model that is freed takes its hook along.
+_registered: WeakKeyDictionary[Accelerator, WeakKeyDictionary[nn.Module, Hook]] = (
+    WeakKeyDictionary()
+)
 
 
 def register(
@@ -34,13 +38,25 @@ def register(
     """
     if not isinstance(accelerator, Accelerator):
         raise TypeError(f"expected an Accelerator first, not {type(accelerator).__name__}")
-    if not getattr(model, "_is_accelerate_prepared", False):
+    require_private(accelerator, "_models", "_optimizers")
+    known = [each for each in accelerator._models if {*each.parameters()} == {*model.parameters()}]
+    if not (known and getattr(model, "_is_accelerate_prepared", False)):
         raise ValueError("pass the model that accelerator.prepare() returned")
     scaler, optimizer = accelerator.scaler or False, optimizers_of(model, accelerator._optimizers)
     hook = register_model(
         model, codec, scaler=scaler, optimizer=optimizer, sparse_codec=sparse_codec
     )
-    name = f"thinwire_{next(_registered.setdefault(accelerator, itertools.count()))}"
-    accelerator.register_save_state_pre_hook(lambda _, __, folder: save_to(hook, folder, name))
-    accelerator.register_load_state_pre_hook(lambda _, folder: load_from(hook, folder, name))
+    if accelerator not in _registered:
+        hooks = _registered[accelerator] = WeakKeyDictionary()
+        owner = proxy(accelerator)
+
+        def for_each(call: Callable[[Hook, str, str], None], folder: str) -> None:
+            # A script that starts over, as with a smaller batch, has freed its earlier models.
+            live = [each for module, each in hooks.items() if module in owner._models]
+            for number, each in enumerate(live):
+                call(each, folder, f"thinwire_{number}")
+
+        accelerator.register_save_state_pre_hook(lambda _, __, folder: for_each(save_to, folder))
+        accelerator.register_load_state_pre_hook(lambda _, folder: for_each(load_from, folder))
+    _registered[accelerator][known[-1]] = hook
     return hook

@@ -4,7 +4,7 @@ import io
 import itertools
 import uuid
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,21 +22,25 @@ def rank_and_size() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
-def _own_file(folder: str, name: str) -> Path:
-    return Path(folder, f"{name}_rank_{rank_and_size()[0]}.pt")
+def _file(folder: str, name: str, rank: int) -> Path:
+    return Path(folder, f"{name}_rank_{rank}.pt")
 
 
 def save_to(hook: Hook, folder: str, name: str = "thinwire") -> None:
     """Write this rank's state to a file of its own, as frameworks do for random states."""
-    file = _own_file(folder, name)
+    file = _file(folder, name, rank_and_size()[0])
     file.parent.mkdir(parents=True, exist_ok=True)
     torch.save(hook.state_dict(), file)
 
 
 def load_from(hook: Hook, folder: str, name: str = "thinwire") -> None:
     """Undo `save_to`, by the rules of `restore`."""
-    file = _own_file(folder, name)
-    restore(hook, torch.load(file, "cpu", weights_only=True) if file.exists() else None)
+
+    def state_of(rank: int) -> Any:
+        file = _file(folder, name, rank)
+        return torch.load(file, "cpu", weights_only=True, mmap=True) if file.exists() else None
+
+    restore(hook, state_of)
 
 
 def collect(hook: Hook, state: dict[str, Any]) -> list[dict[str, Any]]:
@@ -49,7 +53,7 @@ def collect(hook: Hook, state: dict[str, Any]) -> list[dict[str, Any]]:
     if size == 1:
         return [state]
     # The store outlives a restart, and may hold the states of an attempt that died.
-    prefix = f"thinwire/states/{hook._everyones(uuid.uuid4().hex)[0]}"
+    prefix = f"thinwire/states/{hook.everyones(uuid.uuid4().hex)[0]}"
     store = PrefixStore(prefix, dist.distributed_c10d._get_default_store())
     if rank:
         _put(store, rank, state)
@@ -77,36 +81,43 @@ def _take(store: Any, rank: int) -> dict[str, Any]:
     return torch.load(file, "cpu", weights_only=True)
 
 
-def restore(hook: Hook, state: Mapping[str, Any] | None) -> None:
-    """Continue from this rank's saved state, if it has one. All ranks must call this.
+def restore(hook: Hook, state_of: Callable[[int], Mapping[str, Any] | None]) -> None:
+    """Continue from what each rank saved, as far as this one finds it. All ranks must call this.
 
-    A framework's checkpoint should stay usable after a change of codec or world size. So a state
-    that does not fit is not an error here: residuals and momentum restart at zero, with a warning.
+    A framework's checkpoint should stay usable after any change. So a state that does not fit is
+    not an error here: residuals and momentum restart at zero, with a warning.
     """
-    problem = "it has no state for some rank"
-    learned = None
-    if state is not None:
-        try:
-            hook.load_state_dict(state)
-            learned = hook._learned()
-        except ValueError as error:
-            problem, *_advice = str(error).split(";")
-    outcomes = hook._everyones([state["steps"] if state else None, learned])
-    steps = next((each for each, _ in outcomes if each is not None), None)
-    learned = next((each for _, each in outcomes if each is not None), {})
+    first, own = state_of(0), state_of(rank_and_size()[0])
+    if first and (not own or own["steps"] != first["steps"]):  # left by an earlier, larger run
+        own = first
+    problem = _try_loading(hook, own)
+    learned = None if problem else hook.learned()
+    if any(hook.everyones(bool(problem))):
+        states = [*map(state_of, range(own["world size"]))] if own else [None]
+        problem = _try_loading(hook, states) if all(states) else problem or _try_loading(hook, None)
+        learned = learned if problem else hook.learned()
+    outcomes = hook.everyones([own["steps"] if own else None, learned, bool(problem)])
+    steps = next((each for each, *_ in outcomes if each is not None), None)
+    choices = next((each for _, each, _ in outcomes if each is not None), {"auto": []})
     # If one rank restarts all do, as some state must be equal on all of them.
-    if all(each == [steps, learned] for each in outcomes):
+    if all(each == [steps, choices, False] for each in outcomes):
         return
-    fresh: dict[str, Any] = {
-        "steps": steps or 0,
-        "has carried": False,
-        "carried": {},
-        "watch": None,
-    }
-    hook.load_state_dict(hook.state_dict() | fresh | learned)
-    if steps is not None and (isinstance(hook.codec, Stateful) or (state and state["carried"])):
+    nothing: dict[str, Any] = {"has carried": False, "carried": {}}
+    hook.load_state_dict(hook.state_dict() | nothing | {"steps": steps or 0, "choices": (choices,)})
+    if steps is not None and (isinstance(hook.codec, Stateful) or (own and own["carried"])):
         warnings.warn(
             f"thinwire's residuals and momentum restart at zero, as the checkpoint does not fit: "
-            f"{problem}",
+            f"{problem or 'the ranks have states of different runs'}",
             stacklevel=2,
         )
+
+
+def _try_loading(hook: Hook, state: Any) -> str | None:
+    """Return what went wrong, if anything."""
+    if state is None:
+        return "it has no state for some rank"
+    try:
+        hook.load_state_dict(state)
+    except ValueError as error:
+        return str(error).split(";")[0]  # without its advice
+    return None

@@ -7,8 +7,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from thinwire.codecs import parse
-from thinwire.codecs.parse import CodecLike
+from thinwire.codecs.wrappers import CodecLike, codec_or_mode
 from thinwire.collectives.sparse_mean import row_codec
 from thinwire.pytorch.hook import Hook
 from thinwire.pytorch.register import register
@@ -32,14 +31,14 @@ class LateHook:
     ) -> None:
         self.hook: Hook | None = None
         self._sparse_codec = row_codec(sparse_codec)
-        self._codec = parse.codec_or_mode(codec)
+        self._codec = codec_or_mode(codec)
         self._model: weakref.ref[nn.Module] | None = None
 
     def _register(self, model: nn.Module, scaler: Any, optimizers: Iterable[Optimizer]) -> Hook:
         """A second run on the same wrapper keeps its hook."""
         scaler, optimizer = scaler or False, optimizers_of(model, optimizers)
         if self.hook is not None and self._model is not None and self._model() is model:
-            self.hook._follow(scaler, optimizer)
+            self.hook.follow(scaler, optimizer)
         else:
             self.hook = register(
                 model,

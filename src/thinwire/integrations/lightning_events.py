@@ -14,14 +14,14 @@ _KEY = "thinwire"
 class LightningEvents(LateHook):
     """What the callback does at each of Lightning's events."""
 
-    _loaded: list[Any] | None = None  # holds this rank's state, or None if the checkpoint lacks it
+    _loaded: list[Any] | None = None  # the states in a checkpoint that is being resumed
 
     def on_train_start(self, trainer: Any, module: nn.Module) -> None:
         """By now every strategy has wrapped the model, and has read any checkpoint."""
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         hook = self._register(trainer.strategy.model, scaler, trainer.optimizers)
         if self._loaded is not None:
-            restore(hook, self._loaded[0])
+            restore(hook, dict(enumerate(self._loaded)).get)
             self._loaded = None
 
     def on_save_checkpoint(
@@ -36,8 +36,6 @@ class LightningEvents(LateHook):
     def on_load_checkpoint(
         self, trainer: Any, module: nn.Module, checkpoint: dict[str, Any]
     ) -> None:
-        """Hold this rank's state until there is a hook to take it."""
+        """Hold the states until there is a hook to take them."""
         if trainer.state.fn == "fit":
-            states, rank = checkpoint.get(_KEY, []), trainer.global_rank
-            for_all = [each for each in states[:1] if not each.get("carried")]  # no residuals
-            self._loaded = states[rank : rank + 1] or for_all or [None]
+            self._loaded = checkpoint.get(_KEY, [])

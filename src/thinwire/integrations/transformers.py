@@ -9,7 +9,7 @@ extras.require("transformers", __name__)
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
-from thinwire.codecs.parse import CodecLike
+from thinwire.codecs.wrappers import CodecLike
 from thinwire.integrations.checkpoints import load_from, save_to
 from thinwire.integrations.common import LateHook
 from thinwire.private_names import private

@@ -1,15 +1,21 @@
 """Deciding from measurements whether to compress. All ranks reach the same decision."""
 
+import math
 import time
 from collections.abc import Generator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 
 from thinwire._kernels.devices import device_of
 from thinwire.arrays import interop
+from thinwire.codecs.plan import Plan, Run
+from thinwire.codecs.recipe import UNCOMPRESSED, Policy
+from thinwire.collectives.bundles import Bundle
 from thinwire.collectives.link import least, link_speed
+from thinwire.collectives.mean import Router
+from thinwire.collectives.process_group import TorchTransport
 from thinwire.collectives.transport import Transport
 
 STEPS_BETWEEN_PROBES = 100
@@ -25,6 +31,41 @@ class Choice(NamedTuple):
     step: int
     compresses: bool
     bytes_per_second: float
+
+
+def read_choices(saved: Any) -> list[Choice]:
+    try:
+        choices = [Choice(*each) for each in saved]
+    except TypeError:
+        choices = None
+    if choices is None or not all(
+        tuple(map(type, each)) == (int, bool, float) and 0 < each.bytes_per_second < math.inf
+        for each in choices
+    ):
+        raise ValueError("the choices in the hook's state are malformed")
+    return choices
+
+
+class AllReduce(Bundle):
+    """What DDP does without a hook, to a tensor of `nbytes`."""
+
+    policy = UNCOMPRESSED
+
+    def __init__(self, nbytes: int) -> None:
+        self._nbytes = nbytes
+
+    def plain_bytes(self, routers: Sequence[Router]) -> int:
+        return routers[0].plain_bytes(2 * self._nbytes)
+
+    def plan(self, routers: Sequence[Router], policy: Policy) -> Plan:
+        (peers, _, traffic), nbytes = routers[0], self.plain_bytes(routers)
+        transport = cast(TorchTransport, peers.transport)
+
+        def send(run: Run) -> None:
+            run.messages[transport] = transport.start_sum(run.values.mul_(1 / transport.size))
+            traffic.sent += nbytes
+
+        return Plan([[send], [lambda run: run.wait(transport)]])
 
 
 class Auto:

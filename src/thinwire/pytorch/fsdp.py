@@ -1,286 +1,209 @@
-"""The hook for models under `fully_shard`: a reduce-scatter, then a mean between replicas."""
+"""The hook for models under `fully_shard`: a reduce-scatter, then a mean between replicas.
 
+Ranks may use different units, yet must send the same messages. So units travel in *passes*, in an
+order that all ranks share: the reverse of the forward pass. When a unit is done, so are all before
+it in that order, and they travel with zeros for what they lack. A gradient that finds no place in
+the pass, because its unit is new or has gone already, makes all ranks begin another.
+"""
+
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from thinwire._kernels.capture import refuse_capture
-from thinwire._kernels.dtypes import FLOATS, Array
-from thinwire._kernels.layout import TILE, row_length, segment_table
+from thinwire._kernels.dtypes import FLOAT32, Array, Buffer, DType
 from thinwire.arrays import interop
-from thinwire.codecs.factors import Factors
-from thinwire.codecs.parse import CodecLike
-from thinwire.codecs.policy import UNCOMPRESSED, Policy
-from thinwire.codecs.recipe import Step
+from thinwire.codecs.plan import Run
+from thinwire.codecs.wrappers import CodecLike
 from thinwire.collectives import torch_transport
 from thinwire.collectives.agreement import FailTogether, agree
-from thinwire.collectives.exchange import Round
+from thinwire.collectives.bundles import Bundle, Sharded
 from thinwire.collectives.group import Group
-from thinwire.collectives.low_rank import LowRankPlan, plan_mean
-from thinwire.collectives.mean import MeanPlan, quantisations
-from thinwire.collectives.scatter import ScatterPlan
-from thinwire.collectives.shards import Placed
-from thinwire.collectives.transport import Alone, Wait
+from thinwire.collectives.holdings import View
+from thinwire.collectives.mean import Peers, quantisations
+from thinwire.collectives.transport import Alone
 from thinwire.pytorch.fsdp_units import Shard, ShardedModel, Unit
 from thinwire.pytorch.hook import Hook
-
-
-class _Plan(NamedTuple):
-    shards: list[Shard]
-    policy: Policy
-    dtype: torch.dtype
-    whole: list[Placed]  # each gradient, in the flat buffer
-    scatter: ScatterPlan | MeanPlan | LowRankPlan
-    owned: list[slice]  # this rank's part of each gradient, in the flat buffer
-    mean: MeanPlan | LowRankPlan  # of those parts, end to end
-
-
-def _parts(plan: _Plan, own: Tensor) -> Sequence[Tensor]:
-    return own.split([span.stop - span.start for span in plan.owned])
 
 
 class FSDPHook(Hook):
     def __init__(
         self, model: nn.Module, codec: CodecLike | None, scaler: Any, optimizer: Any
     ) -> None:
-        sharded = ShardedModel(model)
-        if not sharded.units:
-            raise ValueError("fully_shard manages none of this model's parameters")
-        place = sharded.units[0].device
-        self._groups = self._shards, self._replicas = [
-            Group(
-                Alone()
-                if each is None
-                else torch_transport.open_transport(each, None, "register").for_place(place)
-            )
+        self._sharded = sharded = ShardedModel(model)
+        place, open_transport = sharded.units[0].device, torch_transport.open_transport
+        self._transports = shards, replicas = [
+            Alone() if each is None else open_transport(each, None, "register").for_place(place)
             for each in sharded.units[0].process_groups
         ]
         # A failure spreads among the shards, and from them to all replicas.
-        with FailTogether(self._replicas.transport, reveal=True):
-            with FailTogether(self._shards.transport, reveal=True):
-                super().__init__(sharded.parameters, codec, scaler, optimizer)
-                self._check_supported(sharded.units)
-            settings = {
-                "call": "register",
-                "codec": self._asked,
-                "seed": self._recipe.codec.seed,
-                "parameters": self._shapes,
-                "dtypes": [parameter.dtype for parameter in self._parameters],
-                "trainable": [parameter.requires_grad for parameter in self._parameters],
-            }
-            agree(self._shards.transport, settings)
-        agree(self._replicas.transport, settings)
+        with FailTogether(replicas, reveal=True):
+            with FailTogether(shards, reveal=True):
+                super().__init__(sharded.parameters, codec)
+                sharded.check_supported(self._choice.asked)
+                self.follow(scaler, optimizer)
+            settings = self._settings() | {"trainable": [p.requires_grad for p in self._parameters]}
+            agree(shards, settings)
+        agree(replicas, settings)
 
-        spread = self._anywhere(np.array([max(group.machines) > 0 for group in self._groups]))
-        self._shards_are_near = bool(spread[1] and not spread[0])
-        scatters = self._shards.size > 1 and not self._shards_are_near
+        machines = [Group(each).machines for each in self._transports]
+        spread = self._anywhere(np.array([max(each) > 0 for each in machines]))
+        are_near = bool(spread[1] and not spread[0])
+        groups = Peers(shards, machines[0], are_near), Peers(replicas, machines[1])
+        self._engine.regroup(groups, ends_early=True)  # so that whole gradients do not pile up
         # On unequal machines, some shards' replicas span more of them than others'.
-        most = self._anywhere(np.arange(2) < quantisations(self._replicas.machines)).sum()
-        self._connect(self._groups, scatters + int(most), place, resends_sums=False)
-        self._plans: dict[tuple[Unit, bool], _Plan] = {}  # "auto" has one without a codec too
-        self._step = Step(self._state)
-        self._reduced: set[Unit] = set()  # in this step
-        self._unshared: dict[Unit, Tensor] = {}  # sums that the replicas have yet to see
+        codings = int(self._anywhere(np.arange(2) < quantisations(machines[1])).sum())
+        codings += shards.size > 1 and not are_near
+        self._choice.connect(self._engine, place, codings, resends_sums=False)
+        self._bundles: dict[tuple[Unit, bool, bool], tuple[list[Shard], Sharded]] = {}
+        self._due: deque[Unit] | None = None  # in this pass
+        self._is_exchanging = False
+        self._unshared: dict[Unit, Buffer] = {}  # sums that the replicas have yet to see
         self._used = np.zeros(len(self._parameters), bool)  # by this rank, and not yet delivered
-        self._delivered = np.zeros_like(self._used)  # in this step
+        self._delivered = np.zeros_like(self._used)  # in this pass
         self._in_doubt: list[tuple[Shard, Tensor]] = []
-        for unit in sharded.units:
-            unit.replace_reduction(self._on_unit)
-        sharded.after_backward(*map(self._in_order, (self._end_backward, self._abandon_backward)))
+        sharded.install(self._on_unit, self._end_backward)
 
-    def _in_order(self, call: Callable[[], None]) -> Callable[[], None]:
-        def on_the_hooks_stream() -> None:
-            with self._one_stream.again():
-                call()
+    def _bundle(self, unit: Unit, shards: list[Shard], dtype: DType, onward: bool) -> Sharded:
+        place, sizes = (self._transports[0].rank, self._transports[0].size), [0] * len(self._used)
+        for each in unit.shards:  # frozen ones too, or a thaw would move the others' state
+            sizes[each.index] = math.prod(each.split.shard(*place))
+        return Sharded([each.split for each in shards], dtype, sizes, place, onward)
 
-        return on_the_hooks_stream
-
-    def _check_supported(self, units: Sequence[Unit]) -> None:
-        if self._recipe.momentum:
-            raise ValueError(
-                "Nesterov would keep the whole model's momentum on every rank, and FSDP exchanges "
-                "each micro-batch; leave the momentum in the optimizer, and Nesterov out"
-            )
-        for unit in units:
-            unit.check_not_customised()
-            for shard in unit.shards:
-                name, _ = self._shapes[shard.index]
-                if shard.has_other_parallelism or unit.process_groups != units[0].process_groups:
-                    raise ValueError(
-                        f"{name} has a mesh of its own, as under tensor or expert parallelism; "
-                        "give fully_shard plain parameters and one 1-D or 2-D mesh throughout"
-                    )
-                if shard.is_trainable:
-                    dtype = interop.as_dtype(self._parameters[shard.index].dtype)
-                    interop.check_dtype(dtype, FLOATS, f"the dtype of {name}")
-
-    def _placement(self) -> dict[str, Any]:
-        shards, replicas = self._groups
-        return {
-            "world size": shards.size * replicas.size,
-            "rank": replicas.rank * shards.size + shards.rank,
-            "machines": [list(group.machines) for group in self._groups],
-        }
+    def _describe(self) -> tuple[Sequence[Bundle], Sequence[View]]:
+        units, (shards, _) = self._sharded.units, self._transports
+        views = [s.split.views(shards.rank, shards.size) for unit in units for s in unit.shards]
+        bundles = [self._bundle(unit, unit.shards, FLOAT32, True) for unit in units]
+        return bundles, [whole for whole, _ in views] + [own for _, own in views]
 
     def _anywhere(self, flags: Array) -> Array:
         """Which flags are set on some rank of the mesh."""
         bits = np.packbits(flags)
-        for group in self._groups:
-            rows = np.frombuffer(group.transport.gather(bits.tobytes()), np.uint8)
-            bits = np.bitwise_or.reduce(rows.reshape(group.size, -1))
+        for transport in self._transports:
+            rows = np.frombuffer(transport.gather(bits.tobytes()), np.uint8)
+            bits = np.bitwise_or.reduce(rows.reshape(transport.size, -1))
         return np.unpackbits(bits, count=len(flags)).view(bool)
+
+    def _pass(self) -> deque[Unit]:
+        """The units that have yet to travel in this pass."""
+        if self._due is None:
+            units = dict(enumerate(self._sharded.units))
+            self._due = deque(units[i] for i in reversed(self._order) if i in units)
+        return self._due
 
     def _on_unit(self, unit: Unit) -> None:
         refuse_capture(unit.device, "thinwire's hook")
-        with self._one_stream.on(unit.device):
-            self._reduce(unit)
+        with self._streams.on(unit.device):
+            if unit not in self._pass() and unit.has_gradient():
+                self._end_pass()
+            while unit in (due := self._pass()):
+                self._send(due.popleft())
 
-    def _reduce(self, unit: Unit) -> None:
+    def _send(self, unit: Unit) -> None:
         shards = [shard for shard in unit.shards if shard.is_trainable]
-        gradients = [shard.take_gradient(unit.zeroes_unused) for shard in shards]
-        used = [gradient is not None for gradient in gradients]
-        if not any(used):
+        if not (shards and unit.is_reduced):
             return
-        if unit in self._reduced:  # state and seeds serve one exchange of each tensor
-            self._end_backward()
-        if is_first := not self._reduced:
-            step = self._next_step()
-            self._step = step._replace(learning_rate=self._for_both_stages(step.learning_rate))
-        self._reduced.add(unit)
-        self._used[[shard.index for shard in shards]] |= used
+        if not self._is_exchanging:
+            self._engine.begin(self._next_step())
+            self._is_exchanging = True
+        onward, dtype = (
+            unit.reaches_replicas or self._transports[1].size == 1,
+            shards[0].reduce_dtype,
+        )
+        known, bundle = self._bundles.get(
+            key := (unit, onward, self._choice.compresses), ([], None)
+        )
+        if bundle is None or known != shards:
+            bundle = self._bundle(unit, shards, interop.as_dtype(dtype), onward)
+            self._bundles[key] = shards, bundle
 
-        plan = self._plan_of(unit, shards)
         # Missing gradients travel as zeros, so ranks may use different parameters.
         sizes = [shard.total for shard in shards]
-        flat = torch.empty(sum(sizes), dtype=plan.dtype, device=unit.device)
-        for part in flat.split(sizes):
-            gradient = gradients.pop(0)  # which frees it once it is copied
+        flat = torch.empty(sum(sizes), dtype=dtype, device=unit.device)
+        for shard, part in zip(shards, flat.split(sizes), strict=True):
+            gradient = shard.take_gradient()
+            self._used[shard.index] |= gradient is not None or unit.zeroes_unused
             part.zero_() if gradient is None else part.view_as(gradient).copy_(gradient)
-        if self._watch and self._watch.is_looking:
-            self._watch.see(flat, plan.whole)
-        # The extra round ends a run as later ones start, so whole gradients do not pile up.
-        rounds = plan.scatter.rounds + plan.mean.rounds * unit.reaches_replicas + 1
-        self._pipeline.add(self._average(unit, plan, flat, is_first), rounds)
+        if watch := self._choice.looking:
+            watch.see(flat, bundle.placed)
+        earlier = self._unshared.pop(unit, None)
+        deliver = functools.partial(
+            self._deliver, unit, shards, bundle, onward, earlier is not None
+        )
+        self._engine.start(bundle, interop.as_buffer(flat), earlier, deliver)
 
-    def _for_both_stages(self, setting: Array | float) -> Array:
-        """Between replicas, tensors go by a second set of numbers, to have state of their own."""
-        return np.tile(np.broadcast_to(setting, len(self._parameters)), 2)
-
-    def _plan_of(self, unit: Unit, shards: list[Shard]) -> _Plan:
-        policy = self._policy
-        plan = self._plans.get(key := (unit, policy is UNCOMPRESSED))
-        if plan and plan.policy is not policy:
-            tensors = [shard.index for shard in shards]
-            fits = plan.policy.codecs_of(tensors) == policy.codecs_of(tensors)
-            plan = plan._replace(policy=policy) if fits else None
-        if plan is None or plan.shards != shards:
-            plan, self._has_new_plans = self._plan(shards, policy), True
-        self._plans[key] = plan
-        return plan
-
-    def _plan(self, shards: list[Shard], policy: Policy) -> _Plan:
-        rank, size = self._shards.rank, self._shards.size
-        rows: list[list[tuple[int, int, int, int, int, int]]] = [[] for _ in range(size)]
-        owned, whole, placed, start, own_start = [], [], [], 0, 0
-        for shard in shards:
-            stride, row = math.prod(shard.largest_shape), row_length(shard.largest_shape)
-            for owner, position in enumerate(range(0, shard.total, stride or 1)):
-                count = min(stride, shard.total - position)
-                rows[owner].append(
-                    (start + position, count, shard.index, position, shard.total, row)
-                )
-            rest = shard.largest_shape[1:]
-            whole.append(
-                Placed(shard.index, start, (shard.total // max(math.prod(rest), 1), *rest))
-            )
-            first, count = start + rank * stride, math.prod(shard.shape)
-            owned.append(slice(first, first + count))
-            placed.append(Placed(len(self._parameters) + shard.index, own_start, shard.shape))
-            start, own_start = start + shard.total, own_start + count
-        sizes = np.zeros(2 * len(self._parameters), np.int64)
-        sizes[[each.tensor for each in placed]] = [math.prod(each.shape) for each in placed]
-
-        dtype = interop.as_dtype(shards[0].reduce_dtype)
-        among_shards = self._shards.transport, self._shards.machines
-        # A shard is padded to whole tiles.
-        first_policy = policy._replace(plain_below=max(policy.plain_below, size * TILE // 2))
-        if self._shards_are_near:
-            first_policy = UNCOMPRESSED
-        scatter: ScatterPlan | MeanPlan | LowRankPlan
-        if isinstance(first_policy.recipe.codec, Factors):  # all ranks need both factors anyway
-            scatter = plan_mean(*among_shards, first_policy, dtype, whole, sizes.tolist())
-        else:
-            scatter = ScatterPlan(*among_shards, first_policy, dtype, [*map(segment_table, rows)])
-        among_replicas = self._replicas.transport, self._replicas.machines
-        second_policy = policy._replace(codecs=2 * policy.codecs)
-        mean = plan_mean(*among_replicas, second_policy, dtype, placed, sizes.tolist())
-        return _Plan(shards, policy, shards[0].reduce_dtype, whole, scatter, owned, mean)
-
-    def _average(self, unit: Unit, plan: _Plan, flat: Tensor, is_first: bool) -> Iterator[Wait]:
-        shards, replicas = self._shards.size, self._replicas.size
-        reaches_replicas, values = unit.reaches_replicas, interop.as_buffer(flat)
-        # Each replica draws its own errors, so that they average out.
-        seed = (self._seed + (self._replicas.rank << 56)) % 2**64
-        yield from plan.scatter.run(Round(values, values, seed, self._step, self._ring, is_first))
-        if not self._shards_are_near:
-            self._bytes_sent += plan.scatter.bytes_sent
-            self._bytes_plain += values.nbytes * (shards - 1) // shards
-        own = torch.cat([interop.as_tensor(values[span]) for span in plan.owned])
-        del flat, values
-        if is_a_sum := unit in self._unshared:
-            own += self._unshared.pop(unit)
-        if replicas > 1:
-            if not reaches_replicas:
-                self._unshared[unit] = own
-                return
-            values = interop.as_buffer(own)
-            yield from plan.mean.run(
-                Round(values, values, self._seed, self._step, self._ring, is_first)
-            )
-            self._bytes_sent += plan.mean.bytes_sent
-            self._bytes_plain += 2 * values.nbytes * (replicas - 1) // replicas
-        if (watch := self._wanting_means) and not is_a_sum:
-            watch.see_mean(self._spread(plan, own), plan.whole)
+    def _deliver(
+        self,
+        unit: Unit,
+        shards: list[Shard],
+        bundle: Sharded,
+        is_final: bool,
+        is_a_sum: bool,
+        run: Run,
+    ) -> None:
+        if not is_final:
+            self._unshared[unit] = run.out
+            return
+        own, (among, replicas) = interop.as_tensor(run.out), self._transports
+        parts = own.split([span.stop - span.start for span in bundle.owned])
+        if (watch := self._choice.looking) and watch.needs_means and not is_a_sum:
+            # The ranks' mean of these is made of their shards.
+            whole = own.new_zeros(sum(shard.total for shard in shards))
+            for span, part in zip(bundle.owned, parts, strict=True):
+                whole[span] = part * among.size
+            watch.see_mean(whole, bundle.placed)
         if unit.divide_factor is not None:
-            own *= shards * replicas / unit.divide_factor
-        self._deliver(plan, own)
-
-    def _spread(self, plan: _Plan, own: Tensor) -> Tensor:
-        """Whole gradients, whose mean over the ranks is made of each rank's `own` parts."""
-        flat = own.new_zeros(sum(shard.total for shard in plan.shards))
-        for span, part in zip(plan.owned, _parts(plan, own), strict=True):
-            flat[span] = part * self._shards.size
-        return flat
-
-    def _deliver(self, plan: _Plan, own: Tensor) -> None:
-        for shard, part in zip(plan.shards, _parts(plan, own), strict=True):
+            own *= among.size * replicas.size / unit.divide_factor
+        for shard, part in zip(shards, parts, strict=True):
             if self._used[shard.index]:
                 shard.add_gradient(part)
             else:
                 self._in_doubt.append((shard, part))
             self._delivered[shard.index], self._used[shard.index] = self._used[shard.index], False
 
-    def _end_backward(self) -> None:
-        """A rank sees only its shards, so ask the others what was finite and what was used."""
-        if not self._reduced:
-            return
-        self._pipeline.finish()
-        flags = self._anywhere(np.append(self._delivered, not self._state.is_finite))
-        self._state.note(not flags[-1])
-        self._finish_step(crossed_all_links=not self._unshared)
-        in_doubt, self._in_doubt, self._reduced = self._in_doubt, [], set()
+    def _end_pass(self, is_spoilt: bool = False) -> bool:
+        """Ask the others what was used and what was finite; say whether any needs another pass."""
+        self._check_same_start()
+        while due := self._pass():
+            self._send(due.popleft())
+        self._engine.wait()
+        left_over = [i for i, unit in enumerate(self._sharded.units) if unit.has_gradient()]
+        is_spoilt = is_spoilt or not self._engine.state.is_finite
+        *used, is_spoilt, goes_on = self._anywhere(
+            np.append(self._delivered, [is_spoilt, bool(left_over)])
+        )
+        if self._is_exchanging:
+            self._engine.state.note(not is_spoilt)
+            self._finish_step(crossed_all_links=not self._unshared)
+        in_doubt, self._in_doubt, self._due, self._is_exchanging = self._in_doubt, [], None, False
         self._delivered[:] = False
         for shard, part in in_doubt:
-            if flags[shard.index]:
+            if used[shard.index]:
                 shard.add_gradient(part)
+        if goes_on:
+            for called in self.everyones([*dict.fromkeys([*self._sharded.called, *left_over])]):
+                _merge(self._order, called)
+        return bool(goes_on)
 
-    def _abandon_backward(self) -> None:
-        if self._reduced:
-            self._state.note(False)
-        self._end_backward()
-        self._unshared.clear()
-        self._used[:] = False
+    def _end_backward(self, has_failed: bool) -> None:
+        with self._streams.again():
+            while self._end_pass(has_failed):
+                pass
+        if has_failed:
+            self._unshared.clear()
+            self._used[:] = False
+
+
+def _merge(order: list[int], called: list[int]) -> None:
+    """Put each new unit behind the one that was called before it."""
+    place = 0
+    for unit in called:
+        if unit not in order:
+            order.insert(place, unit)
+        place = order.index(unit) + 1

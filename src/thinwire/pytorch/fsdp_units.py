@@ -6,25 +6,50 @@ before FSDP would reduce them, and put where it would have put them. FSDP finds 
 and does the rest of its work as usual.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import DistError
 from torch.distributed.fsdp import FSDPModule
+
+from thinwire._kernels.dtypes import FLOATS
+from thinwire.arrays import interop
+from thinwire.codecs.stateful import Stateful
+from thinwire.collectives.bundles import Split
+from thinwire.errors import PeerError
+from thinwire.private_names import private, require_private
+
+# Of FSDP's classes for a parameter and for a unit.
+_PARAM_NAMES = (
+    *("_module_info", "_orig_size", "accumulate_unsharded_grad_if_needed", "fsdp_placement"),
+    *("is_dtensor", "sharded_param", "sharded_size", "to_sharded_dtensor"),
+    "unsharded_accumulated_grad",
+)
+_GROUP_NAMES = (
+    *("_all_reduce_hook", "_reduce_scatter_comm", "all_reduce_grads", "device", "fsdp_params"),
+    *("gradient_divide_factor", "mesh_info", "post_backward", "pre_forward", "reduce_grads"),
+    *("unshard", "wait_for_unshard"),
+)
+# Newer releases have these public methods, and so must have what is behind them.
+_CAN_ZERO_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
+_CAN_RESET = hasattr(FSDPModule, "reset_iter_state")
 
 
 class Shard:
     """One parameter, and this rank's part of it."""
 
     def __init__(self, fsdp_param: Any, index: int) -> None:
+        require_private(fsdp_param, *_PARAM_NAMES)
+        require_private(type(fsdp_param), "unsharded_param")
+        require_private(fsdp_param.sharded_param, "_local_tensor", "_post_accumulate_grad_hooks")
         self._param, self.index = fsdp_param, index
         self.module: nn.Module = fsdp_param._module_info.module
         self.attribute: str = fsdp_param._module_info.param_name
         self.total: int = fsdp_param._orig_size.numel()
-        self.shape = tuple(fsdp_param.sharded_size)
-        # Ranks own this much each, in order, until the parameter runs out.
-        self.largest_shape = tuple(fsdp_param.padded_sharded_param_size)
+        self.split = Split(index, tuple(fsdp_param._orig_size), fsdp_param.fsdp_placement.dim)
         self.has_other_parallelism: bool = fsdp_param.is_dtensor
 
     @property
@@ -36,27 +61,35 @@ class Shard:
         """Known from the first forward pass on."""
         return self._param.reduce_dtype or self._param.param_dtype or self._param.orig_dtype
 
-    def take_gradient(self, zero_if_missing: bool) -> Tensor | None:
+    def _whole(self) -> Tensor | None:
+        try:
+            return self._param.unsharded_param
+        except AttributeError:  # until it is first gathered
+            return None
+
+    def has_gradient(self) -> bool:
+        if (whole := self._whole()) is None:
+            return False
+        has_any = whole.grad is not None or self._param.unsharded_accumulated_grad is not None
+        return has_any and self.is_trainable
+
+    def take_gradient(self) -> Tensor | None:
         """Remove the whole gradient, if any, and return it with the ranks' parts in rank order."""
-        param = self._param
-        if not hasattr(param, "_unsharded_param"):
+        param, axis = self._param, self.split.axis
+        if (whole := self._whole()) is None:
             return None
         param.accumulate_unsharded_grad_if_needed()
         gradient = param.unsharded_accumulated_grad
-        if gradient is None:
-            gradient = param.unsharded_param.grad
-        if gradient is None and zero_if_missing:
-            gradient = torch.zeros_like(param.unsharded_param)
-        param.unsharded_accumulated_grad = param.unsharded_param.grad = None
-        axis = param.fsdp_placement.dim
+        gradient = whole.grad if gradient is None else gradient
+        param.unsharded_accumulated_grad = whole.grad = None
         if gradient is None or axis == 0:
             return gradient
-        return torch.stack(gradient.split(self.shape[axis], axis))
+        return torch.stack(gradient.split(param.sharded_size[axis], axis))
 
     def add_gradient(self, values: Tensor) -> None:
         """Accumulate this rank's part of the mean gradient, as autograd would."""
         weights = self._param.sharded_param
-        values = values.view(self.shape).to(weights._local_tensor)  # which may be offloaded
+        values = values.view(self._param.sharded_size).to(weights._local_tensor)  # if offloaded
         if weights.grad is None:
             weights.grad = self._param.to_sharded_dtensor(values)
         else:
@@ -69,14 +102,19 @@ class Unit:
     """The parameters of one `fully_shard` call, whose gradients are reduced together."""
 
     def __init__(self, group: Any, first_index: int) -> None:
+        require_private(group, *_GROUP_NAMES, *["reduce_scatter_unused_params"] * _CAN_ZERO_UNUSED)
         self._group = group
         self.shards = [Shard(param, i) for i, param in enumerate(group.fsdp_params, first_index)]
         self.device: torch.device = group.device
-        # The process groups of the shards and of the replicas. Either may be None.
-        self.process_groups = tuple(
-            getattr(group.mesh_info, f"{kind}_process_group", None)
-            for kind in ("shard", "replicate")
-        )
+        # The process groups of the shards and of the replicas. A mesh may lack either.
+        private(group.mesh_info, *(names := ("shard_process_group", "replicate_process_group")))
+        self.process_groups = tuple(map(vars(group.mesh_info).get, names))
+        self._open_calls = 0  # forward passes whose backward pass is still to come
+
+    @property
+    def is_reduced(self) -> bool:
+        """False while `set_requires_gradient_sync(False)` holds."""
+        return self._group.reduce_grads
 
     @property
     def reaches_replicas(self) -> bool:
@@ -89,8 +127,11 @@ class Unit:
 
     @property
     def zeroes_unused(self) -> bool:
-        """Whether a missing gradient counts as zero; an option that older releases lack."""
-        return getattr(self._group, "reduce_scatter_unused_params", False)
+        """Whether a missing gradient counts as zero."""
+        return _CAN_ZERO_UNUSED and self._group.reduce_scatter_unused_params
+
+    def has_gradient(self) -> bool:
+        return self.is_reduced and any(map(Shard.has_gradient, self.shards))
 
     def check_not_customised(self) -> None:
         group = self._group
@@ -103,13 +144,18 @@ class Unit:
                 "set_custom_reduce_scatter, and give fully_shard a 2-D mesh if you need replicas"
             )
 
-    def replace_reduction(self, reduce: Callable[["Unit"], None]) -> None:
-        """Call `reduce`, which takes the gradients, whenever FSDP would reduce them."""
-        group, original = self._group, self._group.post_backward
+    def install(self, on_forward: Callable[[], None], reduce: Callable[["Unit"], None]) -> None:
+        """`reduce` takes the gradients whenever FSDP would, or learns that there will be none."""
+        group = self._group
 
-        @torch.compiler.disable  # type: ignore[untyped-decorator]
-        def post_backward(*unused: Any) -> None:
-            if group.reduce_grads:
+        def pre_forward(original: Callable[..., Any], *arguments: Any) -> Any:
+            self._open_calls += 1
+            on_forward()
+            return original(*arguments)
+
+        def post_backward(original: Callable[[], None], *_: Any) -> None:
+            self._open_calls -= 1
+            if self.has_gradient() or (self.is_reduced and self._open_calls == 0):
                 with torch.no_grad():
                     reduce(self)
             zeroes_unused, group.reduce_scatter_unused_params = self.zeroes_unused, False
@@ -118,7 +164,11 @@ class Unit:
             finally:
                 group.reduce_scatter_unused_params = zeroes_unused
 
-        group.post_backward = post_backward
+        _wrap(group, pre_forward=pre_forward, post_backward=post_backward)
+        _wrap(group, unshard=_naming_lost_peers, wait_for_unshard=_naming_lost_peers)
+
+    def end_backward(self) -> None:
+        self._open_calls = 0
 
 
 class ShardedModel:
@@ -128,39 +178,92 @@ class ShardedModel:
         modules = [module for module in model.modules() if isinstance(module, FSDPModule)]
         for module in modules:
             module.reshard()  # a forward pass may have left whole parameters in the modules
-        self._states = list(dict.fromkeys(module._get_fsdp_state() for module in modules))
+        self._states = list(dict.fromkeys(private(each, "_get_fsdp_state")() for each in modules))
+        self._ends = ["_root_post_backward_final_callback", *["_reset_iter_state"] * _CAN_RESET]
+        require_private(self._states[0], *self._ends)
         self.units: list[Unit] = []
         self.parameters: dict[str, Tensor] = {}
+        self.called: dict[int, None] = {}  # units, in their order since the last backward pass
         prefixes = {module: name for name, module in model.named_modules()}
-        for group in (group for state in self._states for group in _groups(state)):
-            self.units.append(unit := Unit(group, len(self.parameters)))
-            for shard in unit.shards:
-                if shard.module not in prefixes:
-                    raise ValueError("this module is sharded with others; register the whole model")
-                name = f"{prefixes[shard.module]}.{shard.attribute}".lstrip(".")
-                parameter = getattr(shard.module, shard.attribute)
-                self.parameters[name.replace("_orig_mod.", "")] = parameter
-
-    def after_backward(self, finish: Callable[[], None], abandon: Callable[[], None]) -> None:
-        """Call `finish` when FSDP ends a backward pass, and `abandon` on `reset_iter_state()`."""
-        calls = {"_root_post_backward_final_callback": finish, "_reset_iter_state": abandon}
         for state in self._states:
-            for name, call in calls.items():
-                if hasattr(state, name):
-                    setattr(state, name, _in_turn(getattr(state, name), call))
+            # Older releases have one group of parameters per call, or none.
+            groups = private(state, "_fsdp_param_groups", "_fsdp_param_group")
+            for group in groups if isinstance(groups, list) else filter(None, [groups]):
+                self.units.append(unit := Unit(group, len(self.parameters)))
+                for shard in unit.shards:
+                    if shard.module not in prefixes:
+                        raise ValueError(
+                            "this module is sharded with others; register the whole model"
+                        )
+                    name = f"{prefixes[shard.module]}.{shard.attribute}".lstrip(".")
+                    parameter = getattr(shard.module, shard.attribute)
+                    self.parameters[name.replace("_orig_mod.", "")] = parameter
+        if not self.units:
+            raise ValueError("fully_shard manages none of this model's parameters")
+
+    def check_supported(self, codec: object) -> None:
+        if isinstance(codec, Stateful) and codec.applies_momentum:
+            raise ValueError(
+                "Nesterov would keep the whole model's momentum on every rank, and FSDP exchanges "
+                "each micro-batch; leave the momentum in the optimizer, and Nesterov out"
+            )
+        named, meshes = [*self.parameters.items()], self.units[0].process_groups
+        for unit in self.units:
+            unit.check_not_customised()
+            for shard in unit.shards:
+                name, parameter = named[shard.index]
+                if shard.has_other_parallelism or unit.process_groups != meshes:
+                    raise ValueError(
+                        f"{name} has a mesh of its own, as under tensor or expert parallelism; "
+                        "give fully_shard plain parameters and one 1-D or 2-D mesh throughout"
+                    )
+                if shard.is_trainable:
+                    dtype = interop.as_dtype(parameter.dtype)
+                    interop.check_dtype(dtype, FLOATS, f"the dtype of {name}")
+
+    def install(self, reduce: Callable[[Unit], None], end_backward: Callable[[bool], None]) -> None:
+        """`end_backward` follows each backward pass that reduces, and is told if it failed."""
+        is_open = False  # a model with several roots ends one backward pass several times
+
+        def note_call(number: int) -> None:
+            self.called[number] = None
+
+        def reduce_unit(unit: Unit) -> None:
+            nonlocal is_open
+            is_open = True
+            reduce(unit)
+
+        def end(has_failed: bool, original: Callable[[], None]) -> None:
+            nonlocal is_open
+            original()
+            if is_open:
+                is_open = False
+                with torch.no_grad():
+                    end_backward(has_failed)
+            self.called.clear()
+            for unit in self.units:
+                unit.end_backward()
+
+        for number, unit in enumerate(self.units):
+            unit.install(functools.partial(note_call, number), reduce_unit)
+        for state in self._states:
+            _wrap(
+                state, **{name: functools.partial(end, i > 0) for i, name in enumerate(self._ends)}
+            )
 
 
-def _groups(state: Any) -> list[Any]:
-    """Older releases have one group of parameters per call, or none."""
-    if hasattr(state, "_fsdp_param_groups"):
-        return state._fsdp_param_groups
-    return [state._fsdp_param_group] if state._fsdp_param_group else []
+def _wrap(owner: Any, **wrappers: Callable[..., Any]) -> None:
+    """Replace methods of one object. Each wrapper is given the method that it replaces."""
+    for name, wrapper in wrappers.items():
+        setattr(
+            owner, name, torch.compiler.disable(functools.partial(wrapper, getattr(owner, name)))
+        )
 
 
-def _in_turn(first: Callable[[], None], second: Callable[[], None]) -> Callable[[], None]:
-    def both() -> None:
-        first()
-        with torch.no_grad():
-            second()
-
-    return torch.compiler.disable(both)
+def _naming_lost_peers(gather: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    try:
+        return gather(*arguments, **options)
+    except RuntimeError as error:
+        if isinstance(error, DistError) or "gloo" in str(error):  # whose errors have no type
+            raise PeerError(f"a rank died, left or did not answer in time ({error})") from None
+        raise

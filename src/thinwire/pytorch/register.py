@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from thinwire.codecs.parse import CodecLike
+from thinwire.codecs.wrappers import CodecLike
 from thinwire.private_names import private
 from thinwire.pytorch.ddp import DDPHook
 from thinwire.pytorch.fsdp import FSDPHook

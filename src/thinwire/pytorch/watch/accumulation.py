@@ -41,6 +41,7 @@ class Accumulation:
             self.earlier = 0
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _look(leftovers: dict[int, Tensor | None], witness: weakref.ref[Tensor], _: Tensor) -> None:
     # Under no_sync(), only the first pass after an exchange tells.
     if id(witness) not in leftovers and (parameter := witness()) is not None:

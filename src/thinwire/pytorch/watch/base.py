@@ -19,9 +19,8 @@ import torch
 from torch import Tensor
 
 from thinwire._kernels.dtypes import Array
-from thinwire.collectives.group import Group
-from thinwire.collectives.pipeline import Pipeline
-from thinwire.collectives.shards import Placed
+from thinwire.codecs.plan import Placed
+from thinwire.collectives.engine import Engine
 from thinwire.pytorch.watch.records import restored, saved
 from thinwire.pytorch.watch.report import Report
 from thinwire.pytorch.watch.sample import Sample
@@ -50,12 +49,14 @@ class Watch(ABC):
     first_look: ClassVar[int]
     pace: ClassVar[int]
     longest_gap: ClassVar[int]
+    needs_means: ClassVar[bool] = False
 
     def __init__(
-        self, shapes: Sequence[tuple[int, ...]], groups: Sequence[Group], place: torch.device
+        self, shapes: Sequence[tuple[int, ...]], engine: Engine, place: torch.device
     ) -> None:
         """`shapes` are as for `Sample`."""
-        self._sample, self._look = Sample(shapes, place), Report(groups)
+        self._engine, self._sample = engine, Sample(shapes, place)
+        self._look = Report(engine, self.rows * len(self._sample.tensors))
         powers = np.zeros((len(_DECAYS), self.rows, len(self._sample.tensors)), np.float32)
         self._evidence = Evidence(
             powers, np.zeros(len(shapes), np.int64), next_look=self.first_look
@@ -66,10 +67,6 @@ class Watch(ABC):
     @property
     def age(self) -> int:
         return self._evidence.age
-
-    @property
-    def bytes_sent(self) -> int:
-        return self._look.bytes_sent
 
     @property
     def is_looking(self) -> bool:
@@ -95,13 +92,14 @@ class Watch(ABC):
         assert self._tiles is not None
         self._sample.take(flat, placed, self._tiles)
 
-    def end_step(self, pipeline: Pipeline, seed: int) -> None:
-        """Finish the step's exchanges, and then the watch's own."""
-        pipeline.finish()
+    def see_mean(self, flat: Tensor, placed: Sequence[Placed]) -> None:  # noqa: B027
+        """As `see`, after the exchange, for a watch that `needs_means`. The ranks' mean counts."""
+
+    def end_step(self) -> None:
+        """Start the watch's own messages, once all gradients have been seen."""
         evidence, age = self._evidence, self.age
         if self._tiles is not None:
-            self._look.send(torch.cat(self._seen(self._tiles, seed)), seed, pipeline)
-            pipeline.finish()
+            self._look.send(torch.cat(self._seen(self._tiles, self._engine.seed)))
             self._tiles = None
             evidence.next_look = age + min(_LAG + age // self.pace, self.longest_gap)
         if self._reports_now:

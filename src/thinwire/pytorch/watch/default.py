@@ -16,11 +16,9 @@ from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import Array
 from thinwire.arrays.interop import as_buffer, as_tensor
 from thinwire.codecs.minifloat import Minifloat
-from thinwire.codecs.policy import SMALL, Policy, cheapest_codec
-from thinwire.codecs.recipe import Recipe
+from thinwire.codecs.recipe import Policy, Recipe
 from thinwire.codecs.rotated import Masked
-from thinwire.collectives.group import Group
-from thinwire.collectives.pipeline import Pipeline
+from thinwire.collectives.engine import Engine
 from thinwire.pytorch.watch.accumulation import Accumulation
 from thinwire.pytorch.watch.base import Evidence, Watch
 from thinwire.pytorch.watch.optimizer_kinds import BY_ENTRY, OTHERWISE, UNSEEN, OptimizerKinds
@@ -77,6 +75,11 @@ class _Unreported:
     most_exchanges: int
 
 
+def cheapest_codec(quantisations: int) -> Masked:
+    """The least that a tensor gets. Noise adds up each time that it is quantised."""
+    return Masked(3 if quantisations < 2 else 4)
+
+
 def _are_smallest(sizes: Array) -> Array:
     """Tensors of one size go together, so that equal layers are treated alike."""
     ordered = np.sort(sizes)
@@ -93,16 +96,19 @@ class DefaultWatch(Watch):
         self,
         parameters: Sequence[Tensor],
         shapes: Sequence[tuple[int, ...]],
-        groups: Sequence[Group],
+        engine: Engine,
         place: torch.device,
         quantisations: int,
         resends_sums: bool,
     ) -> None:
         """`resends_sums` says that an exchange carries all that the gradients have accumulated."""
-        self._ranks, self._quantisations = math.prod(each.size for each in groups), quantisations
+        self._ranks, self._quantisations = engine.placement()["world size"], quantisations
         self._cheapest = _CODES.index(cheapest_codec(quantisations))
         self._tried = _CODES[self._cheapest], Minifloat(8)
-        self._optimizers, self._habits = OptimizerKinds(parameters), Report(groups)
+        self._optimizers, self._habits = (
+            OptimizerKinds(parameters),
+            Report(engine, len(_ACCUMULATED) + 2 * len(shapes)),
+        )
         # Only compressed tensors count. A lone scalar is often unused, or never cleared.
         compressed = [each for each, shape in zip(parameters, shapes, strict=True) if all(shape)]
         self._accumulation = Accumulation(compressed if resends_sums else [], place)
@@ -112,24 +118,20 @@ class DefaultWatch(Watch):
         self._least_gains = _PER_BIT ** (_BITS_FOR_SMALLEST * _are_smallest(sizes))
         safest = np.full(len(shapes), _SAFEST)
         self._choices = _Choices(safest, safest, np.full(len(shapes), UNSEEN))
-        super().__init__(shapes, groups, place)
+        super().__init__(shapes, engine, place)
         self._follow_choices()
-
-    @property
-    def bytes_sent(self) -> int:
-        return super().bytes_sent + self._habits.bytes_sent
 
     def noise(self) -> Array:
         exact = self._evidence.powers[0, 0]
         noises = [self._noise_of(exact, errors[0]) for errors in self._errors(self._dilution())]
         return np.choose(self._choices.codes, noises)
 
-    def end_step(self, pipeline: Pipeline, seed: int) -> None:
+    def end_step(self) -> None:
         self._accumulation.count_exchange()
         if self._reports_now:
-            self._habits.send(self._flags(), seed, pipeline)
+            self._habits.send(self._flags())
             self._accumulation.most = 0
-        super().end_step(pipeline, seed)
+        super().end_step()
 
     def _flags(self) -> Tensor:
         """Which counts of exchanges were reached, and which kinds of optimizer were seen."""
@@ -211,7 +213,7 @@ class DefaultWatch(Watch):
 
     def _follow_choices(self) -> None:
         codecs = tuple(_CODES[code] for code in self._choices.codes)
-        self.policy = Policy(Recipe(_CODES[_SAFEST]), SMALL, codecs)
+        self.policy = Policy(Recipe(_CODES[_SAFEST]), Masked.plain_below, codecs)
 
     def _shared_records(self) -> dict[str, Any]:
         return super()._shared_records() | {"choices": self._choices}

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from thinwire._kernels.dtypes import Array
-from thinwire.collectives.group import Group
-from thinwire.collectives.shards import Placed
+from thinwire.codecs.plan import Placed
+from thinwire.collectives.engine import Engine
 from thinwire.pytorch.watch.base import Watch
 
 # Under Rotated(3), tensors that cost a job several percent of its loss lay above this.
@@ -21,7 +21,7 @@ _FEWEST_LOOKS = 5
 class NamedWatch(Watch):
     """Compares the mean that the exchange delivers with the exact one."""
 
-    rows = 2
+    rows, needs_means = 2, True
     # It only informs, and a codec may have been named for its few bytes.
     first_look, pace, longest_gap = 8, 4, 120
 
@@ -29,11 +29,11 @@ class NamedWatch(Watch):
         self,
         names: Sequence[str],
         shapes: Sequence[tuple[int, ...]],
-        groups: Sequence[Group],
+        engine: Engine,
         place: torch.device,
         codec: str,
     ) -> None:
-        super().__init__(shapes, groups, place)
+        super().__init__(shapes, engine, place)
         self._names, self._codec = names, codec
         self._warned, self._judged_looks = np.zeros(len(names), bool), 0
         self._delivered: Tensor | None = None
@@ -47,7 +47,6 @@ class NamedWatch(Watch):
         self._delivered = self._sample.blank_tiles(math.nan) if self.is_looking else None
 
     def see_mean(self, flat: Tensor, placed: Sequence[Placed]) -> None:
-        """As `see`, after the exchange. The ranks' mean of `flat` counts."""
         assert self._delivered is not None
         self._sample.take(flat, placed, self._delivered)
 

@@ -1,49 +1,44 @@
 """Averaging a few numbers over all ranks, to be read some steps later."""
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from thinwire._kernels.dtypes import BFLOAT16, Array
 from thinwire.arrays.interop import as_buffer, as_numpy, as_tensor
-from thinwire.codecs.policy import UNCOMPRESSED
-from thinwire.codecs.recipe import Step
-from thinwire.codecs.state import State
-from thinwire.collectives.exchange import Round
-from thinwire.collectives.group import Group
-from thinwire.collectives.mean import MeanPlan
-from thinwire.collectives.pipeline import Pipeline
-from thinwire.collectives.shards import Placed
-from thinwire.collectives.transport import Wait
+from thinwire.codecs.plan import Placed, Plan, Run
+from thinwire.codecs.recipe import UNCOMPRESSED, Policy
+from thinwire.collectives.bundles import Bundle
+from thinwire.collectives.engine import Engine
+from thinwire.collectives.mean import Router
 
 
-class Report:
-    """The numbers travel as bfloat16, and every rank reads the same bits."""
+class Report(Bundle):
+    """The `count` numbers travel as bfloat16, and every rank reads the same bits."""
 
-    def __init__(self, groups: Sequence[Group]) -> None:
-        self._groups = [group for group in groups if group.size > 1]
-        self._plans: list[MeanPlan] = []
+    policy = UNCOMPRESSED
+
+    def __init__(self, engine: Engine, count: int) -> None:
+        self._engine, self._count = engine, count
         self._unread: Callable[[], Array] | None = None
-        self.bytes_sent = 0
 
-    def send(self, numbers: Tensor, seed: int, pipeline: Pipeline) -> None:
-        """There must be equally many `numbers` each time."""
-        placed, model = [Placed(0, 0, (len(numbers),))], [len(numbers)]
-        if not self._plans:
-            for group in self._groups:
-                # Along a mesh's second axis all groups must round alike, whatever their machines.
-                machines = range(group.size) if self._plans else group.machines
-                plan = MeanPlan(group.transport, machines, UNCOMPRESSED, BFLOAT16, placed, model)
-                self._plans.append(plan)
-        pipeline.add(self._average(numbers, seed), sum(plan.rounds for plan in self._plans))
+    def plan(self, routers: Sequence[Router], policy: Policy) -> Plan:
+        first, *others = (each for each in routers if each.peers.transport.size > 1)
+        # Along a mesh's second axis all groups must round alike, whatever their machines.
+        apart = [
+            r._replace(peers=r.peers._replace(machines=range(len(r.peers.machines))))
+            for r in others
+        ]
+        request = policy, BFLOAT16, [Placed(0, 0, (self._count,))], [self._count]
+        return functools.reduce(Plan.then, [each.plan(*request) for each in (first, *apart)])
 
-    def _average(self, numbers: Tensor, seed: int) -> Iterator[Wait]:
-        values = as_buffer(numbers.bfloat16())
-        for plan in self._plans:
-            yield from plan.run(Round(values, values, seed, Step(State())))
-            self.bytes_sent += plan.bytes_sent
-        self._unread = _start_download(as_tensor(values).float())
+    def send(self, numbers: Tensor) -> None:
+        self._engine.start(self, as_buffer(numbers.bfloat16()), then=self._arrived)
+
+    def _arrived(self, run: Run) -> None:
+        self._unread = _start_download(as_tensor(run.out).float())
 
     def read(self) -> Array | None:
         """The last mean, unless it has been read."""

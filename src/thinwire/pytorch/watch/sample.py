@@ -13,7 +13,7 @@ from thinwire._kernels.layout import TILE, one_source, row_length, starts_of
 from thinwire.arrays.interop import as_buffer, as_tensor
 from thinwire.codecs import wire
 from thinwire.codecs.base import Codec
-from thinwire.collectives.shards import Placed
+from thinwire.codecs.plan import Placed
 
 _RUN = 16  # neighbouring entries that are taken together, so that few tiles are coded
 _MOST_COLUMNS, _MOST_ROWS = 1 << 14, 1 << 12

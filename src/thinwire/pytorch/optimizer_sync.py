@@ -9,16 +9,20 @@ from torch.optim import Optimizer
 
 from thinwire._kernels.dtypes import Buffer
 from thinwire.arrays.interop import as_buffer
-from thinwire.codecs.recipe import Step
-from thinwire.codecs.state import State
+from thinwire.codecs.state import State, Step
 from thinwire.codecs.stateful import Stateful
+from thinwire.codecs.weight_decay import DecayMomentum
+from thinwire.private_names import private
 from thinwire.pytorch.loss_scale import LossScale
 from thinwire.pytorch.momentum import Momentum
 from thinwire.pytorch.optimizers import Optimizers
+from thinwire.pytorch.parameters import in_memory_order
 from thinwire.pytorch.streams import OneStream
 
+_current_backward = private(torch._C, "_current_graph_task_id")
 
-class Training:
+
+class OptimizerSync:
     """Reads each step's settings afresh, and keeps its state only if the step was not skipped.
 
     A scaler also skips a step for an overflow that this hook never sees, such as another model's.
@@ -34,10 +38,11 @@ class Training:
         one_stream: OneStream,
     ) -> None:
         self._one_stream = one_stream
+        self._decays = DecayMomentum() in codec.recipe.transforms
         self._optimizers = Optimizers(optimizer, parameters)
         self._loss_scale = LossScale(scaler, parameters)
         self.momentum = (
-            Momentum(codec.momentum, self._optimizers) if codec.recipe.momentum else None
+            Momentum(codec.momentum, self._optimizers) if codec.applies_momentum else None
         )
         self._scale: Buffer | float = 1.0  # of the last exchange
         self._open: State | None = None
@@ -62,10 +67,13 @@ class Training:
                 rate[members] = float(group["lr"])
             if self.momentum:
                 momentum[members] = self.momentum.take(group)
-                if not group.get("decoupled_weight_decay"):
+                if self._decays and not group.get("decoupled_weight_decay"):
                     sign = -1 if group.get("maximize") else 1  # which negates what the hook adds
                     decay[members] = sign * group.get("weight_decay", 0)
-        return Step(state, momentum, rate, self._scale, decay)
+        return Step(state, momentum, rate, self._scale, decay, self._weights)
+
+    def _weights(self, tensor: int) -> Buffer:
+        return as_buffer(in_memory_order(self._optimizers.parameters[tensor])).ravel()
 
     def exchanged(self, state: State) -> None:
         """The exchange is over, and has prepared `state`'s next values."""
@@ -94,4 +102,4 @@ class Training:
 
 def in_backward() -> bool:
     """A rank that has joined calls the hook from outside a backward pass."""
-    return torch._C._current_graph_task_id() != -1
+    return _current_backward() != -1

@@ -1,0 +1,84 @@
+"""What thinwire asks of a DistributedDataParallel model, and leaves in it."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from thinwire._kernels.dtypes import FLOATS
+from thinwire.arrays import interop
+from thinwire.private_names import require_private
+
+_PRIVATE_NAMES = (
+    *("_comm_hooks", "_get_ddp_logging_data", "_join_config"),
+    *("_module_parameters", "_use_python_reducer"),
+)
+
+
+def bucket_options(model: DistributedDataParallel) -> dict[str, Any]:
+    """The options that shape the buckets, under the names that this release of PyTorch has."""
+    prefixes = "bucket_bytes_cap", "find_unused_parameters", "static_graph"
+    return {name: value for name, value in vars(model).items() if name.startswith(prefixes)}
+
+
+def sparse_tables(model: torch.nn.Module) -> list[torch.Tensor]:
+    modules: Any = model.modules()
+    return [
+        m.weight for m in modules if getattr(m, "sparse", None) is True and hasattr(m, "weight")
+    ]
+
+
+def check_supported(
+    model: DistributedDataParallel, parameters: Mapping[str, torch.Tensor], has_momentum: bool
+) -> None:
+    require_private(model, *_PRIVATE_NAMES)
+    if model._get_ddp_logging_data().get("comm_hook") or model.mixed_precision:
+        raise ValueError("this model already has a communication hook, and DDP allows only one")
+    if model._use_python_reducer:
+        raise ValueError(
+            "DDP's Python reducer has no buckets to compress; "
+            "leave torch._dynamo.config.optimize_ddp at its default"
+        )
+    if model.skip_all_reduce_unused_params:
+        raise ValueError(
+            "skip_all_reduce_unused_params=True hides the end of a step from the hook; "
+            "turn it off, as unused parameters do not move anyway"
+        )
+    if not set(model._module_parameters) <= set(model.parameters()):
+        raise ValueError(
+            "a parameter was replaced after DistributedDataParallel wrapped the model, and "
+            "would not be averaged; wrap the model again"
+        )
+    for name, each in parameters.items():
+        interop.check_dtype(interop.as_dtype(each.dtype.to_real()), FLOATS, f"the dtype of {name}")
+    if has_momentum and sparse_tables(model):
+        raise ValueError("Nesterov's momentum is dense; build embeddings with sparse=False")
+
+
+def install(model: DistributedDataParallel, on_bucket: Callable[..., Any]) -> None:
+    model.register_comm_hook(None, on_bucket)
+    # Only the Python reducer reads this list, and it would stop the model being pickled.
+    model._comm_hooks.clear()
+    model.register_forward_pre_hook(_CopyWarning(is_copy=False))
+
+
+class _CopyWarning:
+    """A copy of a DDP model gets a new reducer, with no hook. That matters only if it trains."""
+
+    def __init__(self, is_copy: bool) -> None:
+        self._is_copy = is_copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _CopyWarning, (True,)
+
+    def __call__(self, model: Any, inputs: object) -> None:
+        if self._is_copy and torch.is_grad_enabled() and model.training:
+            self._is_copy = False
+            if not model._get_ddp_logging_data().get("comm_hook"):
+                warnings.warn(
+                    "this DDP model is a copy, so its gradients travel uncompressed; "
+                    "pass the copy to thinwire's register too",
+                    stacklevel=1,
+                )
