@@ -14,6 +14,9 @@ from fuzz.codec_strings import codec_strings
 from fuzz.states import codec_states, hook_states
 
 PACKETS = """
+from support.economy import economise
+
+economise()
 from fuzz import harness, packets
 from thinwire.codecs import dense, wire
 

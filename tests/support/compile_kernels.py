@@ -11,6 +11,7 @@ import tempfile
 from types import SimpleNamespace
 
 import triton
+from support.economy import economise
 from support.every_kernel import use_every_kernel
 from triton.backends.compiler import GPUTarget
 
@@ -64,4 +65,5 @@ def main(name):
 
 
 if __name__ == "__main__":
+    economise()
     main(sys.argv[1])

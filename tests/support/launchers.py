@@ -15,6 +15,8 @@ _MPI_PROGRAM = """
 import pickle, sys
 from mpi4py import MPI
 folder, sys.path[0], rank = *sys.argv[1:], MPI.COMM_WORLD.rank
+from support.economy import economise
+economise()
 with open(f"{folder}/call", "rb") as file:
     fn, args = pickle.load(file)
 result = fn(*args)

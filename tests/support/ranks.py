@@ -2,6 +2,7 @@
 
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import signal
 import sys
@@ -17,10 +18,8 @@ from support.seeding import seed_everything
 # Seconds. Only a hang may take this long: a loaded machine compiling every kernel must not.
 PATIENCE = 240
 
-# Ranks are forked from a server that has paid for these imports once. DDP and the optimizers
-# import torch._dynamo.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["cloudpickle", "numba", "pytest", "torch", "torch._dynamo"])
+_context.set_forkserver_preload(["support.rank_server"])
 
 
 class RankDied(Exception):
@@ -35,6 +34,9 @@ def run_ranks(fn, size, *args, backend="gloo", bound=False, timeout=PATIENCE, ra
     and with `bound` the group's `device_id` too.
     """
     call = pickled_by_value(fn, args)
+    # Python 3.11 does not pass `sys.path` on to the server.
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        multiprocessing.forkserver.ensure_running()
     processes, pipes, results = [], {}, {}
     with tempfile.TemporaryDirectory() as folder:
         try:
