@@ -51,11 +51,11 @@ def test_a_machine_uses_the_backends_collectives_and_a_few_buffers_again_and_aga
             model, hook = ddp.hooked(ddp.mlp(40, *[64] * 25), bucket_cap_mb=0.01)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         ddp.train(model, optimizer, range(1))
-        assert not hook._ring._free  # DDP's first bucket is the whole model
+        assert not hook._engine._ring._free  # DDP's first bucket is the whole model
         ddp.train(model, optimizer, range(2))
 
         def held():
-            buffers = [each.buffer for free in hook._ring._free.values() for each in free]
+            buffers = [each.buffer for free in hook._engine._ring._free.values() for each in free]
             return {id(each): each.nbytes for each in buffers}
 
         before = held()

@@ -7,12 +7,11 @@ from support.codecs import FLOATS, assert_same_bits, low_rank, normal, squared_e
 
 import thinwire as tw
 from thinwire._kernels.dtypes import HALVES
-from thinwire.codecs.policy import Policy
-from thinwire.codecs.recipe import Step
-from thinwire.codecs.state import State
-from thinwire.collectives.exchange import Round
-from thinwire.collectives.low_rank import plan_mean
-from thinwire.collectives.shards import Placed
+from thinwire.codecs.plan import Placed
+from thinwire.codecs.recipe import Policy
+from thinwire.collectives.bundles import Whole
+from thinwire.collectives.engine import Engine
+from thinwire.collectives.mean import Peers
 
 
 def means(steps, codec):
@@ -101,10 +100,9 @@ def test_a_vector_of_halves_gets_the_same_finite_mean_alone_as_beside_a_matrix(d
     def mean(group, tensors, count):
         values = normal(1900, seed=group.rank)[:count].astype(dtype)
         values[:20] = finfo(dtype).max
-        policy = Policy(tw.LowRank(2).recipe)
-        plan = plan_mean(group.transport, (0, 1, 2), policy, dtype, placed[:tensors], [300, 1600])
-        for wait in plan.run(Round(values, values, 0, Step(State()))):
-            wait()
+        engine = Engine([Peers(group.transport, (0, 1, 2))], Policy(tw.LowRank(2).recipe))
+        engine.start(Whole(placed[:tensors], dtype, [300, 1600]), values)
+        engine.finish()
         return values[:300]
 
     alone = tw.run_local(lambda group: mean(group, 1, 300), 3)[0]

@@ -56,7 +56,7 @@ def test_errors_average_out(ranks, quantisations):
 def test_traffic_is_flat(codec, ranks):
     x = normal((1001, 300))
     if codec.name == "lowrank":  # each rank should own several tiles of each factor
-        x, codec = normal((1024, 1024)), tw.LowRank(128).base
+        x, codec = normal((1024, 1024)), tw.LowRank(128).recipe.codec
     sent = bytes_sent(lambda group: group.mean(x, codec, key="x"), ranks)
     payloads = max(sent.totals) / tw.encode(x, codec, key="x").nbytes
     assert payloads <= (2.2 if ranks > 2 else 1.1)

@@ -35,6 +35,8 @@ _TENSOR_CHANGES = [
 
 def _mutated(value, draw):
     """A copy of `value` with one change, most often to a leaf."""
+    if isinstance(value, tuple) and draw.random() < 0.95:
+        return (_mutated(value[0], draw),)
     if isinstance(value, dict | list) and value and draw.random() < 0.95:
         value = copy.copy(value)
         keys = list(value) if isinstance(value, dict) else range(len(value))
@@ -57,7 +59,7 @@ def _mutated(value, draw):
 def _equal(a, b):
     if isinstance(a, dict):
         return a.keys() == b.keys() and all(_equal(a[key], b[key]) for key in a)
-    if isinstance(a, list):
+    if isinstance(a, list | tuple):
         return len(a) == len(b) and all(map(_equal, a, b))
     return np.array_equal(a, b) if isinstance(a, np.ndarray | torch.Tensor) else a == b
 
@@ -110,7 +112,7 @@ def hook_states(quick):
         ddp.train(model, optimizer, range(2))
         optimizer.zero_grad()
         if codec == "auto":  # it has not chosen yet
-            hook.load_state_dict(hook.state_dict() | {"choices": [[1, True, 1e6]]})
+            hook.load_state_dict(hook.state_dict() | {"choices": ({"auto": [[1, True, 1e6]]},)})
         cases.append((model, optimizer, hook, hook.state_dict()))
     batch = ddp.batch(2)
 

@@ -93,7 +93,7 @@ def test_a_side_stream_changes_nothing_and_checkpoints_stay_off_the_gpu():
         aside, weights = train(torch.cuda.Stream())
         assert torch.equal(weights, expected)
         assert torch.equal(ddp.carried(aside), ddp.carried(hook))
-        restore(aside, hook.state_dict())
+        restore(aside, {dist.get_rank(): hook.state_dict()}.get)
         assert torch.equal(ddp.carried(aside), ddp.carried(hook))
         state = hook.state_dict() | {"large": torch.ones(1 << 20)}
         torch.cuda.reset_peak_memory_stats()

@@ -15,12 +15,17 @@ from thinwire.integrations import checkpoints
 from thinwire.integrations.checkpoints import restore
 
 
+def only_own(state):
+    """As where each machine has its own disk."""
+    return {dist.get_rank(): state}.get
+
+
 def test_all_ranks_restart_if_one_has_no_state():
     def check(rank):
         model, hook = ddp.hooked(ddp.mlp(), ddp.STATEFUL)
         ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(2))
         with pytest.warns(UserWarning, match="restart at zero"):
-            restore(hook, hook.state_dict() if rank else None)
+            restore(hook, only_own(hook.state_dict() if rank else None))
         assert (hook.stats()["steps"], hook.state_dict()["carried"]) == (2, {})
 
     run_ranks(check, 2)
@@ -29,9 +34,10 @@ def test_all_ranks_restart_if_one_has_no_state():
 def test_a_rank_with_no_state_takes_the_codec_that_the_others_load():
     def check(rank):
         model, hook = ddp.hooked(ddp.mlp(), "auto")
-        learned = {"steps": 30, "choices": [[20, True, 1e6]]}
-        restore(hook, hook.state_dict() | learned if rank else None)
-        assert learned.items() <= hook.state_dict().items()
+        learned = {"steps": 30, "choices": ({"auto": [[20, True, 1e6]]},)}
+        restore(hook, only_own(hook.state_dict() | learned if rank else None))
+        assert hook.stats()["steps"] == 30
+        assert hook.stats()["choices"] == [{"step": 20, "codec": "default", "link_mbit": 8}]
         ddp.loss_of(model(ddp.batch(0))).backward()
 
     run_ranks(check, 2)
@@ -75,7 +81,7 @@ def test_hooks_and_restore_send_through_the_models_device():
             hooks = list(map(tw.register, models))
         with mock.patch.object(dist, "all_gather_object", None):  # which uses the current one
             for hook in hooks:
-                restore(hook, hook.state_dict() | {"steps": 7} if rank else None)
+                restore(hook, only_own(hook.state_dict() | {"steps": 7} if rank else None))
                 assert hook.stats()["steps"] == 7
 
     run_ranks(check, 2)

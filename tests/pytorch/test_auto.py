@@ -85,7 +85,7 @@ def test_without_compression_it_is_plain_ddp_and_a_checkpoint_keeps_the_choice()
         assert torch.equal(ddp.weights(model), ddp.weights(plain))
         for malformed in 5, [[1, True]], [[1, True, 0.0]], [["1", True, 1.0]]:
             with pytest.raises(ValueError, match="choices in the hook's state are malformed"):
-                resumed.load_state_dict(state | {"choices": malformed})
+                resumed.load_state_dict(state | {"choices": ({"auto": malformed},)})
 
     run_ranks(check, 2)
 
@@ -126,7 +126,9 @@ def test_ranks_whose_traffic_differs_probe_and_decide_alike():
 def test_a_resumed_run_measures_its_own_link_at_once():
     def check(rank):
         model, hook = ddp.hooked(ddp.mlp(), "auto")
-        hook.load_state_dict(hook.state_dict() | {"steps": 30, "choices": [[20, False, FAST]]})
+        hook.load_state_dict(
+            hook.state_dict() | {"steps": 30, "choices": ({"auto": [[20, False, FAST]]},)}
+        )
         simulate(hook, SLOW)
         ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(15))
         return choices(hook)

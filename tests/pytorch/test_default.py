@@ -132,7 +132,7 @@ def test_frozen_weights_do_not_make_the_others_small():
             job.optimizer.zero_grad()
             job.model(job.gradients(rank)).backward()
             job.optimizer.step()
-        assert job.bits[1] == 3
+        assert job.bits == [3]
 
     run_ranks(check, 2)
 
@@ -351,17 +351,14 @@ def test_checkpoints_from_before_the_watch_open_and_malformed_ones_do_not(tmp_pa
         job, fresh = Job(1), Job(1)
         job.train(25)
         state = job.hook.state_dict()
-        old = {key: state[key] for key in state if key != "watch"} | {"accumulates": False}
+        old = state | {"version": 1, "choices": [], "accumulates": False}
         for name, saved, bits in ("new", state, [3]), ("old", old, [16]):
             dcp.save(saved, checkpoint_id=tmp_path / name)
-            planner = dcp.DefaultLoadPlanner(allow_partial_load=saved is old)
-            dcp.load(
-                loaded := Job(1).hook.state_dict(), checkpoint_id=tmp_path / name, planner=planner
-            )
+            dcp.load(loaded := Job(1).hook.state_dict(), checkpoint_id=tmp_path / name)
             for each in saved, loaded:
                 fresh.hook.load_state_dict(each)
                 assert (fresh.hook.stats()["steps"], fresh.bits) == (25, bits)
-        state["watch"]["choices"]["codes"] += 100
+        state["choices"][0]["watch"]["choices"]["codes"] += 100
         with pytest.raises(ValueError, match="malformed 'codes'"):
             fresh.hook.load_state_dict(state)
         if rank:

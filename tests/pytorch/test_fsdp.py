@@ -321,6 +321,69 @@ def test_ranks_may_use_different_parameters(shape):
     on_mesh(check, shape)
 
 
+class Optional(nn.Linear):
+    def forward(self, x, is_used=True):
+        return super().forward(x).tanh() if is_used else 2 * x
+
+
+class Choosy(nn.Module):
+    """A rank may pass through a layer, drop its output, or not call it."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Optional(8, 8) for _ in range(4))
+
+    def forward(self, x, ways):
+        for layer, way in zip(self.layers, ways, strict=True):
+            y = x if way == "s" else layer(x, way != "p")
+            x = x if way == "d" else y
+        return x.square().sum()
+
+
+@pytest.mark.parametrize(
+    ("shape", "steps"),
+    [
+        ((2,), [("upuu", "uuuu"), ("uuuu", "uuud"), ("uduu", "uupu"), ("uuud", "uuud")]),
+        ((2, 1), [("usus", "ussu"), ("uuss", "sssu"), ("ussu", "ussu"), ("uuuu", "suuu")]),
+    ],
+)
+def test_a_rank_may_use_none_of_a_units_parameters(shape, steps):
+    def build(mesh):
+        torch.manual_seed(0)
+        whole, model = (first := Choosy()), copy.deepcopy(first)
+        for module in (*model.layers, model):
+            fully_shard(module, mesh=mesh, reshard_after_forward=False)
+        return whole, model, tw.register(model, "none")
+
+    def check(mesh):
+        whole, model, hook = build(mesh)
+        x, rank = torch.randn(2, 3, 8, requires_grad=True), dist.get_rank()
+        for ways in steps:
+            whole.zero_grad(), model.zero_grad()
+            sum(whole(x[i], ways[i]) / 2 for i in range(2)).backward()
+            model(x[rank], ways[rank]).backward()
+            exact = {name: p.grad for name, p in whole.named_parameters() if p.grad is not None}
+            torch.testing.assert_close(gradients(model), exact)
+        (resumed := build(mesh)[2]).load_state_dict(hook.state_dict())
+        assert resumed.learned()["order"] == [0, 1, 2, 3, 4]
+
+    on_mesh(check, shape)
+
+
+@pytest.mark.parametrize("when", ["forward", "backward"])
+def test_a_lost_peer_raises_peer_error(when):
+    def check(rank):
+        tw.register(model := sharded(make_mesh((2,))), "none")
+        once(model)
+        loss = model(batch()) if when == "backward" else None
+        dist.barrier()
+        if rank:
+            os._exit(1)
+        once(model) if loss is None else loss.backward()
+
+    assert type(run_ranks(check, 2, raising=False)[0]) is tw.PeerError
+
+
 @pytest.mark.parametrize("shape", MESHES)
 def test_feedback_makes_up_for_errors(shape):
     def check(mesh):

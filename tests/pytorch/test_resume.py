@@ -52,8 +52,8 @@ def test_ranks_that_load_different_states_all_raise():
     def check(rank):
         for codec, learned, subject in [
             (None, {"steps": 1}, "the step: 0 on rank 0, 1 on rank 1"),
-            ("auto", {"steps": 30, "choices": [[20, False, 1e9]]}, "the step"),
-            ("auto", {"choices": [[20, False, 1e9]]}, "the codec"),
+            ("auto", {"steps": 30, "choices": ({"auto": [[20, False, 1e9]]},)}, "the step"),
+            ("auto", {"choices": ({"auto": [[20, False, 1e9]]},)}, "the codec"),
         ]:
             model, hook = ddp.hooked(ddp.mlp(), codec)
             if rank == 1:
@@ -79,8 +79,8 @@ def test_foreign_state_is_refused_or_converted():
         assert hook.stats()["steps"] == 2
         with pytest.raises(ValueError, match="saved with codec onebit"):
             hook.load_state_dict(stateful)
-        with pytest.raises(ValueError, match="version 2"):
-            hook.load_state_dict(stateless | {"version": 2})
+        with pytest.raises(ValueError, match="version 3"):
+            hook.load_state_dict(stateless | {"version": 3})
         with pytest.raises(ValueError, match=r"another model's.*2\.weight"):
             ddp.hooked(ddp.mlp(40, 96, 50))[1].load_state_dict(stateless)
 
@@ -107,8 +107,11 @@ def test_a_version_1_checkpoint_opens_whole(codec, name):
         # This takes the state up, and is then forgotten.
         (model(ddp.batch(0)).sum() * torch.nan).backward()
         assert hook.stats()["steps"] == 3
-        assert not any(hook._state._loose.values())
-        torch.testing.assert_close(hook.state_dict()["carried"], saved["carried"], rtol=0, atol=0)
+        assert not any(hook._engine.state._loose.values())
+        carried = hook.state_dict()["carried"]
+        for entry in (entry for entries in carried.values() for entry in entries):
+            del entry["share"], entry["view"]  # which format 2 adds
+        torch.testing.assert_close(carried, saved["carried"], rtol=0, atol=0)
         assert ddp.carried(hook).count_nonzero() > 1200
 
     run_ranks(check, 2)

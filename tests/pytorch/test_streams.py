@@ -59,7 +59,7 @@ def test_state_is_touched_only_on_the_hooks_stream():
 
         @contextlib.contextmanager
         def on(device):
-            hook._one_stream._homes[device] = None
+            hook._streams._homes[device] = None
             entered.append(device)
             yield
             entered.pop()
@@ -67,9 +67,9 @@ def test_state_is_touched_only_on_the_hooks_stream():
         def watched(method):
             return lambda *arguments: (touches.append(bool(entered)), method(*arguments))[1]
 
-        hook._one_stream.on, state = on, hook._state
+        hook._streams.on, state = on, hook._engine.state
         state.note, state.finish_step = watched(state.note), watched(state.finish_step)
-        for between_steps in hook.state_dict, lambda: hook._follow(scaler, optimizer):
+        for between_steps in hook.state_dict, lambda: hook.follow(scaler, optimizer):
             scaler.scale(ddp.loss_of(model(ddp.batch(0)))).backward()
             touches.clear()
             scaler.step(optimizer)

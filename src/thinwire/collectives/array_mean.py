@@ -17,8 +17,9 @@ from thinwire.codecs.base import Codec
 from thinwire.codecs.cast import Uncompressed
 from thinwire.codecs.plan import Placed
 from thinwire.codecs.recipe import Policy, Recipe
+from thinwire.codecs.state import State, Step
 from thinwire.codecs.stateful import recipe_of
-from thinwire.codecs.wrappers import CodecLike
+from thinwire.codecs.wrappers import CodecLike, LowRank
 from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes
 from thinwire.collectives.bundles import Whole
 from thinwire.collectives.engine import Engine
@@ -50,7 +51,7 @@ class ArrayMean:
             interop.check_dtype(given, REALS, "the dtype of x")
             dtype = given if given in FLOATS else FLOAT64
             codec = Uncompressed() if spec is None else for_one_call(spec, dtype)
-            recipe, step = recipe_of(codec), None
+            recipe, step = recipe_of(LowRank.completing(codec)), Step(State())
             if not isinstance(codec, Codec):
                 codec.require_key(key)
                 # Ranks that are threads may share one codec object.

@@ -17,7 +17,6 @@ from thinwire.private_names import require_private
 from thinwire.pytorch.hook import Hook
 from thinwire.pytorch.register import register as register_model
 
-
 # Each accelerator's hooks, by their models. A model that is freed takes its hook along.
 _registered: WeakKeyDictionary[Accelerator, WeakKeyDictionary[nn.Module, Hook]] = (
     WeakKeyDictionary()

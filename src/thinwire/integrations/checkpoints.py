@@ -98,7 +98,7 @@ def restore(hook: Hook, state_of: Callable[[int], Mapping[str, Any] | None]) -> 
         learned = learned if problem else hook.learned()
     outcomes = hook.everyones([own["steps"] if own else None, learned, bool(problem)])
     steps = next((each for each, *_ in outcomes if each is not None), None)
-    choices = next((each for _, each, _ in outcomes if each is not None), {"auto": []})
+    choices: Any = next((each for _, each, _ in outcomes if each is not None), {"auto": []})
     # If one rank restarts all do, as some state must be equal on all of them.
     if all(each == [steps, choices, False] for each in outcomes):
         return
