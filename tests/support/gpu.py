@@ -1,6 +1,8 @@
 """Running the GPU path: on a GPU, or on CPU tensors under Triton's interpreter."""
 
 import contextlib
+import dataclasses
+import functools
 import importlib.util
 import os
 from unittest import mock
@@ -29,6 +31,7 @@ def gpu_path():
         if INTERPRETED:
             stack.enter_context(mock.patch.object(devices, "has_kernels", return_value=True))
             _check_accesses(stack)
+            _skip_needless_work(stack)
         yield
 
 
@@ -63,6 +66,30 @@ def _check_accesses(stack):
     before(builder, "create_masked_load", lambda _, at, mask, *rest: check(at, mask))
     before(builder, "create_masked_store", lambda _, at, x, mask, *rest: check(at, mask))
     before(builder, "create_atomic_rmw", lambda _, op, at, x, mask, *rest: check(at, mask))
+
+
+def _skip_needless_work(stack):
+    """More than half of the interpreter's time goes to two things that have no effect."""
+    from triton.runtime import interpreter
+
+    # It builds a test for overflow at each integer operation, which only debug mode reads.
+    builder = interpreter.interpreter_builder
+    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    stack.enter_context(mock.patch.object(builder, "options", options))
+
+    # It adapts the language anew at each call of a helper. Once per module and launch is enough.
+    adapt, launch = functools.cache(interpreter._patch_lang), interpreter.GridExecutor.__call__
+    examples = {}
+
+    def adapt_once(function):
+        return adapt(examples.setdefault(function.__module__, function))
+
+    def launch_afresh(*arguments, **keywords):
+        adapt.cache_clear()
+        return launch(*arguments, **keywords)
+
+    stack.enter_context(mock.patch.object(interpreter, "_patch_lang", adapt_once))
+    stack.enter_context(mock.patch.object(interpreter.GridExecutor, "__call__", launch_afresh))
 
 
 def on_gpu(array):
