@@ -13,14 +13,16 @@ import thinwire as tw
 
 
 def calls(spoil, group):
-    """Each routine, with `spoil` applied to one of its arguments."""
+    """Each routine that must read values, with `spoil` applied to one of its arguments."""
     x, ids = torch.ones(4), torch.arange(4)[:, None]
     tracked = x.clone().requires_grad_()
+    # PyTorch reduces floats on other devices, and for a meta tensor it works out the shape.
+    reduced = [ids] if spoil(x).is_meta else [ids, x, tracked]
     return [
         lambda: tw.encode(spoil(x), "none"),
         lambda: tw.encode(spoil(x.bfloat16()), "none"),
         lambda: tw.decode(tw.encode(x, "none"), spoil(x)),
-        *(lambda each=each: tw.reduce(spoil(each), "sum") for each in (x, tracked, ids)),
+        *(lambda each=each: tw.reduce(spoil(each), "sum") for each in reduced),
         *(lambda each=each: tw.reduce(each, "sum", (), out=spoil(x)) for each in (x, x.numpy())),
         lambda: tw.mix_hash(spoil(ids), 7),
         lambda: tw.index_hash(spoil(ids), 7),

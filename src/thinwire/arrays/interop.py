@@ -32,8 +32,8 @@ def as_numpy(x: Any) -> Array:
     return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
 
 
-def dense(tensor: Any) -> Any:
-    """`tensor`, if it holds its values as an array does."""
+def plain(tensor: Any) -> Any:
+    """`tensor`, unless it is of a subclass that only stands for other tensors."""
     torch, kind = sys.modules["torch"], type(tensor)
     if kind is not torch.Tensor and (
         kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
@@ -41,9 +41,14 @@ def dense(tensor: Any) -> Any:
     ):
         advice = _INSTEAD.get(kind.__name__, "the plain tensor that it stands for")
         raise TypeError(f"this {kind.__name__} holds no values of its own; pass {advice}")
-    if tensor.is_meta:
+    return tensor
+
+
+def dense(tensor: Any) -> Any:
+    """`tensor`, if it holds its values as an array does."""
+    if plain(tensor).is_meta:
         raise TypeError("a meta tensor holds no values; pass one on a real device")
-    if tensor.layout is not torch.strided:
+    if tensor.layout is not sys.modules["torch"].strided:
         raise TypeError(f"expected a dense tensor, not one with layout {tensor.layout}")
     return tensor
 
@@ -62,8 +67,8 @@ def as_buffer(x: Any) -> Buffer:
 
 
 def _detached(tensor: Any) -> Any:
-    is_plain = type(tensor) is sys.modules["torch"].Tensor and not tensor.requires_grad
-    return tensor if is_plain else tensor.detach()
+    is_detached = type(tensor) is sys.modules["torch"].Tensor and not tensor.requires_grad
+    return tensor if is_detached else tensor.detach()
 
 
 def dtype_of(buffer: Buffer) -> DType:

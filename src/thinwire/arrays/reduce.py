@@ -54,7 +54,7 @@ def reduce(
         dtype = getattr(out, "dtype", None)
     is_tensor = type(x) is not np.ndarray and interop.is_tensor(x)
     if is_tensor and _needs_torch(x):
-        return _reduce_with_torch(interop.dense(x), op, axis, keepdims, dtype, out)
+        return _reduce_with_torch(interop.plain(x), op, axis, keepdims, dtype, out)
 
     array = interop.as_numpy(x)
     try:
