@@ -36,7 +36,7 @@ def unguarded(hook):
         pass
 
     def last_step():
-        return hook._step
+        return hook._engine._step
 
     with (
         mock.patch.multiple(tile_decoder, _is_finite=_always_finite, _decoder=_unchecked_decoder),

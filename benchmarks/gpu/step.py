@@ -50,9 +50,10 @@ class Mirror(torch_transport.StagedTransport):
         return torch_transport.Queued(self, peers, [], None)
 
 
-def average_with_copies(self, numbers, seed, average=report.Report._average):
+def send_with_copies(self, numbers, send=report.Report.send):
     """A report travels as usual, but the mirror garbles it, so this rank's own is read."""
-    yield from average(self, numbers, seed)
+    self._arrived = lambda _: None
+    send(self, numbers)
     self._unread = report._start_download(numbers.bfloat16().float())
 
 
@@ -92,7 +93,7 @@ def seconds(step, count):
     return (time.perf_counter() - began) / count
 
 
-@mock.patch.object(report.Report, "_average", average_with_copies)
+@mock.patch.object(report.Report, "send", send_with_copies)
 def main():
     print(setting())
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)

@@ -70,6 +70,34 @@ def check_two_models(folder):
     assert list(map(residual_units, hooks)) == [{0.5}, {0.25, 0.125}]
 
 
+def check_starting_over(folder):
+    from accelerate import Accelerator, find_executable_batch_size
+
+    from thinwire.integrations.accelerate import register
+
+    def attempt(accelerator, steps):
+        accelerator.free_memory()
+        hook = register(accelerator, model := accelerator.prepare(network()), FEEDBACK)
+        for _ in range(steps):
+            accelerator.backward(model(torch.ones(64)).sum())
+        return hook
+
+    @find_executable_batch_size(starting_batch_size=3)
+    def retried(size, accelerator, kept):
+        kept.append(attempt(accelerator, size))
+        if size == 3:
+            raise RuntimeError("CUDA out of memory.")
+        accelerator.save_state(folder)
+        accelerator.wait_for_everyone()
+        return size
+
+    size = retried(Accelerator(cpu=True), [])
+    hook = attempt(restarted := Accelerator(cpu=True), 0)
+    restarted.load_state(folder)
+    assert hook.stats()["steps"] == size < 3
+    assert not list(folder.glob("thinwire_1*"))
+
+
 def check_sparse_codec():
     from accelerate import Accelerator
 
@@ -84,6 +112,7 @@ def test_two_processes_then_one(tmp_path):
     def on_two(folder):
         check_resuming(train, folder)
         check_two_models(folder / "two models")
+        check_starting_over(folder / "retried")
         check_sparse_codec()
         _, hook = train(FEEDBACK, folder / "scaled", None, torch.amp.GradScaler("cpu", 128))
         assert hook.stats()["steps"] == STEPS

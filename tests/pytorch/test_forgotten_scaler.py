@@ -79,3 +79,18 @@ def test_scalers_that_do_no_harm_pass():
         take_step(model, unscaled[1], scaler)
 
     run_ranks(check, 2)
+
+
+def test_a_scaler_is_noticed_where_the_optimizer_holds_copies_of_the_weights():
+    def check(rank):
+        (model, _), copy = job(), torch.zeros(3, requires_grad=True)
+
+        def step_the_copy(scaler, optimizer):
+            copy.grad = torch.ones(3)
+            scaler.step(optimizer)
+
+        arguments = model, torch.optim.SGD([copy], 0.1), GradScaler("cpu"), step_the_copy
+        take_step(*arguments)
+        assert_refused(*arguments)
+
+    run_ranks(check, 2)

@@ -196,7 +196,9 @@ def test_without_compression_gradients_are_those_of_fsdp(shape):
         for case, (options, run) in CASES.items():
             plain, model = sharded(mesh, **options), sharded(mesh, **options)
             tw.register(model, "none")
-            run(plain), run(model)
+            # FSDP by itself adds what a failed pass has left behind to the next one.
+            (plain(batch(1)).backward() if run is after_a_failed_backward else run(plain))
+            run(model)
             exact, ours = gradients(plain), gradients(model)
             assert ours.keys() == exact.keys(), case
             for name in exact:
@@ -365,7 +367,7 @@ def test_a_rank_may_use_none_of_a_units_parameters(shape, steps):
             exact = {name: p.grad for name, p in whole.named_parameters() if p.grad is not None}
             torch.testing.assert_close(gradients(model), exact)
         (resumed := build(mesh)[2]).load_state_dict(hook.state_dict())
-        assert resumed.learned()["order"] == [0, 1, 2, 3, 4]
+        assert resumed.learned()["order"] == [0, 1, 2, 3]
 
     on_mesh(check, shape)
 

@@ -6,8 +6,10 @@ from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import INTEGERS, Buffer, DType
 from thinwire.arrays.integers import INT32, INT64, INT64_MAX, whole_number
 from thinwire.arrays.interop import as_buffer, check_dtype, dtype_of, like
+from thinwire.arrays.uncompiled import uncompiled
 
 
+@uncompiled
 def index_hash(ids: Any, modulo: int, seed: int = 0) -> Any:
     """Buckets in `[0, modulo)` equal to those of Caffe2's IndexHash, for models trained with it.
 
@@ -20,6 +22,7 @@ def index_hash(ids: Any, modulo: int, seed: int = 0) -> Any:
     return like(_hash(array, dtype, modulo, seed, mixes=False), ids)
 
 
+@uncompiled
 def mix_hash(ids: Any, modulo: int, seed: int = 0) -> Any:
     """Evenly spread buckets in `[0, modulo)`, the same on every machine and in every release.
 

@@ -14,6 +14,7 @@ from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, Array, Buffer, D
 from thinwire.arrays import interop
 from thinwire.arrays.integers import whole_numbers
 from thinwire.arrays.reduce_layout import Reduction, reduction, result_shape
+from thinwire.arrays.uncompiled import uncompiled
 
 Axes = int | Iterable[int] | None
 
@@ -28,6 +29,7 @@ class _Request(NamedTuple):
     shape: tuple[int, ...]
 
 
+@uncompiled
 def reduce(
     x: Any, op: str, axis: Axes = None, keepdims: bool = False, dtype: Any = None, out: Any = None
 ) -> Any:

@@ -8,6 +8,7 @@ from thinwire._kernels.dtypes import BYTE, FLOATS, DType
 from thinwire._kernels.layout import one_source
 from thinwire.arrays import interop
 from thinwire.arrays.copying import copy_into, flattened
+from thinwire.arrays.uncompiled import uncompiled
 from thinwire.codecs import slabs, wire
 from thinwire.codecs.base import Codec
 from thinwire.codecs.reuse import parsed
@@ -36,6 +37,7 @@ def seed_for(codec: Codec, seed: int | None) -> int:
     return seed if codec.is_random else 0
 
 
+@uncompiled
 def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = None) -> Packet:
     """Compress a NumPy array or torch tensor. The packet of a tensor on a GPU stays there.
 
@@ -71,6 +73,7 @@ def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = N
     return Packet(used, dtype, shape, seed, payload, place)
 
 
+@uncompiled
 def decode(packet: Any, out: Any = None, *, max_values: int | None = MAX_VALUES) -> Any:
     """Decode a packet to the kind of array that it came from, or its bytes to a NumPy array.
 

@@ -16,6 +16,7 @@ from thinwire.collectives.boxes import Box
 from thinwire.collectives.team import Team, Traffic
 from thinwire.collectives.torch_transport import Queued, StagedTransport, all_gather_of
 from thinwire.collectives.transport import Wait
+from thinwire.private_names import private
 
 _ALIGNMENT = 16  # bytes; NCCL copies no faster than its buffers are aligned
 
@@ -40,10 +41,8 @@ class DeviceTeam(Team):
         if group is not None:
             # PyTorch 2.13 renames them.
             self._all_gather = all_gather_of(group)
-            self._all_to_all = getattr(group, "all_to_all_single", None) or group.alltoall_base
-            self._reduce_scatter = (
-                getattr(group, "reduce_scatter_single", None) or group._reduce_scatter_base
-            )
+            self._all_to_all = private(group, "all_to_all_single", "alltoall_base")
+            self._reduce_scatter = private(group, "reduce_scatter_single", "_reduce_scatter_base")
             self._dealing, self._averaging = dist.AllToAllOptions(), dist.ReduceScatterOptions()
             self._averaging.reduceOp = dist.ReduceOp(dist.ReduceOp.AVG)
 

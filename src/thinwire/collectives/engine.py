@@ -221,7 +221,8 @@ class Engine:
         entries, holdings = read_saved(own["carried"]), self._holdings(self.groups)
         misfit = next((key for key in here if repr(own[key]) != repr(here[key])), None)
         try:
-            if repr(first["world size"]) == repr(len(states)):
+            # A single rank sends nothing, and so cannot take over residuals.
+            if here["world size"] > 1 and repr(first["world size"]) == repr(len(states)):
                 everyones = [entry for each in states for entry in read_saved(each["carried"])]
                 if misfit or not holdings.fit(entries) or holdings.were_rearranged(everyones):
                     return own["steps"], holdings.take_over(everyones, of_all_ranks=True)

@@ -9,6 +9,7 @@ from thinwire import extras
 from thinwire._kernels.capture import refuse_capture
 from thinwire.arrays.integers import whole_number
 from thinwire.arrays.interop import is_tensor
+from thinwire.arrays.uncompiled import uncompiled
 from thinwire.codecs.reuse import carries_on, parsed
 from thinwire.codecs.wrappers import CodecLike
 from thinwire.collectives import aggregators, labels
@@ -97,6 +98,7 @@ class Group:
                 self._codecs[repr(spec)] = codec
         return codec
 
+    @uncompiled
     def mean(
         self, x: Any, codec: CodecLike | None = None, *, seed: int | None = None, key: object = None
     ) -> Any:
@@ -112,6 +114,7 @@ class Group:
             preferred = self.transport  # NCCL has no tags to keep this group apart from the others
         return self._mean(preferred, self._machines_for("mean"), x, self._kept(codec), seed, key)
 
+    @uncompiled
     def sparse_mean(
         self, coords: Any, values: Any, codec: CodecLike | None = None, *, seed: int | None = None
     ) -> tuple[Any, Any]:
@@ -124,6 +127,7 @@ class Group:
         self._transport_for(values)
         return checked_sparse_mean(self.transport, coords, values, self._kept(codec), seed)
 
+    @uncompiled
     def sum(self, x: Any) -> Any:
         """The element-wise sum of `x` over ranks; under a column or vertical split, the local `x`.
 
@@ -133,11 +137,13 @@ class Group:
         self._transport_for(x)
         return aggregators.aggregate(self._samples, "sum", x)
 
+    @uncompiled
     def max(self, x: Any) -> Any:
         """The element-wise maximum, in which NaN wins; under a column or vertical split, `x`."""
         self._transport_for(x)
         return aggregators.aggregate(self._samples, "max", x)
 
+    @uncompiled
     def ratio(self, dividend: Any, divisor: Any) -> Any:
         """`group.sum(dividend) / group.sum(divisor)` in float64, NaN unless the latter is > 0."""
         self._transport_for(dividend if is_tensor(dividend) else divisor)
@@ -166,6 +172,7 @@ class Group:
         """Whether this rank holds labels: all do, except under a vertical split."""
         return self._label_rank in (None, self.rank)
 
+    @uncompiled
     def apply_with_labels(self, fn: Callable[[], Any], *, reveal_error: bool = False) -> Any:
         """The result of `fn()`, which under a vertical split only the label holder calls.
 

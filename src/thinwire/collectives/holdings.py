@@ -65,8 +65,6 @@ class Holdings(NamedTuple):
         """The state that goes on from this rank's own `entries`, or from all earlier ranks'."""
         if not of_all_ranks and self.fit(entries):
             return State(entries)
-        if of_all_ranks and entries and not self.slots:
-            raise ValueError("a single rank sends nothing, so it cannot take over residuals")
         try:
             with np.errstate(all="ignore"):
                 return State([*map(checked, self._moved(entries, of_all_ranks))])
@@ -105,8 +103,6 @@ class Holdings(NamedTuple):
             wanted[role, self.views[piece[0]].parameter].append((piece, share))
 
         for (role, parameter), parts in found.items():
-            if role not in {kept for kept, _ in shares}:
-                raise ValueError(f"this codec keeps no {role}")
             mean = np.zeros(math.prod(self.views[parameter].shape))  # these entries' part in it
             for part in parts:
                 _, at, count = part.piece

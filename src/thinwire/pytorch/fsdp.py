@@ -7,6 +7,7 @@ the pass, because its unit is new or has gone already, makes all ranks begin ano
 """
 
 import functools
+import itertools
 import math
 from collections import deque
 from collections.abc import Sequence
@@ -201,9 +202,9 @@ class FSDPHook(Hook):
 
 
 def _merge(order: list[int], called: list[int]) -> None:
-    """Put each new unit behind the one that was called before it."""
-    place = 0
-    for unit in called:
+    """Put each new unit behind the one that was called before it, and all called ones in order."""
+    for before, unit in itertools.pairwise([-1, *called]):
         if unit not in order:
-            order.insert(place, unit)
-        place = order.index(unit) + 1
+            order.insert(order.index(before) + 1 if before >= 0 else 0, unit)
+    in_turn = iter(called)
+    order[:] = [next(in_turn) if unit in called else unit for unit in order]

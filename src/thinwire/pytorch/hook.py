@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from thinwire.arrays.interop import as_tensor
+from thinwire.arrays.uncompiled import uncompiled
 from thinwire.codecs.base import Codec
 from thinwire.codecs.state import Step
 from thinwire.codecs.stateful import Stateful
@@ -54,6 +55,7 @@ class Hook:
         """The codec that was named, or else the one that most values travel in now."""
         return self._choice.commonest_codec()
 
+    @uncompiled
     def stats(self) -> dict[str, Any]:
         """This rank's totals.
 
@@ -79,6 +81,7 @@ class Hook:
             "tensors": self._choice.tensor_stats(),
         }
 
+    @uncompiled
     def state_dict(self) -> dict[str, Any]:
         """What a run needs to continue bit for bit; it loads with `weights_only=True`.
 
@@ -97,6 +100,7 @@ class Hook:
         choices = (learned | {"order": [*self._order]},)
         return {"version": _STATE_VERSION, **identity, **state, "choices": choices}
 
+    @uncompiled
     def load_state_dict(
         self, state: Mapping[str, Any] | Sequence[Mapping[str, Any]], *, strict: bool = True
     ) -> None:
@@ -111,7 +115,7 @@ class Hook:
         steps, carried = self._engine.read_states(states, strict)
         choices = states[min(self._engine.placement()["rank"], len(states) - 1)]["choices"]
         order = choices.get("order", self._order)
-        if type(order) is not list or any(type(each) is not int for each in order):
+        if type(order) is not list or len({i for i in order if type(i) is int}) != len(order):
             raise ValueError("the order in the hook's state is malformed")
         self._choice.load_state_dict(choices)
         self._engine.resume(steps, carried)
@@ -138,7 +142,8 @@ class Hook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A hook belongs to its model and process, so a copy is only a record."""
-        return HookRecord, (self.codec, self.stats(), self.state_dict())
+        state = self.state_dict()  # which brings the noise up to date
+        return HookRecord, (self.codec, self.stats(), state)
 
     def follow(self, scaler: Any, optimizer: Any) -> None:
         """Take each step's settings from these. Trainers make new ones for a second run."""

@@ -14,7 +14,12 @@ from thinwire.private_names import private
 from thinwire.pytorch.optimizers import Optimizers
 
 # Models whose gradients were exchanged as unscaled, and that no optimizer has updated since.
-_taken_as_unscaled: weakref.WeakSet[Optimizers] = weakref.WeakSet()
+# Each has whether some scaler has been at work meanwhile.
+_taken_as_unscaled: weakref.WeakKeyDictionary[Optimizers, bool] = weakref.WeakKeyDictionary()
+_FORGOTTEN = (
+    "a GradScaler is in use, and feedback and momentum must follow its scale: pass it to register "
+    "as scaler=, or scaler=False if it belongs to another model"
+)
 
 
 class LossScale:
@@ -24,7 +29,7 @@ class LossScale:
         if scaler and not hasattr(scaler, "get_scale"):
             raise TypeError(f"scaler must be a GradScaler, not {type(scaler).__name__}")
         self._scaler, self._optimizers = scaler, Optimizers(None, parameters)
-        self.varies = bool(scaler)
+        self.varies, self._has_optimizer = bool(scaler), False
         self._has_tensor = isinstance(scaler, GradScaler) and scaler.is_enabled()
         if self._has_tensor:
             private(scaler, "_scale")
@@ -33,7 +38,9 @@ class LossScale:
 
     def now(self) -> Buffer | float:
         if self._scaler is None:
-            _taken_as_unscaled.add(self._optimizers)
+            # Where the optimizer holds copies of the weights, any scaler may be this model's.
+            if _taken_as_unscaled.setdefault(self._optimizers, False) and not self._has_optimizer:
+                raise ValueError(_FORGOTTEN)
             for kind in _with_subclasses(GradScaler):
                 _add_checks(kind)
         # `get_scale` would wait for the GPU. A copy, as the scaler updates its own in place.
@@ -43,7 +50,8 @@ class LossScale:
         return self._scaler.get_scale() if self._scaler else 1.0
 
     def _stepped(self, _: object) -> None:
-        _taken_as_unscaled.discard(self._optimizers)
+        self._has_optimizer = True
+        _taken_as_unscaled.pop(self._optimizers, None)
 
 
 def _with_subclasses(kind: type[GradScaler]) -> list[type]:
@@ -60,11 +68,10 @@ def _add_checks(kind: type) -> None:
 def _checked(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if scaler.is_enabled() and any(each.updates(optimizer) for each in _taken_as_unscaled):
-            raise ValueError(
-                "this GradScaler scales a model whose codec has feedback or momentum, which must "
-                "follow the scale; pass it to register as scaler="
-            )
+        for each in list(_taken_as_unscaled) if scaler.is_enabled() else ():
+            _taken_as_unscaled[each] = True
+            if each.updates(optimizer):
+                raise ValueError(_FORGOTTEN)
         return method(scaler, optimizer, *args, **kwargs)
 
     return call

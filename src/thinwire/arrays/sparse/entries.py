@@ -9,10 +9,12 @@ from thinwire.arrays.interop import as_dtype, as_numpy, check_dtype, dense, is_t
 from thinwire.arrays.sparse.coordinates import as_coords, check_one_value_per_row
 from thinwire.arrays.sparse.on_device import DeviceOrder
 from thinwire.arrays.sparse.order import Order
+from thinwire.arrays.uncompiled import uncompiled
 
 _VALUE_DTYPES = dict.fromkeys(REALS + COMPLEXES)
 
 
+@uncompiled
 def sort(coords: Any, values: Any) -> tuple[Any, Any]:
     """New `(coords, values)`, ordered by axis 0 first; equal coordinates keep their order.
 
@@ -22,6 +24,7 @@ def sort(coords: Any, values: Any) -> tuple[Any, Any]:
     return _ordered(coords, values, merged=False)
 
 
+@uncompiled
 def coalesce(coords: Any, values: Any) -> tuple[Any, Any]:
     """New `(coords, values)`, ordered as by `sort`, with the values of equal coordinates summed.
 

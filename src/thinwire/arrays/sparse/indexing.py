@@ -14,12 +14,14 @@ from thinwire.arrays.integers import INT64, INT64_MAX, whole_numbers
 from thinwire.arrays.interop import like
 from thinwire.arrays.sparse import on_device
 from thinwire.arrays.sparse.coordinates import as_coords, as_integers
+from thinwire.arrays.uncompiled import uncompiled
 
 Sizes: TypeAlias = tuple[int, ...]
 
 _MODES = ("raise", "clip", "wrap")
 
 
+@uncompiled
 def ravel(
     coords: Any,
     shape: Iterable[int] | int,
@@ -56,6 +58,7 @@ def ravel(
     return like(out, coords)
 
 
+@uncompiled
 def unravel(
     flat: Any, shape: Iterable[int] | int, strides: Iterable[int] | int | None = None
 ) -> Any:
