@@ -18,4 +18,6 @@ def uncompiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, 
             return compiler.disable(function)(*arguments, **options)
         return function(*arguments, **options)
 
+    # The compiler gives up on code that it has seen in many variants, and traces its callees.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
     return call
