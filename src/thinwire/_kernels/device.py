@@ -96,10 +96,14 @@ class Device(Hashable, Protocol):
         payloads: Buffer,
         sources: Array,
         layout: Layout,
+        scratch: Buffer,
         payload: Buffer,
         seed: int,
     ) -> Flags:
-        """As `decode_tiles`, but encode the mean, with its masks. Only on a GPU, with no norm."""
+        """As `decode_tiles`, but encode the mean, with its masks. For formats with no norm.
+
+        The mean may pass through `scratch`.
+        """
 
     def encode_topk(
         self, values: Buffer, layout: Layout, shares: Array, stored: DType, payload: Buffer

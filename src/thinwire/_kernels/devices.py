@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -11,7 +11,10 @@ from thinwire._kernels.cpu.host import Host
 from thinwire._kernels.device import Device
 from thinwire._kernels.dtypes import Buffer
 
-HOST = cast(Device, Host())
+if TYPE_CHECKING:
+    from thinwire._kernels.gpu.cuda import Cuda
+
+HOST: Device = Host()
 
 
 def device_of(buffer: Buffer) -> Device:
@@ -38,7 +41,7 @@ def has_kernels(place: Any) -> bool:
 
 
 @functools.cache
-def _gpu(place: Any) -> Any:
+def _gpu(place: Any) -> "Cuda":
     from thinwire._kernels.gpu.cuda import Cuda
 
     return Cuda(place)

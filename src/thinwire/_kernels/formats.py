@@ -1,13 +1,16 @@
 """What a codec asks of the kernels, in terms that every device shares."""
 
 import functools
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from thinwire._kernels.dtypes import DType, working
 from thinwire._kernels.layout import TILE
 from thinwire._kernels.rotation import scale_type
+
+_Code = TypeVar("_Code")
 
 # "mean" is the mean magnitude over the rows that are shown. "unit" is 1 for finite values.
 Norm: TypeAlias = Literal["max", "mean", "l2", "unit"]
@@ -30,6 +33,15 @@ class TileFormat(NamedTuple):
     nbytes: int
     norm_bytes: int = 0
     truncates: bool = False  # values are stored in order, so a short last tile takes fewer bytes
+
+
+def code_for(tiles: TileFormat, makers: Mapping[str, Callable[..., _Code]], device: str) -> _Code:
+    """What a device's maker for this kind of tile makes of its settings."""
+    if tiles.kind not in makers:
+        raise ValueError(
+            f"the {device} has no kernel for {tiles.kind!r} tiles, only for {', '.join(makers)}"
+        )
+    return makers[tiles.kind](*tiles.settings)
 
 
 class SparseFormat(NamedTuple):

@@ -70,8 +70,9 @@ class DenseCodec(Codec):
         payload: Buffer,
         seed: int,
     ) -> Flags:
-        device = device_of(scratch)
-        if device.is_host or self.stored_norm() is not None:
+        if self.stored_norm() is not None:
             return super().reply(payloads, sources, layout, scratch, payload, seed)
         tiles = self.tile_format(layout.dtype)
-        return device.reply_tiles(tiles, payloads, sources, layout, payload, seed)
+        return device_of(scratch).reply_tiles(
+            tiles, payloads, sources, layout, scratch, payload, seed
+        )

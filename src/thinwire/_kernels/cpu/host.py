@@ -10,16 +10,13 @@ from thinwire._kernels.cpu.lowrank import orthonormal, products
 from thinwire._kernels.cpu.sparse import randomk, sparse_decoder, topk
 from thinwire._kernels.device import Flags
 from thinwire._kernels.dtypes import Array, Buffer, DType, to_numpy
+from thinwire._kernels.formats import TileFormat
 from thinwire._kernels.layout import Layout
 
 
 class Host:
     is_host = True
 
-    empty = staticmethod(np.empty)
-    zeros = staticmethod(np.zeros)
-    concatenate = staticmethod(np.concatenate)
-    where = staticmethod(np.where)
     isfinite = staticmethod(np.isfinite)
     table = download = staticmethod(np.asarray)
 
@@ -38,11 +35,23 @@ class Host:
     expand = staticmethod(products.expand)
     hash_ids = staticmethod(hashing.hash_ids)
 
+    def empty(self, shape: int | tuple[int, ...], dtype: DType) -> Array:
+        return np.empty(shape, dtype)
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: DType) -> Array:
+        return np.zeros(shape, dtype)
+
     def cast(self, buffer: Array, dtype: DType) -> Array:
         return buffer.astype(dtype, copy=False)
 
     def put(self, values: Buffer | float) -> Buffer:
         return to_numpy(values) if hasattr(values, "is_cpu") else values
+
+    def concatenate(self, buffers: Sequence[Array]) -> Array:
+        return np.concatenate(buffers)
+
+    def where(self, condition: Array, yes: Array | float, no: Array) -> Array:
+        return np.where(condition, yes, no)
 
     def all_true(self, flags: Sequence[Flags]) -> np.bool_:
         return np.bool_(all(each if type(each) is bool else each.all() for each in flags))
@@ -51,3 +60,19 @@ class Host:
         for index in chosen.nonzero()[0]:
             span = layout.state_spans[index]
             out[span] = source[span]
+
+    def reply_tiles(
+        self,
+        tiles: TileFormat,
+        payloads: Array,
+        sources: Array,
+        layout: Layout,
+        scratch: Array,
+        payload: Array,
+        seed: int,
+    ) -> bool:
+        finite = tile_decoder.decode(tiles, payloads, sources, layout, scratch, False)
+        tile_encoder.scan(scratch, layout, tiles, payload, seed)
+        if layout.keeps_zero_rows:
+            row_masks.write(scratch, layout, payload, payloads)
+        return finite

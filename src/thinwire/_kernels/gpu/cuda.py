@@ -46,8 +46,6 @@ def _trial_kernel(out: tensor) -> None:
 class Cuda:
     is_host = False
 
-    concatenate = staticmethod(torch.cat)
-    where = staticmethod(torch.where)
     isfinite = staticmethod(torch.isfinite)
 
     idle_segments = staticmethod(row_masks.idle_segments)
@@ -102,6 +100,14 @@ class Cuda:
 
     def download(self, buffer: torch.Tensor) -> Array:
         return to_numpy(buffer)
+
+    def concatenate(self, buffers: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat(list(buffers))
+
+    def where(
+        self, condition: torch.Tensor, yes: torch.Tensor | float, no: torch.Tensor
+    ) -> torch.Tensor:
+        return torch.where(condition, yes, no)
 
     def all_true(self, flags: Sequence[Flags]) -> torch.Tensor:
         return torch.cat([self.put(each).view(-1) for each in flags or [True]]).all()

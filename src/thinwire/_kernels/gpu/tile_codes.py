@@ -1,6 +1,7 @@
 """The kernel code for each format of tile. Signs and plain floats need no module of their own."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from thinwire._kernels.dtypes import DType
-from thinwire._kernels.formats import TileFormat
+from thinwire._kernels.formats import TileFormat, code_for
 from thinwire._kernels.gpu import dither, minifloat, rotated
 from thinwire._kernels.gpu.kernel import BLOCK, THREADS, triton_type
 from thinwire._kernels.gpu.numbers import (
@@ -47,24 +48,34 @@ class TileCode:
     to_level: tuple[tuple[float, ...], ...] = ()
 
 
+def _rotated_fields(bits: int, masks_zeros: bool, dtype: DType) -> dict[str, Any]:
+    fields = {"bits": bits, "masks_zeros": int(masks_zeros)}
+    fields["stored"] = triton_type(scale_type(dtype))
+    if bits == 1:
+        return fields
+    per_norm, *lines = quantiser(bits)
+    to_code, to_level = (tuple(map(tuple, each)) for each in lines)
+    return {**fields, "per_norm": per_norm, "to_code": to_code, "to_level": to_level}
+
+
+def _leading_fields(*names: str) -> Callable[..., dict[str, Any]]:
+    return lambda *settings: dict(zip(names, settings, strict=False))
+
+
+# The fields of `TileCode` that each kind's settings give.
+_FIELDS: dict[str, Callable[..., dict[str, Any]]] = {
+    "rotated": _rotated_fields,
+    "minifloat": _leading_fields("bits", "mantissa", "top_exponent"),
+    "onebit": _leading_fields(),
+    "dither": _leading_fields("levels", "bits", "natural", "unbiased"),
+    "cast": lambda stored, dtype: {"stored": triton_type(stored)},
+}
+
+
 @functools.cache
 def tile_code(tiles: TileFormat, dtype: DType) -> TileCode:
-    settings: dict[str, Any] = {}
-    if tiles.kind == "cast":
-        settings = {"stored": triton_type(tiles.settings[0])}
-    elif tiles.kind == "dither":
-        settings = dict(
-            zip(("levels", "bits", "natural", "unbiased"), tiles.settings, strict=False)
-        )
-    elif tiles.kind == "minifloat":
-        settings = dict(zip(("bits", "mantissa", "top_exponent"), tiles.settings, strict=False))
-    elif tiles.kind == "rotated":
-        settings = {"bits": tiles.settings[0], "stored": triton_type(scale_type(dtype))}
-        settings["masks_zeros"] = int(tiles.settings[1])
-        if settings["bits"] > 1:
-            settings["per_norm"], *lines = quantiser(settings["bits"])
-            settings["to_code"], settings["to_level"] = (tuple(map(tuple, each)) for each in lines)
-    return TileCode(tiles.kind, triton_type(dtype), tiles.nbytes, tiles.norm_bytes, **settings)
+    fields = code_for(tiles, _FIELDS, "GPU")
+    return TileCode(tiles.kind, triton_type(dtype), tiles.nbytes, tiles.norm_bytes, **fields)
 
 
 @triton.jit
@@ -112,6 +123,7 @@ def encode(
             exists = 16 * column + 8 * byte < left
             tl.store(at + 2 * column + byte, (signs >> 8 * byte).to(tl.uint8), exists)
     else:
+        tl.static_assert(CODE.kind == "cast")
         at, exists = _plain_values(first, count, CODE)
         write(at, rounded(x, CODE.stored).reshape(BLOCK), exists, ALIGN)
 
@@ -144,6 +156,7 @@ def decode(
             signs |= tl.load(at + 2 * column + byte, exists, 0).to(tl.int32) << 8 * byte
         return transposed(negated(norm, signs[None, :] & 1 << row != 0))
     else:
+        tl.static_assert(CODE.kind == "cast")
         at, exists = _plain_values(first, count, CODE)
         stored = read(at, exists, CODE.stored, ALIGN).reshape(16, THREADS)
         return widened(stored).to(working(CODE.dtype))

@@ -151,6 +151,7 @@ def reply(
     payloads: torch.Tensor,
     sources: Array,
     layout: Layout,
+    scratch: torch.Tensor,
     payload: torch.Tensor,
     seed: int,
 ) -> Flags:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from thinwire._kernels.cpu.dense import cast, dither, minifloat, onebit, rotated
 from thinwire._kernels.cpu.dense.tiles import TileCode
-from thinwire._kernels.formats import TileFormat
+from thinwire._kernels.formats import TileFormat, code_for
 
 _MAKERS: dict[str, Callable[..., TileCode]] = {
     "rotated": rotated.tile_code,
@@ -18,4 +18,4 @@ _MAKERS: dict[str, Callable[..., TileCode]] = {
 
 @functools.cache
 def tile_code(tiles: TileFormat) -> TileCode:
-    return _MAKERS[tiles.kind](*tiles.settings)
+    return code_for(tiles, _MAKERS, "CPU")
