@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 from support.codecs import MAIN_CODECS, normal
 from support.gpu import MARKS, assert_same_values, on_gpu
+from support.senders import awkward_senders
 
 import thinwire as tw
 from thinwire._kernels.devices import HOST, device_of
-from thinwire._kernels.dtypes import BFLOAT16, FLOAT32, FLOAT64
-from thinwire._kernels.layout import SOURCE, Layout, segment_table, starts_of
+from thinwire._kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from thinwire._kernels.layout import SOURCE, Layout, one_source, segment_table, starts_of
 from thinwire.codecs.factors import Factors
+from thinwire.codecs.rotated import Masked
 
 pytestmark = MARKS
 
@@ -98,6 +100,38 @@ def test_a_fused_reply_has_the_bytes_of_decoding_and_encoding(codec, dtype, extr
     assert_same_values(reply, expected)
     assert HOST.all_true([flags]) == finite == (extreme == 2e38)
     assert_same_values(scratch, values[0])
+
+
+@pytest.mark.parametrize(
+    ("bits", "dtype"), [(3, FLOAT32), (3, FLOAT16), (4, BFLOAT16), (6, FLOAT64)], ids=str
+)
+def test_a_mean_of_masked_tiles_and_its_reply(bits, dtype):
+    codec, values = Masked(bits), awkward_senders(dtype)
+    count = values.shape[1]
+    layout = layout_of(codec, dtype, [(0, count, 4, 512, 9000, 0)])
+    sources, sent = np.array([(5, 1), (5, 3), (5, 2)], SOURCE), np.zeros((3, layout.nbytes), "u1")
+    for x, row in zip(values, sent, strict=True):
+        codec.encode(x, layout, row, 5)
+    mean, reply = values[0], np.zeros_like(sent[0])
+    out, fused = on_gpu(mean), on_gpu(reply)
+    assert not codec.reply(sent, sources, layout, mean, reply, 6)
+    assert not HOST.all_true([codec.decode(on_gpu(sent), sources, layout, out)])
+    assert_same_values(out, mean)
+    if dtype == FLOAT32:
+        codec.reply(on_gpu(sent), sources, layout, out, fused, 6)
+        assert_same_values(fused, reply)
+
+
+def test_an_unknown_kind_of_tile_is_refused():
+    layout, x = layout_of(tw.Cast()), normal(LENGTH)
+    tiles = tw.Cast().tile_format(FLOAT32)._replace(kind="wavelet")
+    for name, put in ("CPU", np.array), ("GPU", on_gpu):
+        values, payloads = put(x), put(np.zeros((1, layout.nbytes), np.uint8))
+        device, refusal = device_of(values), f"the {name} has no kernel for 'wavelet' tiles"
+        with pytest.raises(ValueError, match=refusal):
+            device.scan(values, layout, tiles, payloads[0])
+        with pytest.raises(ValueError, match=refusal):
+            device.decode_tiles(tiles, payloads, one_source(0), layout, values, False)
 
 
 @main_codecs

@@ -41,7 +41,7 @@ def butterflies(*skews):
     return matrix
 
 
-def rotated_tile(tile, bits, seed, position, masks_zeros=False):
+def rotated_tile(tile, bits, seed, position, masks_zeros=False, hides=True):
     counter = mix(mix(seed + GAMMA)) + position * GAMMA
     lanes = struct.unpack("<16I", struct.pack("<8Q", *(mix(counter + i * GAMMA) for i in range(8))))
     signs = np.array([[1 - 2 * (lane >> i & 1) for lane in lanes] for i in range(32)])
@@ -53,7 +53,7 @@ def rotated_tile(tile, bits, seed, position, masks_zeros=False):
     q = np.interp(magnitudes, corners, levels) / unit * (1 - 2 * (codes >> bits - 1))
     plain, skewed = butterflies(1, 1, 1, 1), butterflies(0.8, 0.71, 1, 1)
     values = signs[:16] * (skewed @ (plain @ (signs[16:] * (plain @ (plain @ q).T))).T)
-    values *= 1 - codes % 2 * is_masked
+    values *= 1 - codes % 2 * (is_masked and hides)
     return values * (1 + scale % 128 / 128) * 2.0 ** (scale // 128 - 255) * (scale > 0)
 
 

@@ -5,8 +5,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from ml_dtypes import finfo
 
-from thinwire._kernels.dtypes import FLOAT64, DType
+from thinwire._kernels.dtypes import FLOAT64, DType, working
 
 # The first two butterflies are (a + t b, t a - b) with these t. With t = 1 a lone spike would
 # become 256 equal magnitudes, their next transform would fall on a lattice, and rounding a
@@ -60,3 +61,12 @@ def quantiser(bits: int) -> Quantiser:
 def scale_type(dtype: DType) -> DType:
     """Its exponent is wider than the values', so that no scale overflows or is subnormal."""
     return np.dtype(np.uint32 if dtype == FLOAT64 else np.uint16)
+
+
+def moderate_exponents(bits: int, dtype: DType) -> range:
+    """A scale with such an exponent is applied at once, and any other in two halves.
+
+    One payload's rotated levels are 0 or between 2^-74 and 2^(12 + bits). Times such a scale they
+    neither leave the normal numbers nor the range of `dtype`, so halves would give the same bits.
+    """
+    return range(finfo(working(dtype)).minexp + 74, finfo(dtype).maxexp - 13 - bits)

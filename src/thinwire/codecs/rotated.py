@@ -39,6 +39,9 @@ class Masked(Rotated):
 
     A block that holds a zero spends one of each value's bits on a mask. The others are as precise
     as in `Rotated`, and sizes do not depend on the values.
+
+    The payloads of a mean must share one seed, as they are added up before one rotation back. A
+    value of the mean is exactly zero where it is zero in all of them.
     """
 
     name = "masked"

@@ -79,6 +79,11 @@ def inline(function: Callable[..., Any]) -> Kernel:
     return numba.njit(**options)(_named_uniquely(function, ()))
 
 
+def processor() -> tuple[str, str, str]:
+    """The system, the name and the features, such as "+avx2", that kernels are compiled for."""
+    return cpu_target.target_context.codegen().magic_tuple()
+
+
 class _VariantCache(FunctionCache):
     """One file per variant, so that racing processes can only write the same thing."""
 
@@ -130,5 +135,4 @@ def _build() -> str:
     sources = b"".join(
         map(Path.read_bytes, sorted([*here.rglob("*.py"), *here.parent.glob("*.py")]))
     )
-    processor = cpu_target.target_context.codegen().magic_tuple()
-    return f"{xxhash.xxh3_64_hexdigest(sources)} {processor} {numba.config.BOUNDSCHECK}"
+    return f"{xxhash.xxh3_64_hexdigest(sources)} {processor()} {numba.config.BOUNDSCHECK}"

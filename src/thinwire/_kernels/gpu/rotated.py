@@ -134,23 +134,65 @@ def encode(
 
 
 @triton.jit
-def decode(at: tensor, used: tensor, counter: tensor, CODE: constexpr, ALIGN: constexpr) -> tensor:
+def _load_scale(at: tensor, used: tensor, CODE: constexpr, ALIGN: constexpr) -> tensor:
+    return read(at + 32 * CODE.bits, used, CODE.stored, ALIGN).to(tl.uint32)
+
+
+@triton.jit
+def _signed_levels(codes: tensor, scale: tensor, CODE: constexpr) -> tensor:
+    return flipped(_level(codes, scale & CODE.masks_zeros, CODE), codes >> CODE.bits - 1)
+
+
+@triton.jit
+def _scaled(x: tensor, scale: tensor, CODE: constexpr) -> tensor:
     WORK: constexpr = working(CODE.dtype)
     NOT_FINITE: constexpr = CODE.stored.get_int_max_value()
-    codes = unpack(at, used, CODE.bits, ALIGN)
-    scale = read(at + 32 * CODE.bits, used, CODE.stored, ALIGN).to(tl.uint32)
-    masked = scale & CODE.masks_zeros
-    levels = flipped(_level(codes, masked, CODE), codes >> CODE.bits - 1)
-    x = _unrotate(levels, random_lanes(counter))
-    if CODE.masks_zeros:
-        x = tl.where(codes & masked != 0, 0, x)
-
     exponent = (scale >> _MANTISSA).to(tl.int32) - (NOT_FINITE // (2 * _ONE))
-    first = (
-        ((scale & _ONE - 1) - masked + _ONE).to(WORK)
-        * (1 / _ONE)
-        * power_of_two(exponent >> 1, WORK)
-    )
-    first = tl.where(scale == 0, 0, tl.where(scale == NOT_FINITE, nan(WORK), first))
-    second = power_of_two(exponent - (exponent >> 1), WORK)
-    return saturated(x.to(WORK) * first * second, CODE.dtype)
+    is_moderate = (exponent >= CODE.moderate[0]) & (exponent < CODE.moderate[1])
+    part = tl.where(is_moderate, exponent, exponent >> 1)
+    mantissa = ((scale & _ONE - 1) - (scale & CODE.masks_zeros) + _ONE).to(WORK) * (1 / _ONE)
+    first = tl.where(scale == 0, 0, mantissa * power_of_two(part, WORK))
+    first = tl.where(scale == NOT_FINITE, nan(WORK), first)
+    return saturated(x.to(WORK) * first * power_of_two(exponent - part, WORK), CODE.dtype)
+
+
+@triton.jit
+def decode(at: tensor, used: tensor, counter: tensor, CODE: constexpr, ALIGN: constexpr) -> tensor:
+    codes, scale = unpack(at, used, CODE.bits, ALIGN), _load_scale(at, used, CODE, ALIGN)
+    x = _unrotate(_signed_levels(codes, scale, CODE), random_lanes(counter))
+    if CODE.masks_zeros:
+        x = tl.where(codes & (scale & 1) != 0, 0, x)
+    return _scaled(x, scale, CODE)
+
+
+@triton.jit
+def decode_mean(
+    at: tensor,
+    used: tensor,
+    counter: tensor,
+    shares: tensor,
+    sources: tensor,
+    stride: tensor,
+    CODE: constexpr,
+    ALIGN: constexpr,
+) -> tensor:
+    """The mean of masked tiles with one seed: add their levels, and rotate back once."""
+    top = tl.zeros([THREADS], tl.uint32)
+    for source in range(sources):
+        top = tl.maximum(top, _load_scale(at + source * stride, used, CODE, ALIGN))
+    unit = top >> _MANTISSA << _MANTISSA
+    x, row = negated(tl.zeros([16, THREADS], tl.float32), True), axes()[0].to(tl.uint32)
+    shown = tl.zeros([THREADS], tl.uint32)  # a bit per row
+    for source in tl.range(sources, disable_licm=True):  # hoisting would spill
+        own = at + source * stride
+        codes, scale = unpack(own, used, CODE.bits, ALIGN), _load_scale(own, used, CODE, ALIGN)
+        even = (scale >> 1 << 1).to(tl.int64)
+        relative = tl.maximum(even - unit.to(tl.int64) + 127 * _ONE, 0).to(tl.uint32) << _DROPPED
+        factor = tl.where(scale == 0, 0, relative.to(tl.float32, bitcast=True))
+        factor *= tl.load(shares + source).to(tl.float32)
+        x += _signed_levels(codes, scale, CODE) * factor
+        marks = tl.where(scale & 1 != 0, column_sum((codes & 1) << row), 0)
+        shown |= tl.where(scale == 0, 0, marks ^ 0xFFFF)
+    x = _unrotate(x, random_lanes(counter))
+    unit = tl.where(top == CODE.stored.get_int_max_value(), top, unit)
+    return _scaled(tl.where(shown[None, :] >> row & 1 != 0, x, 0), unit, CODE)

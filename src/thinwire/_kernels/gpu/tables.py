@@ -102,7 +102,8 @@ class Senders(NamedTuple):
 
     # These two are None for one source, which needs no mean.
     seed_steps: torch.Tensor | None  # what each seed adds to the first
-    weights: torch.Tensor | None  # their sum, a power of two that brings it to 1 or less, then each
+    # Their sum, a power of two that brings it to 1 or less, each, and each one's share of the sum.
+    weights: torch.Tensor | None
     sources: int
     first_seed: int
 
@@ -124,4 +125,4 @@ def _sender_tables(
     while total * safe > 1:
         safe /= 2
     steps = upload(np.frombuffer(seed_steps, np.int64).copy(), place)
-    return steps, upload(np.array([total, safe, *each]), place)
+    return steps, upload(np.array([total, safe, *each, *(one / total for one in each)]), place)

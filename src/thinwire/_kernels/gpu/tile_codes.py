@@ -24,7 +24,7 @@ from thinwire._kernels.gpu.numbers import (
 )
 from thinwire._kernels.gpu.tables import OFFSET, POSITION, TENSOR
 from thinwire._kernels.gpu.tiles import among, axes, places, row_bits, transposed
-from thinwire._kernels.rotation import quantiser, scale_type
+from thinwire._kernels.rotation import moderate_exponents, quantiser, scale_type
 
 
 @dataclass(frozen=True, eq=False)  # hashing the fields would slow each launch
@@ -43,14 +43,20 @@ class TileCode:
     levels: int = 0
     natural: bool = False
     unbiased: bool = False
+    moderate: tuple[int, ...] = ()  # the start and the stop of `moderate_exponents`
     per_norm: float = 1.0
     to_code: tuple[tuple[float, ...], ...] = ()
     to_level: tuple[tuple[float, ...], ...] = ()
 
 
 def _rotated_fields(bits: int, masks_zeros: bool, dtype: DType) -> dict[str, Any]:
-    fields = {"bits": bits, "masks_zeros": int(masks_zeros)}
-    fields["stored"] = triton_type(scale_type(dtype))
+    moderate = moderate_exponents(bits, dtype)
+    fields = {
+        "bits": bits,
+        "masks_zeros": int(masks_zeros),
+        "stored": triton_type(scale_type(dtype)),
+        "moderate": (moderate.start, moderate.stop),
+    }
     if bits == 1:
         return fields
     per_norm, *lines = quantiser(bits)
@@ -160,3 +166,23 @@ def decode(
         at, exists = _plain_values(first, count, CODE)
         stored = read(at, exists, CODE.stored, ALIGN).reshape(16, THREADS)
         return widened(stored).to(working(CODE.dtype))
+
+
+@triton.jit
+def decode_mean(
+    payloads: tensor,
+    segment: tensor,
+    begin: tensor,
+    count: tensor,
+    seed: tensor,
+    shares: tensor,
+    sources: tensor,
+    stride: tensor,
+    CODE: constexpr,
+    ALIGN: constexpr,
+) -> tensor:
+    """The weighted mean of payloads that lie `stride` apart and share a seed."""
+    tile = axes()[1]
+    first, counter, _ = _locate(payloads, segment, begin, seed, CODE, ALIGN)
+    at, used = first + tile * CODE.nbytes, count - 256 * tile > 0
+    return rotated.decode_mean(at, used, counter, shares, sources, stride, CODE, ALIGN)

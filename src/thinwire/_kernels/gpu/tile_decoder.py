@@ -67,7 +67,14 @@ def _decode_kernel(
 ) -> None:
     WORK: constexpr = working(CODE.dtype)
     segment, _, begin, count = my_block(segments, blocks)
-    if weights is not None:
+    if weights is None:
+        x = _decode_one(payloads, segment, begin, count, seed, levels, CODE, MASKED, ALIGN)
+    elif CODE.masks_zeros:
+        shares = weights + 2 + sources
+        x = tile_codes.decode_mean(
+            payloads, segment, begin, count, seed, shares, sources, stride.to(tl.int64), CODE, ALIGN
+        )
+    else:
         x, shrink = tl.zeros([16, THREADS], WORK), tl.full([THREADS], 1, WORK)
         tries = 2
         while tries > 0:
@@ -88,8 +95,6 @@ def _decode_kernel(
             x *= divided(tl.full(shrink.shape, 1, WORK), weight * shrink)  # exact, and far cheaper
         else:
             x = divided(x, weight * shrink)
-    else:
-        x = _decode_one(payloads, segment, begin, count, seed, levels, CODE, MASKED, ALIGN)
 
     result = rounded(x, CODE.dtype)
     if ACTION == "subtract":

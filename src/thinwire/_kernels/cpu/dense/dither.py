@@ -8,6 +8,7 @@ from thinwire._kernels.cpu.dense.tiles import (
     pack,
     random_tile,
     saturated,
+    store_words,
     unpack,
 )
 from thinwire._kernels.cpu.simd import Vector
@@ -43,7 +44,7 @@ def tile_code(levels: int, bits: int, natural: bool, unbiased: bool, dtype: DTyp
             find_step = _natural_step if natural else _linear_step
             step = find_step(ratio, noise if unbiased else noise.full(0.5), levels)
             codes.append((vector < 0).select(levels - step, levels + step).view(np.uint32))
-        pack(codes, bits, payload)
+        store_words(payload, pack(codes, bits), bits)
 
     @traced
     def decode(payload: Memory, counter: Vector, norm: Vector, levels: Vector) -> Tile:

@@ -8,38 +8,55 @@ import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
+import numpy as np
+
 from thinwire._kernels.cpu.dense.tiles import LANES, Tile
+from thinwire._kernels.cpu.simd import Vector
+from thinwire._kernels.dtypes import FLOAT32
 
 # A step maps four vectors to four others. It is also told their places in the tile.
 Step: TypeAlias = Callable[[Tile, range], Tile]
+# Gives a row of the tile. Making each only when it is needed keeps it off the stack.
+Rows: TypeAlias = Callable[[int], Vector]
 Skews: TypeAlias = tuple[float, ...]
 
 NEAR, FAR = 1, 4  # how far apart the four are
 _PAIRS = ((0, 1), (2, 3)), ((0, 2), (1, 3))
 
 
-def in_fours(tile: Tile, stride: int, *steps: Step) -> Tile:
-    result = list(tile)
-    for first in range(0, LANES, 4) if stride == NEAR else range(4):
-        chosen = slice(first, first + 4 * stride, stride)
-        for step in steps:
-            result[chosen] = step(result[chosen], range(LANES)[chosen])
-    return result
+def flip(vector: Vector, bits: Vector, bit: int) -> Vector:
+    """Negate the lanes in which `bit` of `bits` is set."""
+    return (vector.view(np.uint32) ^ (bits << (31 - bit)) & 1 << 31).view(FLOAT32)
 
 
-def unchanged(four: Tile, places: range) -> Tile:
-    return four
+def flips(signs: Vector, first_bit: int) -> Step:
+    return lambda four, places: [
+        flip(vector, signs, first_bit + i) for vector, i in zip(four, places, strict=True)
+    ]
 
 
-def transform(tile: Tile, before: Step, after: Step, down: Skews = (), across: Skews = ()) -> Tile:
+def transform(rows: Rows, after: Step, down: Skews = (), across: Skews = ()) -> Tile:
     """Transform the columns, transpose, and transform the columns again.
 
     `down` and `across` skew the first two stages of each. `after` gets vectors `FAR` apart.
     """
-    tile = in_fours(tile, NEAR, before, functools.partial(_butterflies, skews=down))
-    tile = in_fours(tile, FAR, _butterflies, _transpose)
-    tile = in_fours(tile, NEAR, _transpose, functools.partial(_butterflies, skews=across))
-    return in_fours(tile, FAR, _butterflies, after)
+    tile = _in_fours(rows, NEAR, functools.partial(_butterflies, skews=down))
+    tile = _in_fours(tile.__getitem__, FAR, _butterflies, _transpose)
+    tile = _in_fours(
+        tile.__getitem__, NEAR, _transpose, functools.partial(_butterflies, skews=across)
+    )
+    return _in_fours(tile.__getitem__, FAR, _butterflies, after)
+
+
+def _in_fours(rows: Rows, stride: int, *steps: Step) -> Tile:
+    result: dict[int, Vector] = {}
+    for first in range(0, LANES, 4) if stride == NEAR else range(4):
+        places = range(first, first + 4 * stride, stride)
+        four: Tile = [rows(i) for i in places]
+        for step in steps:
+            four = step(four, places)
+        result.update(zip(places, four, strict=True))
+    return [result[i] for i in range(LANES)]
 
 
 def _butterflies(four: Tile, places: range, skews: Skews = ()) -> Tile:

@@ -12,6 +12,7 @@ from thinwire._kernels.cpu.dense.tiles import (
     random_tile,
     reduced,
     saturated,
+    store_words,
     unpack,
 )
 from thinwire._kernels.cpu.simd import Vector
@@ -46,7 +47,7 @@ def tile_code(bits: int, mantissa: int, top_exponent: int, dtype: DType) -> Tile
             code = (fine - _ONE + (noise >> 32 - dropped)) >> dropped
             signed = (x < 0).select(code | 1 << bits - 1, code)
             codes.append((exponent < not_finite).select(signed, 0))
-        pack(codes, bits, payload)
+        store_words(payload, pack(codes, bits), bits)
         payload.store(32 * bits, exponent.astype(np.uint16))
 
     @traced
@@ -60,4 +61,4 @@ def tile_code(bits: int, mantissa: int, top_exponent: int, dtype: DType) -> Tile
             tile.append((size.view(np.uint32) | code >> bits - 1 << 31).view(FLOAT32))
         return saturated(_scaled(tile, exponent - offset, work), dtype)
 
-    return TileCode(encode, decode)
+    return TileCode(encode, decode, fails_whole=True)

@@ -34,6 +34,10 @@ def _is_finite(tile: Tile) -> Vector:
     return reduced("amax", tile) < math.inf
 
 
+def _begins_finite(tile: Tile) -> Vector:
+    return abs(tile[0].shuffle([0])) < math.inf
+
+
 @inline
 def total_weight(sources: Array) -> tuple[float, float]:
     """The sum of the weights, and a power of two that brings it down to 1 or less."""
@@ -46,11 +50,18 @@ def total_weight(sources: Array) -> tuple[float, float]:
 
 
 @functools.cache
-def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -> Kernel:
+def _decoder(
+    dtype: DType, tiles: TileFormat, is_mean: bool, subtracts: bool, has_masks: bool
+) -> Kernel:
     work = working(dtype)
     target = work if subtracts else dtype
-    decode, (tile_bytes, norm_bytes, truncates) = tile_code(tiles).decode, tiles[2:]
-    load_norm, is_finite = norm_loader(norm_bytes, dtype), traced(_is_finite)
+    code, (tile_bytes, norm_bytes, truncates) = tile_code(tiles), tiles[2:]
+    decode, decode_mean = code.decode, code.decode_mean if is_mean else None
+    decodes_once = decode_mean is not None
+    averages, hides_rows = is_mean and not decodes_once, has_masks and not decodes_once
+    fails_whole = code.fails_whole and not (averages or subtracts or hides_rows)
+    is_finite = traced(_begins_finite if fails_whole else _is_finite)
+    load_norm = norm_loader(norm_bytes, dtype)
     work_tile, short_output = stack_array(work, TILE), stack_array(target, TILE)
     short_input, tile_bits = stack_array(np.uint8, tile_bytes), stack_array(np.uint32, TILE // 32)
 
@@ -110,9 +121,13 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
                     stored, mask = payload[at:], payload[mask_at:end]
                     if truncates and count < TILE:
                         stored = padded(spare_input, stored, -(-count * tile_bytes // TILE))
-                    hides = row > 0 and row_masks.expand(hidden, mask, row, phase + i)
+                    hides = (
+                        hides_rows and row > 0 and row_masks.expand(hidden, mask, row, phase + i)
+                    )
                     counter = random_counter(source.seed, segment.tensor, segment.position + i)
-                    if hides and row_masks.hides_all(hidden):
+                    if decodes_once:
+                        tile = decode_mean(payloads, at, sources, weight, counter)
+                    elif hides and row_masks.hides_all(hidden):
                         tile = zeros(counter)
                     else:
                         tile = decode(stored, counter, load_norm(payload, segment.offset), levels)
@@ -143,7 +158,7 @@ def decode(
     """Write the weighted mean of `payloads`, or subtract one; say if the result is finite."""
     tiles, levels = for_decoder(tiles)
     return not crew.run(
-        _decoder(layout.dtype, tiles, len(sources) > 1, subtract),
+        _decoder(layout.dtype, tiles, len(sources) > 1, subtract, layout.keeps_zero_rows),
         len(layout.task_segments),
         layout.count * 4 * len(sources),
         *(payloads, sources, layout.segments, layout.task_segments, storage(out), levels),

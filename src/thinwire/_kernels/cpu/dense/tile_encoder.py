@@ -22,6 +22,7 @@ from thinwire._kernels.cpu.dense.tiles import (
     store_tile,
 )
 from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
+from thinwire._kernels.cpu.shortcuts import replaced_if
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import FLOAT32, FLOAT64, Array, DType, storage, working
@@ -36,7 +37,8 @@ def _skip(*arguments: Any) -> None:
 
 @traced
 def _is_zero(tile: Tile) -> Vector:
-    return reduced("amax", tile) == 0
+    may_be = tile[0].shuffle([0]) == 0
+    return replaced_if(may_be, [may_be], lambda: [reduced("amax", tile) == 0])[0]
 
 
 _NO_PAYLOAD = np.empty(0, np.uint8)

@@ -4,6 +4,7 @@ A tile is 256 values, held as 16 vectors of 16 lanes. A segment's bytes are its 
 has one, its tiles, and its row mask if it keeps zero rows.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -29,6 +30,9 @@ class TileCode(NamedTuple):
 
     encode: Kernel  # traced (tile, payload, counter, norm)
     decode: Kernel  # traced (payload, counter, norm, levels) -> tile, in the working dtype
+    # Only where a mean's sources share a seed: (payloads, at, sources, weight, counter) -> tile.
+    decode_mean: Kernel | None = None
+    fails_whole: bool = False  # a decoded tile is finite throughout, or NaN throughout
 
 
 def load_tile(memory: Memory, dtype: DType) -> Tile:
@@ -77,30 +81,43 @@ def total(tile: Tile) -> Vector:
     return fold(tile, Vector.__add__).fold(Vector.__add__)
 
 
-def pack(codes: Tile, bits: int, payload: Memory) -> None:
-    """Store 256 uint32 codes in `32 * bits` bytes. Each lane fills its own words, from bit 0."""
+def pack(codes: Tile, bits: int) -> list[Vector]:
+    """256 uint32 codes in words of `32 * bits` bytes in all. A lane fills its own from bit 0."""
     words: dict[int, Vector] = {}
     for i, code in enumerate(codes):
         word, shift = divmod(i * bits, 32)
         words[word] = words[word] | code << shift if word in words else code
         if shift + bits > 32:
             words[word + 1] = code >> (32 - shift)
-    for word, vector in words.items():
-        payload.store(64 * word, vector.astype(_word_type(word, bits)))
+    return list(words.values())
+
+
+def code_at(words: Sequence[Vector], row: int, bits: int) -> Vector:
+    """A row of what was packed. The bits above each code are left for the caller to mask."""
+    word, shift = divmod(row * bits, 32)
+    code = words[word] >> shift
+    return code | words[word + 1] << (32 - shift) if shift + bits > 32 else code
 
 
 def unpack(payload: Memory, bits: int) -> Tile:
-    """Undo `pack`. The bits above each code are left for the caller to mask."""
-    words = [
+    words = load_words(payload, bits)
+    return [code_at(words, row, bits) for row in range(LANES)]
+
+
+def any_bit(words: Sequence[Vector]) -> Vector:
+    return functools.reduce(Vector.__or__, words).fold(Vector.__or__) != 0
+
+
+def store_words(payload: Memory, words: Sequence[Vector], bits: int) -> None:
+    for word, vector in enumerate(words):
+        payload.store(64 * word, vector.astype(_word_type(word, bits)))
+
+
+def load_words(payload: Memory, bits: int) -> list[Vector]:
+    return [
         payload.load(64 * word, LANES, _word_type(word, bits)).astype(np.uint32)
         for word in range((bits + 1) // 2)
     ]
-    codes = []
-    for i in range(LANES):
-        word, shift = divmod(i * bits, 32)
-        code = words[word] >> shift
-        codes.append(code | words[word + 1] << (32 - shift) if shift + bits > 32 else code)
-    return codes
 
 
 def _word_type(word: int, bits: int) -> type[np.generic]:
