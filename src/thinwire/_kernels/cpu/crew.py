@@ -145,11 +145,10 @@ def _leader_and_code(work: Any) -> tuple[Kernel, int]:
 
 def run(work: Kernel, tasks: int, nbytes: int, *arguments: Any) -> int:
     """As `pool.run`, for a kernel that returns flags or nothing. Returns their union."""
-    threads = min(tasks, nbytes // MIN_BYTES_PER_THREAD)
     # Only a direct call can raise.
     if (
-        threads > 1
-        and (threads := min(threads, pool.thread_count())) > 1
+        nbytes >= 2 * MIN_BYTES_PER_THREAD
+        and (threads := min(tasks, nbytes // MIN_BYTES_PER_THREAD, pool.thread_count())) > 1
         and not config.BOUNDSCHECK
     ):
         (lead, code), (linger, board, in_use) = _leader_and_code(work), _crew()

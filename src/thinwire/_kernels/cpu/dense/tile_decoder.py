@@ -10,7 +10,6 @@ from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.dense import row_masks
 from thinwire._kernels.cpu.dense.tile_codes import tile_code
 from thinwire._kernels.cpu.dense.tiles import (
-    LANES,
     Tile,
     copy,
     load_tile,
@@ -21,8 +20,10 @@ from thinwire._kernels.cpu.dense.tiles import (
     reduced,
     rounded,
     store_tile,
+    zero_tile,
 )
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
+from thinwire._kernels.cpu.shortcuts import replaced_if
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import Array, DType, storage, working
@@ -36,6 +37,14 @@ def _is_finite(tile: Tile) -> Vector:
 
 def _begins_finite(tile: Tile) -> Vector:
     return abs(tile[0].shuffle([0])) < math.inf
+
+
+def _divided(tile: Tile, divisor: Vector) -> Tile:
+    """The reciprocal of a power of two is exact, and multiplying is far cheaper."""
+    has_fraction = divisor.view(np.uint64) << 12 != 0
+    factor = has_fraction.select(1, 1 / divisor)
+    scaled = [vector * factor for vector in tile]
+    return replaced_if(has_fraction, scaled, lambda: [vector / divisor for vector in scaled])
 
 
 @inline
@@ -61,13 +70,9 @@ def _decoder(
     averages, hides_rows = is_mean and not decodes_once, has_masks and not decodes_once
     fails_whole = code.fails_whole and not (averages or subtracts or hides_rows)
     is_finite = traced(_begins_finite if fails_whole else _is_finite)
-    load_norm = norm_loader(norm_bytes, dtype)
+    load_norm, zeros = norm_loader(norm_bytes, dtype), zero_tile(dtype)
     work_tile, short_output = stack_array(work, TILE), stack_array(target, TILE)
     short_input, tile_bits = stack_array(np.uint8, tile_bytes), stack_array(np.uint32, TILE // 32)
-
-    @traced
-    def zeros(any_number: Vector) -> Tile:
-        return [any_number.full(0, work).repeat(LANES)] * LANES
 
     @traced
     def accumulate(sums: Memory, tile: Tile, weight: Vector, is_first: Vector) -> Tile:
@@ -78,7 +83,9 @@ def _decoder(
 
     @traced
     def write(out: Memory, tile: Tile, divisor: Vector) -> Tile:
-        tile = [rounded(vector / divisor if averages else vector, dtype) for vector in tile]
+        tile = [
+            rounded(vector, dtype) for vector in (_divided(tile, divisor) if averages else tile)
+        ]
         if subtracts:
             pairs = zip(load_tile(out, work), tile, strict=True)
             tile = [old - new.astype(work) for old, new in pairs]
@@ -161,6 +168,11 @@ def decode(
         _decoder(layout.dtype, tiles, len(sources) > 1, subtract, layout.keeps_zero_rows),
         len(layout.task_segments),
         layout.count * 4 * len(sources),
-        *(payloads, sources, layout.segments, layout.task_segments, storage(out), levels),
+        payloads,
+        sources,
+        layout.segments,
+        layout.task_segments,
+        storage(out),
+        levels,
         subtract or layout.between_ranks,  # a lone packet's decoder has no state to protect
     )

@@ -41,7 +41,7 @@ def _is_zero(tile: Tile) -> Vector:
     return replaced_if(may_be, [may_be], lambda: [reduced("amax", tile) == 0])[0]
 
 
-_NO_PAYLOAD = np.empty(0, np.uint8)
+_NO_PAYLOAD, _NO_PARTS = np.empty(0, np.uint8), np.empty(0)
 _NO_BLEND = {
     dtype: Blend(np.empty(0), np.empty(0, dtype), np.empty(0, dtype))
     for dtype in (FLOAT32, FLOAT64)
@@ -55,7 +55,7 @@ def _scanner(dtype: DType, tiles: TileFormat | None, norm: Norm | None, blends: 
     tile_bytes, norm_bytes, truncates = tiles[2:] if tiles else (0, 0, False)
     # Rotating costs far more than looking, and an embedding's gradient is mostly zeros.
     skips_zeros = tiles is not None and tiles.kind in ("rotated", "minifloat")
-    measure, combine = rules(norm)
+    (measure, combine), measures = rules(norm), norm is not None
     load_norm = norm_loader(norm_bytes, dtype)
     short_values, short_state = stack_array(dtype, TILE), stack_array(work, TILE)
     short_output = stack_array(np.uint8, tile_bytes)
@@ -114,7 +114,8 @@ def _scanner(dtype: DType, tiles: TileFormat | None, norm: Norm | None, blends: 
                     copy(result[segment.state + i :], new, count)
                 if count < TILE and truncates:
                     copy(payload[at:], output, -(-count * tile_bytes // TILE))
-            measured[task] = statistic
+            if measures:
+                measured[task] = statistic
 
     return scan
 
@@ -131,13 +132,21 @@ def scan(
     masks: bool = False,
 ) -> Array:
     """In one pass: apply `blend`, store `tiles`, and return each task's part of `norm`."""
-    measured = np.empty(len(layout.task_segments))
+    dtype, tasks = values.dtype, layout.task_segments
+    measured = _NO_PARTS if norm is None else np.empty(len(tasks))
+    weights, carried, result = blend or _NO_BLEND[working(dtype)]
     crew.run(
-        _scanner(values.dtype, tiles, norm, blend is not None),
-        len(measured),
+        _scanner(dtype, tiles, norm, blend is not None),
+        len(tasks),
         layout.count * 4,
-        *(storage(values), layout.segments, layout.task_segments, payload, seed),
-        *(blend or _NO_BLEND[working(values.dtype)]),
+        storage(values),
+        layout.segments,
+        tasks,
+        payload,
+        seed,
+        weights,
+        carried,
+        result,
         measured,
     )
     if masks:
