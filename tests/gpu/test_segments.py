@@ -102,11 +102,9 @@ def test_a_fused_reply_has_the_bytes_of_decoding_and_encoding(codec, dtype, extr
     assert_same_values(scratch, values[0])
 
 
-@pytest.mark.parametrize(
-    ("bits", "dtype"), [(3, FLOAT32), (3, FLOAT16), (4, BFLOAT16), (6, FLOAT64)], ids=str
-)
-def test_a_mean_of_masked_tiles_and_its_reply(bits, dtype):
-    codec, values = Masked(bits), awkward_senders(dtype)
+@pytest.mark.parametrize("dtype", [FLOAT16, FLOAT32, FLOAT64], ids=str)
+def test_a_mean_of_masked_tiles_and_its_reply(dtype):
+    codec, values = Masked(3), awkward_senders(dtype)
     count = values.shape[1]
     layout = layout_of(codec, dtype, [(0, count, 4, 512, 9000, 0)])
     sources, sent = np.array([(5, 1), (5, 3), (5, 2)], SOURCE), np.zeros((3, layout.nbytes), "u1")

@@ -47,7 +47,8 @@ def refuse(*arguments, **options):
     raise PermissionError
 tempfile.TemporaryFile = refuse
 """
-    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+f16c"}
+    # Without AVX2, levels are computed and not looked up, as on Arm.
+    older = {"NUMBA_CPU_NAME": "ivybridge", "NUMBA_CPU_FEATURES": "+avx,+f16c"}
     older = older if os.uname().machine == "x86_64" else {}
     assert output(start(read_only + ENCODE, 0, **older)) == output(start(ENCODE, 0))
 

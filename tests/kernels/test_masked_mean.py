@@ -39,7 +39,9 @@ def test_it_follows_the_specification(weights):
 
 
 @pytest.mark.parametrize(
-    ("bits", "dtype"), [(3, FLOAT32), (3, FLOAT16), (4, BFLOAT16), (6, FLOAT64)], ids=str
+    ("bits", "dtype"),
+    [(3, FLOAT32), (4, FLOAT32), (3, FLOAT16), (3, BFLOAT16), (3, FLOAT64)],
+    ids=str,
 )
 def test_zeros_limits_and_tiles_that_are_not_finite(bits, dtype):
     values, weights = awkward_senders(dtype), np.array([1, 3, 2])

@@ -54,6 +54,7 @@ def _marks(rotation: Rotation, payload: Memory) -> _Words:
 def _unrotate(
     rotation: Rotation, levels: Rows, scale: Vector, marks: _Words, counter: Vector
 ) -> Tile:
+    """Rotate back and scale. Only marks or an extreme scale need more than one product."""
     bits, masks_zeros, dtype = rotation
     work, moderate, signs = working(dtype), moderate_exponents(bits, dtype), random_lanes(counter)
     exponent = (scale >> SCALE_MANTISSA) - rotation.bias
@@ -64,6 +65,7 @@ def _unrotate(
     needs_more = ~is_moderate | any_bit(marks)
 
     def finish(four: Tile, places: range) -> Tile:
+        # A marked value of a tile that was not finite is NaN too, as `first` then is.
         second, pairs = power_of_two(exponent - part, work), zip(four, places, strict=True)
         four = [(code_at(marks, i, bits) & 1 != 0).select(first * 0, x) for x, i in pairs]
         return saturated([vector * second for vector in four], dtype)
@@ -129,6 +131,7 @@ def mean_decoder(rotation: Rotation) -> Kernel:
     def add_last(
         sums: Memory, marks: _Words, payload: Memory, top: Vector, share: Vector, counter: Vector
     ) -> Tile:
+        """The last sums go straight into the rotation."""
         levels, marks = added(sums, marks, payload, top, share)
         unit = (top == rotation.not_finite).select(top, top & -_ONE)
         return _unrotate(rotation, levels, unit, marks, counter)

@@ -2,9 +2,10 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
-from numba import boolean, int64
+from numba import int64
 
 from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.dense import row_masks
@@ -23,7 +24,6 @@ from thinwire._kernels.cpu.dense.tiles import (
     zero_tile,
 )
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
-from thinwire._kernels.cpu.shortcuts import replaced_if
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import Array, DType, storage, working
@@ -39,12 +39,19 @@ def _begins_finite(tile: Tile) -> Vector:
     return abs(tile[0].shuffle([0])) < math.inf
 
 
-def _divided(tile: Tile, divisor: Vector) -> Tile:
-    """The reciprocal of a power of two is exact, and multiplying is far cheaper."""
-    has_fraction = divisor.view(np.uint64) << 12 != 0
-    factor = has_fraction.select(1, 1 / divisor)
-    scaled = [vector * factor for vector in tile]
-    return replaced_if(has_fraction, scaled, lambda: [vector / divisor for vector in scaled])
+@traced
+def _is_power_of_two(number: Vector) -> Vector:
+    return number.view(np.uint64) << 12 == 0
+
+
+@traced
+def _times(tile: Tile, factor: Vector) -> Tile:
+    return [vector * factor for vector in tile]
+
+
+@traced
+def _over(tile: Tile, divisor: Vector) -> Tile:
+    return [vector / divisor for vector in tile]
 
 
 @inline
@@ -65,11 +72,11 @@ def _decoder(
     work = working(dtype)
     target = work if subtracts else dtype
     code, (tile_bytes, norm_bytes, truncates) = tile_code(tiles), tiles[2:]
-    decode, decode_mean = code.decode, code.decode_mean if is_mean else None
-    decodes_once = decode_mean is not None
+    decode, decodes_once = code.decode, is_mean and code.decode_mean is not None
+    decode_mean: Any = code.decode_mean if decodes_once else None
     averages, hides_rows = is_mean and not decodes_once, has_masks and not decodes_once
     fails_whole = code.fails_whole and not (averages or subtracts or hides_rows)
-    is_finite = traced(_begins_finite if fails_whole else _is_finite)
+    is_finite = _begins_finite if fails_whole else _is_finite
     load_norm, zeros = norm_loader(norm_bytes, dtype), zero_tile(dtype)
     work_tile, short_output = stack_array(work, TILE), stack_array(target, TILE)
     short_input, tile_bits = stack_array(np.uint8, tile_bytes), stack_array(np.uint32, TILE // 32)
@@ -82,20 +89,19 @@ def _decoder(
         return tile
 
     @traced
-    def write(out: Memory, tile: Tile, divisor: Vector) -> Tile:
-        tile = [
-            rounded(vector, dtype) for vector in (_divided(tile, divisor) if averages else tile)
-        ]
+    def write(out: Memory, tile: Tile) -> Vector:
+        """Says whether all that it stored is finite."""
+        tile = [rounded(vector, dtype) for vector in tile]
         if subtracts:
             pairs = zip(load_tile(out, work), tile, strict=True)
             tile = [old - new.astype(work) for old, new in pairs]
         prefetch_ahead(out)
         store_tile(out, tile)
-        return [vector.astype(work) for vector in tile]
+        return is_finite([vector.astype(work) for vector in tile])
 
     @kernel(
         *(reads(np.uint8, 2), reads(SOURCE), reads(SEGMENT), reads(np.int64)),
-        *(writes(target), int64, boolean, int64, int64),
+        *(writes(target), int64, int64, int64),
     )
     def decode_tiles(
         payloads: Array,
@@ -104,7 +110,6 @@ def _decoder(
         task_segments: Array,
         out: Array,
         levels: int,
-        watches: bool,
         first: int,
         last: int,
     ) -> bool:
@@ -145,8 +150,13 @@ def _decoder(
                         index += 1
                         if index < len(sources):
                             continue
-                    written = write(output, tile, weight * shrink)
-                    if not (watches or averages) or is_finite(written):
+                    if not averages:
+                        fits = write(output, tile)
+                    elif _is_power_of_two(weight):  # then this is exact, and far cheaper
+                        fits = write(output, _times(tile, 1 / (weight * shrink)))
+                    else:
+                        fits = write(output, _over(tile, weight * shrink))
+                    if fits:
                         break
                     if not averages or shrink == safe:
                         finite = False
@@ -174,5 +184,4 @@ def decode(
         layout.task_segments,
         storage(out),
         levels,
-        subtract or layout.between_ranks,  # a lone packet's decoder has no state to protect
     )

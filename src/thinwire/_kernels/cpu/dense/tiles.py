@@ -6,6 +6,7 @@ has one, its tiles, and its row mask if it keeps zero rows.
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -105,7 +106,7 @@ def unpack(payload: Memory, bits: int) -> Tile:
 
 
 def any_bit(words: Sequence[Vector]) -> Vector:
-    return functools.reduce(Vector.__or__, words).fold(Vector.__or__) != 0
+    return functools.reduce(operator.or_, words).fold(operator.or_) != 0
 
 
 def store_words(payload: Memory, words: Sequence[Vector], bits: int) -> None:
