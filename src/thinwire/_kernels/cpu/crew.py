@@ -3,6 +3,10 @@
 Waking a thread and passing it the GIL takes longer than such a call. So threads that have helped
 linger a moment outside Python, watching a board on which the next call is posted. The caller takes
 whatever shares are left, and so never waits for a thread that has not started one.
+
+Neither this nor `pool.run` can replace the other. On two cores, the row maxima of 1 MiB take 22 us
+here, 42 through `pool.run` and 30 on one thread; of 4 MiB, 64, 85 and 102. But only `pool.run` can
+share a Python function, such as a sort's steps or NumPy's copies.
 """
 
 import functools
