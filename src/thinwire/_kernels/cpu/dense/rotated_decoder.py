@@ -17,7 +17,6 @@ from thinwire._kernels.cpu.dense.tiles import (
     power_of_two,
     random_lanes,
     saturated,
-    zero_tile,
 )
 from thinwire._kernels.cpu.jit import Kernel, inline
 from thinwire._kernels.cpu.shortcuts import replaced_if
@@ -92,7 +91,7 @@ def mean_decoder(rotation: Rotation) -> Kernel:
 
     They are counted in the power of two of the largest scale, so that no sum overflows.
     """
-    new_sums, zeros = stack_array(FLOAT32, TILE), zero_tile(rotation.dtype)
+    new_sums = stack_array(FLOAT32, TILE)
 
     @traced
     def load_scale(payload: Memory) -> Vector:
@@ -142,8 +141,6 @@ def mean_decoder(rotation: Rotation) -> Kernel:
         top = max(load_scale(payloads[0, at:]), load_scale(payloads[last, at:]))
         for i in range(1, last):
             top = max(top, load_scale(payloads[i, at:]))
-        if top == 0:
-            return zeros(top)
         marks = add_first(sums, payloads[0, at:], top, sources[0].weight / weight)
         for i in range(1, last):
             marks = add(sums, marks, payloads[i, at:], top, sources[i].weight / weight)

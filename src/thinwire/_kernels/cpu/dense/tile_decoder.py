@@ -11,6 +11,7 @@ from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.dense import row_masks
 from thinwire._kernels.cpu.dense.tile_codes import tile_code
 from thinwire._kernels.cpu.dense.tiles import (
+    LANES,
     Tile,
     copy,
     load_tile,
@@ -21,7 +22,6 @@ from thinwire._kernels.cpu.dense.tiles import (
     reduced,
     rounded,
     store_tile,
-    zero_tile,
 )
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
@@ -77,9 +77,13 @@ def _decoder(
     averages, hides_rows = is_mean and not decodes_once, has_masks and not decodes_once
     fails_whole = code.fails_whole and not (averages or subtracts or hides_rows)
     is_finite = _begins_finite if fails_whole else _is_finite
-    load_norm, zeros = norm_loader(norm_bytes, dtype), zero_tile(dtype)
+    load_norm = norm_loader(norm_bytes, dtype)
     work_tile, short_output = stack_array(work, TILE), stack_array(target, TILE)
     short_input, tile_bits = stack_array(np.uint8, tile_bytes), stack_array(np.uint32, TILE // 32)
+
+    @traced
+    def zeros(any_number: Vector) -> Tile:
+        return [any_number.full(0, work).repeat(LANES)] * LANES
 
     @traced
     def accumulate(sums: Memory, tile: Tile, weight: Vector, is_first: Vector) -> Tile:

@@ -151,14 +151,6 @@ def power_of_two(exponent: Vector, dtype: DType) -> Vector:
     return (biased.astype(unsigned(dtype)) << limits.nmant).view(dtype)
 
 
-def zero_tile(dtype: DType) -> Kernel:
-    @traced
-    def zeros(any_number: Vector) -> Tile:
-        return [any_number.full(0, working(dtype)).repeat(LANES)] * LANES
-
-    return zeros
-
-
 def norm_loader(norm_bytes: int, dtype: DType) -> Kernel:
     has_norm = norm_bytes > 0
 
