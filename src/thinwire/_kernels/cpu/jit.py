@@ -20,7 +20,17 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numpy.typing import DTypeLike
 
+from thinwire._kernels import private_names
 from thinwire._kernels.dtypes import stored_as
+
+private_names.require(
+    numba,
+    numba.core,
+    "caching.FunctionCache._index_key",
+    "caching.FunctionCache._load_overload",
+    "cgutils._StructProxy._getvalue",
+    "cpu.CPUTargetOptions._nrt",
+)
 
 Kernel: TypeAlias = Callable[..., Any]
 
@@ -50,6 +60,7 @@ def kernel(*argument_types: Any) -> Callable[[Callable[..., Any]], Kernel]:
 
     def compile_(function: Callable[..., Any]) -> Kernel:
         dispatcher = numba.njit(**_OPTIONS)(_named_uniquely(function, argument_types))
+        private_names.require(numba, dispatcher, "_cache")
         with global_compiler_lock, contextlib.ExitStack() as held:
             # Numba raises RuntimeError when it finds no writable folder; compiling still works.
             with contextlib.suppress(RuntimeError, OSError):
@@ -68,11 +79,17 @@ def inline(function: Callable[..., Any]) -> Kernel:
     return numba.njit(**options)(_named_uniquely(function, ()))
 
 
+def processor() -> tuple[str, str, str]:
+    """The system, the name and the features, such as "+avx2", that kernels are compiled for."""
+    return cpu_target.target_context.codegen().magic_tuple()
+
+
 class _VariantCache(FunctionCache):
     """One file per variant, so that racing processes can only write the same thing."""
 
     def turn(self) -> contextlib.AbstractContextManager[Any]:
         """Lets one rank compile while the others wait to load the result; they need not."""
+        private_names.require(numba, self, "_cache_file._index_path")
         index = Path(self._cache_file._index_path)
         if index.exists():
             return contextlib.nullcontext()
@@ -118,5 +135,4 @@ def _build() -> str:
     sources = b"".join(
         map(Path.read_bytes, sorted([*here.rglob("*.py"), *here.parent.glob("*.py")]))
     )
-    processor = cpu_target.target_context.codegen().magic_tuple()
-    return f"{xxhash.xxh3_64_hexdigest(sources)} {processor} {numba.config.BOUNDSCHECK}"
+    return f"{xxhash.xxh3_64_hexdigest(sources)} {processor()} {numba.config.BOUNDSCHECK}"

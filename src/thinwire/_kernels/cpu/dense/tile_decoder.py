@@ -2,9 +2,10 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
-from numba import boolean, int64
+from numba import int64
 
 from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.dense import row_masks
@@ -34,6 +35,25 @@ def _is_finite(tile: Tile) -> Vector:
     return reduced("amax", tile) < math.inf
 
 
+def _begins_finite(tile: Tile) -> Vector:
+    return abs(tile[0].shuffle([0])) < math.inf
+
+
+@traced
+def _is_power_of_two(number: Vector) -> Vector:
+    return number.view(np.uint64) << 12 == 0
+
+
+@traced
+def _times(tile: Tile, factor: Vector) -> Tile:
+    return [vector * factor for vector in tile]
+
+
+@traced
+def _over(tile: Tile, divisor: Vector) -> Tile:
+    return [vector / divisor for vector in tile]
+
+
 @inline
 def total_weight(sources: Array) -> tuple[float, float]:
     """The sum of the weights, and a power of two that brings it down to 1 or less."""
@@ -46,11 +66,18 @@ def total_weight(sources: Array) -> tuple[float, float]:
 
 
 @functools.cache
-def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -> Kernel:
+def _decoder(
+    dtype: DType, tiles: TileFormat, is_mean: bool, subtracts: bool, has_masks: bool
+) -> Kernel:
     work = working(dtype)
     target = work if subtracts else dtype
-    decode, (tile_bytes, norm_bytes, truncates) = tile_code(tiles).decode, tiles[2:]
-    load_norm, is_finite = norm_loader(norm_bytes, dtype), traced(_is_finite)
+    code, (tile_bytes, norm_bytes, truncates) = tile_code(tiles), tiles[2:]
+    decode, decodes_once = code.decode, is_mean and code.decode_mean is not None
+    decode_mean: Any = code.decode_mean if decodes_once else None
+    averages, hides_rows = is_mean and not decodes_once, has_masks and not decodes_once
+    fails_whole = code.fails_whole and not (averages or subtracts or hides_rows)
+    is_finite = _begins_finite if fails_whole else _is_finite
+    load_norm = norm_loader(norm_bytes, dtype)
     work_tile, short_output = stack_array(work, TILE), stack_array(target, TILE)
     short_input, tile_bits = stack_array(np.uint8, tile_bytes), stack_array(np.uint32, TILE // 32)
 
@@ -66,18 +93,19 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
         return tile
 
     @traced
-    def write(out: Memory, tile: Tile, divisor: Vector) -> Tile:
-        tile = [rounded(vector / divisor if averages else vector, dtype) for vector in tile]
+    def write(out: Memory, tile: Tile) -> Vector:
+        """Says whether all that it stored is finite."""
+        tile = [rounded(vector, dtype) for vector in tile]
         if subtracts:
             pairs = zip(load_tile(out, work), tile, strict=True)
             tile = [old - new.astype(work) for old, new in pairs]
         prefetch_ahead(out)
         store_tile(out, tile)
-        return [vector.astype(work) for vector in tile]
+        return is_finite([vector.astype(work) for vector in tile])
 
     @kernel(
         *(reads(np.uint8, 2), reads(SOURCE), reads(SEGMENT), reads(np.int64)),
-        *(writes(target), int64, boolean, int64, int64),
+        *(writes(target), int64, int64, int64),
     )
     def decode_tiles(
         payloads: Array,
@@ -86,7 +114,6 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
         task_segments: Array,
         out: Array,
         levels: int,
-        watches: bool,
         first: int,
         last: int,
     ) -> bool:
@@ -110,9 +137,13 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
                     stored, mask = payload[at:], payload[mask_at:end]
                     if truncates and count < TILE:
                         stored = padded(spare_input, stored, -(-count * tile_bytes // TILE))
-                    hides = row > 0 and row_masks.expand(hidden, mask, row, phase + i)
+                    hides = (
+                        hides_rows and row > 0 and row_masks.expand(hidden, mask, row, phase + i)
+                    )
                     counter = random_counter(source.seed, segment.tensor, segment.position + i)
-                    if hides and row_masks.hides_all(hidden):
+                    if decodes_once:
+                        tile = decode_mean(payloads, at, sources, weight, counter)
+                    elif hides and row_masks.hides_all(hidden):
                         tile = zeros(counter)
                     else:
                         tile = decode(stored, counter, load_norm(payload, segment.offset), levels)
@@ -123,8 +154,13 @@ def _decoder(dtype: DType, tiles: TileFormat, averages: bool, subtracts: bool) -
                         index += 1
                         if index < len(sources):
                             continue
-                    written = write(output, tile, weight * shrink)
-                    if not (watches or averages) or is_finite(written):
+                    if not averages:
+                        fits = write(output, tile)
+                    elif _is_power_of_two(weight):  # then this is exact, and far cheaper
+                        fits = write(output, _times(tile, 1 / (weight * shrink)))
+                    else:
+                        fits = write(output, _over(tile, weight * shrink))
+                    if fits:
                         break
                     if not averages or shrink == safe:
                         finite = False
@@ -143,9 +179,13 @@ def decode(
     """Write the weighted mean of `payloads`, or subtract one; say if the result is finite."""
     tiles, levels = for_decoder(tiles)
     return not crew.run(
-        _decoder(layout.dtype, tiles, len(sources) > 1, subtract),
+        _decoder(layout.dtype, tiles, len(sources) > 1, subtract, layout.keeps_zero_rows),
         len(layout.task_segments),
         layout.count * 4 * len(sources),
-        *(payloads, sources, layout.segments, layout.task_segments, storage(out), levels),
-        subtract or layout.between_ranks,  # a lone packet's decoder has no state to protect
+        payloads,
+        sources,
+        layout.segments,
+        layout.task_segments,
+        storage(out),
+        levels,
     )
