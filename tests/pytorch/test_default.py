@@ -237,6 +237,20 @@ def test_a_column_that_shrinks_late_is_found_within_fifteen_looks():
     run_ranks(check, 2)
 
 
+@pytest.mark.parametrize("kind", ["equal gradients", "zeros of their own"])
+def test_the_noise_of_a_shared_rotation_is_measured(kind):
+    def check(rank):
+        job, own = Job(1), Job.gradients
+        if kind == "equal gradients":
+            job.gradients = lambda rank: own(job, 0)
+        else:
+            job.gradients = lambda rank: [own(job, rank)[0] * (torch.arange(64) % 2 == rank)]
+        error = ddp.relative_error(*job.train(60)[0])
+        assert job.stat("noise")[0] == pytest.approx(error**2, rel=0.25)
+
+    run_ranks(check, 2)
+
+
 def test_gradients_that_cancel_between_ranks_get_more_bits():
     def check(rank):
         job = Job(1)

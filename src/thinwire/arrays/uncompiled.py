@@ -11,13 +11,15 @@ _Result = TypeVar("_Result")
 
 def uncompiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """A compiled caller breaks its graph here. Tracing into NumPy and Numba would raise."""
+    disabled = None
 
     @functools.wraps(function)
     def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
-        if (compiler := sys.modules.get("torch.compiler")) and compiler.is_compiling():
-            return compiler.disable(function)(*arguments, **options)
-        return function(*arguments, **options)
+        nonlocal disabled
+        if disabled is None:
+            if "torch._dynamo" not in sys.modules:  # which takes seconds to load
+                return function(*arguments, **options)
+            disabled = sys.modules["torch"].compiler.disable(function)
+        return disabled(*arguments, **options)
 
-    # The compiler gives up on code that it has seen in many variants, and traces its callees.
-    call.__code__ = call.__code__.replace(co_name=function.__name__)
     return call

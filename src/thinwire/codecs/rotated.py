@@ -45,6 +45,7 @@ class Masked(Rotated):
     """
 
     name = "masked"
+    shares_seed = True
     needs_row_mask = masks_packets = False
 
     def __post_init__(self) -> None:

@@ -143,12 +143,21 @@ class DefaultWatch(Watch):
         return flags <= (most.to(flags.device) if isinstance(most, Tensor) else most)
 
     def _seen(self, tiles: Tensor, seed: int) -> list[Tensor]:
-        own = self._sample.entries(tiles)
-        errors = [self._sample.entries_after(each, tiles, seed) - own for each in self._tried]
-        return [own, *(each * each for each in (own, *errors))]
+        sample = self._sample
+        own = sample.entries(tiles)
+        rotated, floats = (sample.squared_errors(each, tiles, seed) for each in self._tried)
+        # A mask holds only where all ranks have a zero. Elsewhere its tile's noise shows.
+        usual = sample.for_entries(rotated.sum(1) / tiles.count_nonzero(1).clamp(min=1))
+        return [
+            own,
+            own * own,
+            usual.where(own == 0, sample.entries(rotated)),
+            sample.entries(floats),
+        ]
 
     def _powers(self, seen: Array) -> Array:
         seen[0] **= 2
+        seen[2] *= seen[1] > 0
         return seen
 
     def _read(self) -> bool:
@@ -174,8 +183,10 @@ class DefaultWatch(Watch):
         """For each tensor, the squared error of the ranks' mean over that of one rank's values."""
         exact, own = map(self._sample.sums, self._evidence.powers[0, :2])
         kept = exact / np.maximum(own, 1e-30)
-        # The first errors average out, over two senders or more. Later ones are the mean's.
-        return np.maximum(1 / self._ranks, kept / 2) + kept * (self._quantisations - 1)
+        # The first errors average out over two senders or more, unless their values are nearly
+        # equal, as they share a rotation. Later ones are the mean's.
+        first = np.maximum(1 / self._ranks, np.maximum(kept / 2, np.minimum(kept, 1) ** 8))
+        return first + kept * (self._quantisations - 1)
 
     def _errors(self, gains: Array) -> Iterator[Array]:
         """Under each code in turn, each entry's squared errors times its tensor's gain."""

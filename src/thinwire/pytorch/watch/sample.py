@@ -94,11 +94,14 @@ class Sample:
     def entries(self, tiles: Tensor) -> Tensor:
         return tiles.view(-1).index_select(0, self._entries)
 
-    def entries_after(self, codec: Codec, tiles: Tensor, seed: int) -> Tensor:
-        """What a round trip through `codec` makes of the entries."""
+    def for_entries(self, per_tile: Tensor) -> Tensor:
+        return per_tile.index_select(0, self._entries // TILE)
+
+    def squared_errors(self, codec: Codec, tiles: Tensor, seed: int) -> Tensor:
+        """Of a round trip of the tiles through `codec`."""
         values = as_buffer(tiles.view(-1))
         device, layout = device_of(values), wire.format_of(codec, FLOAT32, (len(values),)).layout
         payload, decoded = device.empty(layout.nbytes, BYTE), device.empty(len(values), FLOAT32)
         codec.encode(values, layout, payload, seed)
         codec.decode(payload[None], one_source(seed), layout, decoded)
-        return self.entries(as_tensor(decoded).to(self._place))
+        return as_tensor(decoded).to(self._place).view_as(tiles).sub_(tiles).square_()
