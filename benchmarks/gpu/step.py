@@ -54,7 +54,7 @@ def send_with_copies(self, numbers, send=report.Report.send):
     """A report travels as usual, but the mirror garbles it, so this rank's own is read."""
     self._arrived = lambda _: None
     send(self, numbers)
-    self._unread = report._start_download(numbers.bfloat16().float())
+    self._unread = report._start_download(numbers.bfloat16())
 
 
 def stepper(machines=None, codec=None):

@@ -7,6 +7,7 @@ from support.codecs import FLOATS, MAIN_CODECS, assert_same_bits, normal, square
 from support.traffic import bytes_sent
 
 import thinwire as tw
+from thinwire.collectives import plain_mean
 
 
 def mean_of(xs, codec=None, machines=None, seed=0):
@@ -146,3 +147,22 @@ def test_waves_change_no_bit(spec, machines, monkeypatch):
     whole = tw.run_local(run, len(xs), machines=machines)[-1]
     assert_same_bits(waves, whole)
     assert squared_error(waves, xs.mean(0)) < (0.03 if spec.startswith("rotated") else 1.5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("ranks", "count"), [(2, 70_001), (2, 2**21 + 1), (3, 100_001), (6, 70_000)]
+)
+def test_a_large_plain_mean_has_the_bits_of_the_general_one(ranks, count, dtype, monkeypatch):
+    xs = normal((ranks, count), dtype)
+    xs[:, 5], xs[0, -1], xs[1, -2] = np.finfo(dtype).max / 1.5, np.nan, np.inf
+    before = xs.copy()
+    assert plain_mean.suits(xs[0], range(ranks))
+    assert not plain_mean.suits(np.where(np.arange(count) % 999 < 500, xs[0], 0), range(ranks))
+    means = tw.run_local(lambda group: group.mean(xs[group.rank]), ranks)
+    monkeypatch.setattr(plain_mean, "suits", lambda values, _: values[0] != xs[1, 0])
+    general = tw.run_local(lambda group: group.mean(xs[group.rank]), ranks)[0]
+    for mean in means:
+        np.testing.assert_array_equal(mean, general)
+    assert np.isfinite(general[:-2]).all()
+    np.testing.assert_array_equal(xs, before)

@@ -59,7 +59,6 @@ def test_state_is_touched_only_on_the_hooks_stream():
 
         @contextlib.contextmanager
         def on(device):
-            hook._streams._homes[device] = None
             entered.append(device)
             yield
             entered.pop()
@@ -67,6 +66,7 @@ def test_state_is_touched_only_on_the_hooks_stream():
         def watched(method):
             return lambda *arguments: (touches.append(bool(entered)), method(*arguments))[1]
 
+        hook._streams._homes[torch.device("cpu")], hook._streams.join = None, lambda: None
         hook._streams.on, state = on, hook._engine.state
         state.note, state.finish_step = watched(state.note), watched(state.finish_step)
         for between_steps in hook.state_dict, lambda: hook.follow(scaler, optimizer):

@@ -17,7 +17,7 @@ from thinwire._kernels.dtypes import COMPLEXES, FLOAT64, REALS, Array, DType
 from thinwire.arrays.integers import INT64, INT64_MAX, could_wrap, refuse_wrapped, whole_number
 from thinwire.arrays.interop import as_numpy, check_dtype, is_tensor, like
 from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes
-from thinwire.collectives.shares import DIRECT_BYTES, gather_shares, split
+from thinwire.collectives.shares import DIRECT_BYTES, split, start_gathering
 from thinwire.collectives.transport import Transport, as_bytes
 
 _NUMBERS = frozenset((int, float, bool, np.int64, np.float64))
@@ -165,5 +165,5 @@ def _aggregate_in_shares(transport: Transport, plan: _Plan, flat: Array) -> Arra
             for part in parts[1:]:
                 plan.ufunc(total, part[block], out=total)
             mine[block] = total
-    gather_shares(transport, result)
+    start_gathering(transport, result)()
     return result

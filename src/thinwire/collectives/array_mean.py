@@ -16,17 +16,19 @@ from thinwire.codecs.api import for_one_call, seed_for
 from thinwire.codecs.base import Codec
 from thinwire.codecs.cast import Uncompressed
 from thinwire.codecs.plan import Placed
-from thinwire.codecs.recipe import Policy, Recipe
+from thinwire.codecs.recipe import UNCOMPRESSED, Policy, Recipe
 from thinwire.codecs.state import State, Step
 from thinwire.codecs.stateful import recipe_of
 from thinwire.codecs.wrappers import CodecLike, LowRank
+from thinwire.collectives import plain_mean
 from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes
-from thinwire.collectives.bundles import Whole
+from thinwire.collectives.bundles import Bundle, Whole
 from thinwire.collectives.engine import Engine
 from thinwire.collectives.mean import Peers
 from thinwire.collectives.transport import Transport
 
-_OFFER = struct.Struct("<Q?")  # a seed, and whether the rank prefers the backend for GPUs
+# A seed, whether the rank prefers the backend for GPUs, and whether a plain mean suits it.
+_OFFER = struct.Struct("<Q??")
 
 
 class ArrayMean:
@@ -61,15 +63,17 @@ class ArrayMean:
             values, out = flattened(device.cast(array, dtype)), device.empty(shape, dtype)
         named = codec if isinstance(codec, Codec) else str(codec)  # a cache must not hold state
         terms = _terms(shape, given, named, None if seed is None else proposed)
-        frames = terms.agree(transport, _OFFER.pack(proposed, preferred is not transport))
-        rank_0s_seed, _ = _OFFER.unpack_from(frames, DIGEST_BYTES)
-        if all(frames[DIGEST_BYTES + _OFFER.size - 1 :: frame_bytes(transport)]):
-            transport = preferred
+        is_plain = recipe == UNCOMPRESSED.recipe and plain_mean.suits(values, machines)
+        frames = terms.agree(transport, _OFFER.pack(proposed, preferred is not transport, is_plain))
+        rank_0s_seed, *_ = _OFFER.unpack_from(frames, DIGEST_BYTES)
+        flags, frame = DIGEST_BYTES + _OFFER.size - 2, frame_bytes(transport)
+        transport = preferred if all(frames[flags::frame]) else transport
+        is_plain = all(frames[flags + 1 :: frame]) and not transport.reaches_devices
         if (engine := self._engines.get(transport)) is None:
             engine = self._engines[transport] = Engine([Peers(transport, machines)])
         engine.begin(step, rank_0s_seed)
         try:
-            engine.start(self._bundle(recipe, dtype, shape), values, out.ravel())
+            engine.start(self._bundle(recipe, dtype, shape, is_plain), values, out.ravel())
             engine.finish()
         except BaseException:
             engine.abandon()
@@ -83,5 +87,7 @@ def _terms(shape: tuple[int, ...], dtype: DType, codec: Codec | str, seed: int |
     return Terms({"call": "mean", "shape": shape, "dtype": dtype, "codec": codec, "seed": seed})
 
 
-def _bundle(recipe: Recipe, dtype: DType, shape: tuple[int, ...]) -> Whole:
+def _bundle(recipe: Recipe, dtype: DType, shape: tuple[int, ...], is_plain: bool) -> Bundle:
+    if is_plain:
+        return plain_mean.PlainMean(math.prod(shape), dtype.itemsize)
     return Whole([Placed(0, 0, shape)], dtype, [math.prod(shape)], Policy(recipe))

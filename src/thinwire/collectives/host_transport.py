@@ -64,6 +64,9 @@ class HostTransport(TorchTransport):
     ) -> deque[tuple[int, Any]]:
         pending: deque[tuple[int, Any]] = deque()
         lost = None
+        # With no core to spare, gloo's own thread may be waiting for this one's core. If it took
+        # over during a post, it would spin on the post's lock for milliseconds.
+        os.sched_yield()
         # Gloo holds a message back until its receive is posted.
         for post, buffers in (self.group.recv, receives), (self.group.send, sends):
             for peer, buffer in buffers.items():

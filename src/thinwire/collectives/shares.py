@@ -1,7 +1,7 @@
 """Moving a flat array in equal shares, so that no rank sends more than twice its size."""
 
 from thinwire._kernels.dtypes import Array
-from thinwire.collectives.transport import Transport, as_bytes
+from thinwire.collectives.transport import Transport, Wait, as_bytes
 
 # Up to this many bytes in all, saving a round is worth sending the whole array to every rank.
 DIRECT_BYTES = 1 << 15
@@ -12,10 +12,11 @@ def split(flat: Array, ranks: int) -> list[Array]:
     return [flat[len(flat) * i // ranks : len(flat) * (i + 1) // ranks] for i in range(ranks)]
 
 
-def gather_shares(transport: Transport, flat: Array) -> None:
+def start_gathering(transport: Transport, flat: Array) -> Wait:
     """Complete `flat`, in which each rank has filled its own share."""
     shares, peers = list(map(as_bytes, split(flat, transport.size))), transport.peers
-    transport.start(dict.fromkeys(peers, shares[transport.rank]), {p: shares[p] for p in peers})()
+    own = shares[transport.rank]
+    return transport.start(dict.fromkeys(peers, own), {peer: shares[peer] for peer in peers})
 
 
 def broadcast(transport: Transport, flat: Array, root: int) -> None:

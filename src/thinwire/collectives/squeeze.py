@@ -15,7 +15,8 @@ from thinwire.collectives.transport import LONGEST_PIECE, Transport, Wait
 _BLOCK = np.dtype("V32")
 # A message is squeezed if, in a sample of its words, this share is zero.
 _SAMPLE_STEP, _WORTHWHILE = 61, 1 / 16
-_SHORTEST = 4096
+# Bytes. Squeezing takes 0.1 ms at least, in which a slow link carries about as many.
+_LEAST_SAVING = 4096
 
 
 class Squeezed(Transport):
@@ -44,15 +45,20 @@ def _split(message: Array) -> tuple[Array, Array]:
     return message[:whole].view(_BLOCK), message[whole:]
 
 
+def is_worthwhile(message: Array) -> bool:
+    """Whether enough of a sample of the message's words are zero."""
+    step = _SAMPLE_STEP * (len(message) >> 19 | 1)  # which reads about a thousand at most
+    sample = np.ndarray(len(message) // (8 * step), np.uint64, message, 0, 8 * step)
+    share = 1 - np.count_nonzero(sample) / len(sample)
+    return share >= _WORTHWHILE and share * len(message) >= _LEAST_SAVING
+
+
 def squeeze(message: Array) -> Array:
     """The squeezed message, or the message itself if that would gain little."""
-    if not _SHORTEST <= len(message) <= LONGEST_PIECE:
+    if not (_LEAST_SAVING <= len(message) <= LONGEST_PIECE and is_worthwhile(message)):
         return message
     blocks, tail = _split(message)
     words = blocks.view(np.uint64)
-    sample = words[::_SAMPLE_STEP]
-    if np.count_nonzero(sample) > (1 - _WORTHWHILE) * len(sample):
-        return message
     used = (words != 0).view(np.uint32) != 0
     parts = np.ones(1, np.uint8), np.packbits(used), blocks.compress(used).view(np.uint8), tail
     return np.concatenate(parts) if sum(map(len, parts)) < len(message) else message

@@ -20,9 +20,11 @@ class OneStream:
 
     def on(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
         """Work on the hook's stream, by default the first seen, in order with the current one."""
-        here = torch.cuda.current_stream(device.index) if device.type == "cuda" else None
+        if device.type != "cuda":
+            return _STAY
+        here = torch.cuda.current_stream(device.index)
         home = self._homes.setdefault(device, here)
-        return _STAY if here is None or here == home else _move(here, home)
+        return _STAY if here == home else _move(here, home)
 
     def beside(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
         """Work on a stream of the hook's own, after the current one's work so far.
@@ -39,8 +41,8 @@ class OneStream:
 
     def join(self) -> None:
         """Put the current streams behind all the hook's work."""
-        with self.again():
-            pass
+        for device, home in self._homes.items():
+            torch.cuda.current_stream(device.index).wait_stream(home)
 
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:

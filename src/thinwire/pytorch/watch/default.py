@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from thinwire._kernels.devices import device_of
-from thinwire._kernels.dtypes import Array
+from thinwire._kernels.dtypes import BFLOAT16, Array
 from thinwire.arrays.interop import as_buffer, as_tensor
 from thinwire.codecs.minifloat import Minifloat
 from thinwire.codecs.recipe import Policy, Recipe
@@ -54,6 +54,7 @@ _BITS_FOR_DIRECTIONS = 3
 _SMALLEST_SHARE, _BITS_FOR_SMALLEST = 1 / 32, 2  # of all values, together
 # The noise grows with the number of exchanges that are added up. Each of these costs one bit.
 _ACCUMULATED = 4 ** np.arange(8)
+_KINDS = np.array([[BY_ENTRY], [OTHERWISE]])
 _PATIENCE = 100  # steps without accumulation until its bits are taken back
 
 
@@ -135,12 +136,13 @@ class DefaultWatch(Watch):
 
     def _flags(self) -> Tensor:
         """Which counts of exchanges were reached, and which kinds of optimizer were seen."""
+        seen = self._optimizers.kinds >= _KINDS
+        needed, most = np.append(_ACCUMULATED, np.where(seen, 0, math.inf)), self._accumulation.most
+        if not isinstance(most, Tensor):
+            return as_tensor(self._device.put((needed <= most).astype(BFLOAT16)))
         # The host never sees a count that is on a GPU, so the comparison happens there.
-        seen = self._optimizers.kinds >= [[BY_ENTRY], [OTHERWISE]]
-        needed = np.append(_ACCUMULATED, np.where(seen, 0, math.inf))
-        most = self._accumulation.most
         flags = as_tensor(self._device.put(needed))
-        return flags <= (most.to(flags.device) if isinstance(most, Tensor) else most)
+        return flags <= most.to(flags.device)
 
     def _seen(self, tiles: Tensor, seed: int) -> list[Tensor]:
         sample = self._sample
@@ -171,7 +173,7 @@ class DefaultWatch(Watch):
     def _learn_habits(self, flags: Array) -> bool:
         """From the flags that any rank has set. Say whether they are new."""
         choices, now = self._choices, self._evidence.next_reading
-        reached, seen = np.split(flags, [len(_ACCUMULATED)])
+        reached, seen = flags[: len(_ACCUMULATED)], flags[len(_ACCUMULATED) :]
         bits, old_bits = int(reached.sum()), choices.accumulation_bits
         if bits >= old_bits or now >= choices.accumulates_until:
             choices.accumulation_bits, choices.accumulates_until = bits, now + _PATIENCE + 4**bits

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from thinwire._kernels.dtypes import BFLOAT16, Array
-from thinwire.arrays.interop import as_buffer, as_numpy, as_tensor
+from thinwire._kernels.dtypes import BFLOAT16, FLOAT32, Array, Buffer
+from thinwire.arrays.interop import as_buffer, as_numpy
 from thinwire.codecs.plan import Placed, Plan, Run
 from thinwire.codecs.recipe import UNCOMPRESSED, Policy
 from thinwire.collectives.bundles import Bundle
@@ -38,7 +38,7 @@ class Report(Bundle):
         self._engine.start(self, as_buffer(numbers.bfloat16()), then=self._arrived)
 
     def _arrived(self, run: Run) -> None:
-        self._unread = _start_download(as_tensor(run.out).float())
+        self._unread = _start_download(run.out)
 
     def read(self) -> Array | None:
         """The last mean, unless it has been read."""
@@ -46,10 +46,11 @@ class Report(Bundle):
         return unread() if unread else None
 
 
-def _start_download(tensor: Tensor) -> Callable[[], Array]:
+def _start_download(means: Buffer) -> Callable[[], Array]:
     """The result waits for this copy alone, and not for the steps that were queued after it."""
-    if not tensor.is_cuda:
-        return lambda: as_numpy(tensor)
+    if not (isinstance(means, Tensor) and means.is_cuda):
+        return lambda: as_numpy(means).astype(FLOAT32)
+    tensor = means.float()
     copy, done = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
     done.record(torch.cuda.current_stream(tensor.device))
 
