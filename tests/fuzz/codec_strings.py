@@ -8,6 +8,7 @@ from support.codecs import ERROR_BOUNDS
 
 import thinwire as tw
 from thinwire.codecs import wire
+from thinwire.codecs.stateful import recipe_of
 
 _SPELLINGS = [str(codec) for codec in ERROR_BOUNDS] + [
     "topk:k=1%,ef=vanilla,momentum=0.9,fp16=true",
@@ -35,7 +36,7 @@ def _any_value(draw):
 
 def stored_form(codec):
     """The codec that a packet names: state leaves no trace there."""
-    return getattr(codec, "base", codec)
+    return recipe_of(codec).codec
 
 
 def with_another_setting(codec, draw):

@@ -7,9 +7,11 @@ from collections.abc import Callable
 import torch
 
 import thinwire as tw
-from thinwire._kernels.devices import HOST
-from thinwire._kernels.layout import TILE
+from thinwire._kernels.devices import HOST, device_of
+from thinwire._kernels.layout import TILE, one_source
+from thinwire.arrays.interop import as_buffer
 from thinwire.cli.advise_model import PAYLOAD_SHARE, Cost, Embedding
+from thinwire.codecs import wire
 from thinwire.codecs.rotated import Masked
 from thinwire.codecs.wrappers import CodecLike
 from thinwire.collectives.link import link_speed
@@ -64,7 +66,9 @@ def measure_costs(
         return Cost(
             8 * nbytes / sample.numel() + (0 if isinstance(codec, Masked) else mask_bits),
             seconds(lambda: tw.encode(sample, codec, key="sample")),
-            seconds(lambda: tw.decode(packet, out=out)),
+            seconds(_mean_of_two(packet, out)) / 2
+            if isinstance(codec, Masked)
+            else seconds(lambda: tw.decode(packet, out=out)),
             _HOOK_SECONDS,
         )
 
@@ -75,6 +79,14 @@ def measure_costs(
     others = [codec for codec in map(tw.codec, OTHER_CODECS) if codec != tw.Rotated(default.bits)]
     codecs = {DEFAULT: default} | {str(codec): codec for codec in others}
     return {PLAIN: Cost(32), FP16: fp16} | {name: cost_of(each) for name, each in codecs.items()}
+
+
+def _mean_of_two(packet: tw.Packet, out: torch.Tensor) -> Callable[[], object]:
+    """The default adds payloads before it rotates them back, so it needs no two decodings."""
+    layout = wire.format_of(packet.codec, packet.dtype, packet.shape).layout
+    both = device_of(packet.payload).concatenate([packet.payload[None]] * 2)
+    sources, values = one_source(packet.seed).repeat(2), as_buffer(out.view(-1))
+    return lambda: packet.codec.decode(both, sources, layout, values)
 
 
 def measure_link() -> float:

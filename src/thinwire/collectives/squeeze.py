@@ -16,7 +16,7 @@ _BLOCK = np.dtype("V32")
 # A message is squeezed if, in a sample of its words, this share is zero.
 _SAMPLE_STEP, _WORTHWHILE = 61, 1 / 16
 # Bytes. Squeezing takes 0.1 ms at least, in which a slow link carries about as many.
-_LEAST_SAVING = 4096
+_LEAST_SAVING = 1536
 
 
 class Squeezed(Transport):

@@ -50,7 +50,7 @@ def register(
         owner = proxy(accelerator)
 
         def for_each(call: Callable[[Hook, str, str], None], folder: str) -> None:
-            # A script that starts over, as with a smaller batch, has freed its earlier models.
+            """A script that starts over, as with a smaller batch, has freed its earlier models."""
             live = [each for module, each in hooks.items() if module in owner._models]
             for number, each in enumerate(live):
                 call(each, folder, f"thinwire_{number}")

@@ -44,9 +44,9 @@ _PER_BIT = 3.6  # a bit divides a rotated code's squared error by at least this,
 _USUAL_LIMIT, _STRICT_LIMIT = 0.11, 0.05
 # No entry's squared error may be this many times its own square, as it may be the one feature
 # that matters. The quick mean varies more by chance.
-_DROWNED = np.array([[9], [100]])
+_DROWNED = np.array([[3], [100]])
 # Of those two limits, for going down, so that tensors near one do not go to and fro.
-_MARGINS = np.array([[0.85], [0.36]])
+_MARGINS = np.array([[0.85], [0.5]])
 _FEWEST_LOOKS = 4
 # Muon lifts weak directions to full size, and their noise with them, which no entry shows.
 _BITS_FOR_DIRECTIONS = 3
