@@ -1,9 +1,11 @@
 """Copying, pickling and compiling what holds a hook."""
 
 import copy
+import gc
 import io
 import pickle
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -39,6 +41,19 @@ def test_a_copy_of_a_hook_is_a_record_that_a_new_hook_can_load():
             ddp.assert_same_on_all_ranks(ddp.weights(model))
         sharded = tw.register(fully_shard(ddp.mlp()))
         assert pickle.loads(pickle.dumps(sharded)).stats()["steps"] == 0
+
+    run_ranks(check, 2)
+
+
+def test_a_hook_and_its_weights_are_freed_with_the_model():
+    def check(rank):
+        gc.disable()
+        for codec in ddp.BOTH_KINDS:
+            model, hook = ddp.hooked(ddp.mlp(), codec)
+            ddp.loss_of(model(ddp.batch(0))).backward()
+            alive = weakref.ref(hook), weakref.ref(model.module[0].weight)
+            del model, hook
+            assert [each() for each in alive] == [None, None]
 
     run_ranks(check, 2)
 

@@ -346,15 +346,18 @@ class Choosy(nn.Module):
     ("shape", "steps"),
     [
         ((2,), [("upuu", "uuuu"), ("uuuu", "uuud"), ("uduu", "uupu"), ("uuud", "uuud")]),
+        ((2,), [("uuup", "uuuu"), ("uppu", "uuuu"), ("puuu", "pupp")]),
         ((2, 1), [("usus", "ussu"), ("uuss", "sssu"), ("ussu", "ussu"), ("uuuu", "suuu")]),
     ],
 )
 def test_a_rank_may_use_none_of_a_units_parameters(shape, steps):
+    drops = "d" in str(steps)  # FSDP must then gather no weights in the backward pass
+
     def build(mesh):
         torch.manual_seed(0)
         whole, model = (first := Choosy()), copy.deepcopy(first)
         for module in (*model.layers, model):
-            fully_shard(module, mesh=mesh, reshard_after_forward=False)
+            fully_shard(module, mesh=mesh, reshard_after_forward=not drops)
         return whole, model, tw.register(model, "none")
 
     def check(mesh):
@@ -362,6 +365,9 @@ def test_a_rank_may_use_none_of_a_units_parameters(shape, steps):
         x, rank = torch.randn(2, 3, 8, requires_grad=True), dist.get_rank()
         for ways in steps:
             whole.zero_grad(), model.zero_grad()
+            if not drops:
+                with torch.no_grad():
+                    model(x[rank], ways[rank])
             sum(whole(x[i], ways[i]) / 2 for i in range(2)).backward()
             model(x[rank], ways[rank]).backward()
             exact = {name: p.grad for name, p in whole.named_parameters() if p.grad is not None}
@@ -370,6 +376,25 @@ def test_a_rank_may_use_none_of_a_units_parameters(shape, steps):
         assert resumed.learned()["order"] == [0, 1, 2, 3]
 
     on_mesh(check, shape)
+
+
+def test_each_of_several_roots_travels_only_with_its_own_backward_pass():
+    def build(mesh):
+        model = nn.ModuleList(fully_shard(nn.Linear(8, 8), mesh=mesh) for _ in range(3))
+        return model, tw.register(model, "none")
+
+    def check(mesh):
+        (model, hook), (resumed, next_hook) = build(mesh), build(mesh)
+        x = torch.ones(8, requires_grad=True)
+        for root in 0, 1, 0:
+            model[root](x).sum().backward()
+        model[2](checkpoint(model[1], model[0](x), use_reentrant=True)).sum().backward()
+        assert hook.stats()["bytes_plain"] == 6 * 72 * 4 // 2
+        next_hook.load_state_dict(hook.state_dict())
+        resumed[1](x).sum().backward()
+        assert gradients(resumed).keys() == {"1.weight", "1.bias"}
+
+    on_mesh(check, (2,))
 
 
 @pytest.mark.parametrize("when", ["forward", "backward"])

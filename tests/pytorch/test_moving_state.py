@@ -1,6 +1,7 @@
 """Residuals follow their weights: to another order in memory, other shards and other ranks."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -105,7 +106,22 @@ def test_a_trainers_checkpoint_delivers_them_at_another_world_size(old, new, tmp
     run_ranks(load, new[1])
 
 
-def test_state_that_fits_nothing_is_refused_and_a_list_of_ones_own_world_is_exact():
+def test_a_list_serves_a_mesh_whose_machines_change_for_only_some_ranks():
+    def check(rank):
+        for old, new in ("aabb", "aabc"), ("aaab", "aaab"):
+            os.environ["THINWIRE_MACHINE"] = old[rank]
+            model, hook = hooked("hybrid")
+            expected = not_yet_delivered(model)
+            dist.all_gather_object(states := [None] * 4, hook.state_dict())
+            os.environ["THINWIRE_MACHINE"] = new[rank]
+            model, hook = hooked("hybrid")
+            hook.load_state_dict(states)
+            torch.testing.assert_close(drained(model), expected)
+
+    run_ranks(check, 4)
+
+
+def test_state_that_fits_nothing_is_refused():
     def check(rank):
         model, hook = hooked("contiguous")
         not_yet_delivered(model)
@@ -121,7 +137,6 @@ def test_state_that_fits_nothing_is_refused_and_a_list_of_ones_own_world_is_exac
         for wrong in states[::-1], [states[0]] * 2, [states[0], states[1] | {"steps": 9}]:
             with pytest.raises(ValueError, match="every rank's, in order and of one step"):
                 hook.load_state_dict(wrong)
-        hook.load_state_dict(states)
         assert torch.equal(ddp.carried(hook), before)
 
     run_ranks(check, 2)

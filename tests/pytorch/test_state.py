@@ -226,8 +226,16 @@ def test_ranks_stay_equal_after_all_load_the_state_of_one():
         model.zero_grad()
         model({0: noise(9, rank)}).backward()
         ddp.assert_same_on_all_ranks(ddp.gradients(model))
+        return saved[0]
 
-    run_ranks(check, 2)
+    def alone():
+        optimizer = torch.optim.SGD((model := Given((40, 50))).parameters(), 0.1)
+        hook = tw.register(model, "onebit:momentum=0.9", optimizer=optimizer)
+        hook.load_state_dict(state, strict=False)
+        return hook.stats()["steps"]
+
+    state = run_ranks(check, 2)[0]
+    assert alone() == 3
 
 
 def test_a_parameter_frozen_between_wrapping_and_register():
@@ -251,7 +259,8 @@ def test_parameters_that_ddp_does_not_know():
     def check(rank):
         module = ddp.mlp()
         module[0].own = nn.Parameter(torch.zeros(3 + 100_000 * rank))
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, ["0.own"])
+        ignoring = {"_ddp_params_and_buffers_to_ignore": property(lambda _: ["0.own"])}
+        module.__class__ = type("Ignoring", (nn.Sequential,), ignoring)
         model, _ = ddp.hooked(module, ddp.STATEFUL)
         ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(2))
         ddp.assert_same_on_all_ranks(ddp.gradients(model))

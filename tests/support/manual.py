@@ -115,4 +115,8 @@ def _surroundings(code, model, folder):
         names["model"] = DistributedDataParallel(model)
     if "register(" not in code:
         names["hook"] = tw.register(names["model"])
-    return names | {"path": folder / f"rank{dist.get_rank()}.pt"}
+    paths = [folder / f"earlier{rank}.pt" for rank in range(dist.get_world_size())]
+    if "paths" in code:
+        torch.save(names["hook"].state_dict(), paths[dist.get_rank()])
+        dist.barrier()
+    return names | {"path": folder / f"rank{dist.get_rank()}.pt", "paths": paths}

@@ -16,7 +16,7 @@ from thinwire.codecs.state import Slot, Step, Store
 
 @dataclass(slots=True)
 class Outgoing:
-    """Values on their way to a codec. A `blend` that has no result yet may be given any."""
+    """Values on their way to a codec. A `blend` may leave its result's buffer to the next user."""
 
     values: Buffer
     layout: Layout

@@ -64,7 +64,7 @@ class Ring:
         self._free: dict[tuple[Device, int], list[_Memory]] = defaultdict(list)
 
     def take(self, device: Device, parts: Parts) -> Box:
-        """It holds zeros or earlier messages, so that padding gives nothing else away."""
+        """It holds zeros or earlier messages, so its padding cannot leak other memory to peers."""
         size = _rounded_up(parts.nbytes)
         free = self._free[device, size]
         memory = free.pop() if free else _Memory(device, device.zeros(size, BYTE), {})

@@ -66,8 +66,8 @@ class Engine:
         self.groups, self._ring = groups, Ring()
         self._routers = [Router(each, self._ring, self.traffic) for each in groups]
         self._plans: weakref.WeakKeyDictionary[Bundle, _Planned] = weakref.WeakKeyDictionary()
-        # The plans that this step and the last began with, unless any plan was new.
-        self._openings: list[Plan | None] = [None, None]
+        self._first_plan: Plan | None = None  # of the latest step
+        self._repeats = False  # whether that step had the plans of the one before
 
     def regroup(self, groups: Sequence[Peers], ends_early: bool = False) -> None:
         """Go on among other ranks. What is in flight is dropped, and residuals keep their worth.
@@ -76,10 +76,10 @@ class Engine:
         hides its decoding; on the host it makes the caller wait for the link.
         """
         self.abandon()
-        self._ends_early = ends_early
-        self._left_behind, self._flights = self._flights, []  # the old backend may yet use them
         if entries := read_saved(self.state_dict()["carried"]):
             self.state = self._holdings(groups).take_over(entries)
+        self._left_behind += self._flights  # the old backend may yet write to their buffers
+        self._flights, self._ends_early = [], ends_early
         self._join(groups)
 
     def begin(self, step: Step | None = None, seed: int | None = None) -> None:
@@ -95,7 +95,7 @@ class Engine:
         self.traffic.plain += plain_bytes
         out, is_first, self._is_first = values if out is _SAME else out, self._is_first, False
         if is_first:
-            self._openings[1] = plan
+            self._repeats, self._first_plan = plan is self._first_plan, plan
         run = Run(values, out, self.seed, self._step, is_first and self._checks_seed)
         flight = _Flight(run, deque(plan.stages))
         if then:
@@ -111,7 +111,7 @@ class Engine:
             if known and known.policy.codecs_of(bundle.tensors) == policy.codecs_of(bundle.tensors):
                 known = known._replace(policy=policy)
             else:
-                plan, self._openings[0] = bundle.plan(self._routers, policy), None
+                plan, self._repeats = bundle.plan(self._routers, policy), False
                 known = _Planned(policy, plan, bundle.plain_bytes(self._routers))
             self._plans[bundle] = known
         return known
@@ -143,12 +143,11 @@ class Engine:
                 self._advance(flight)
 
     def finish(self) -> None:
-        """Wait, and count the step. Its buffers stay only if it began like the last one."""
+        """Wait, and count the step. Its buffers are freed, unless it repeats the one before."""
         self.wait()
         self.steps += 1
-        if self._openings[0] is not self._openings[1]:
+        if not self._repeats:
             self._ring.clear()
-        self._openings[0] = self._openings[1]
 
     def settle(self) -> None:
         """Keep the state that the step prepared, unless it was noted as not finite."""
@@ -205,14 +204,12 @@ class Engine:
         here, first = self.placement(), states[0]
         if any(type(each["steps"]) is not int or each["steps"] < 0 for each in states):
             raise ValueError(f"the hook's state has {first['steps']!r} steps")
-        if states[1:] and repr(
-            [[each[key] for key in ("steps", *here)] for each in states]
-        ) != repr(
-            [[first["steps"], len(states), rank, first["machines"]] for rank in range(len(states))]
-        ):
+        places = [[each[key] for key in ("steps", "world size", "rank")] for each in states]
+        expected = [[first["steps"], len(states), rank] for rank in range(len(states))]
+        if not (are_all := repr(places) == repr(expected)) and states[1:]:
             raise ValueError("a list of states must have every rank's, in order and of one step")
         own = states[min(here["rank"], len(states) - 1)]
-        # Loaders that fill in a template find no place for them in a new hook's state.
+        # A loader that fills in a new hook's state finds no keys for residuals there.
         if strict and own.get("has carried") is True and not own["carried"] and not self.steps:
             raise ValueError(
                 "the state has lost its residuals and momentum, as happens in "
@@ -222,10 +219,9 @@ class Engine:
         misfit = next((key for key in here if repr(own[key]) != repr(here[key])), None)
         try:
             # A single rank sends nothing, and so cannot take over residuals.
-            if here["world size"] > 1 and repr(first["world size"]) == repr(len(states)):
+            if are_all and here["world size"] > 1:
                 everyones = [entry for each in states for entry in read_saved(each["carried"])]
-                if misfit or not holdings.fit(entries) or holdings.were_rearranged(everyones):
-                    return own["steps"], holdings.take_over(everyones, of_all_ranks=True)
+                return own["steps"], holdings.take_over(everyones, of_all_ranks=True)
             if misfit and own["carried"]:
                 raise ValueError(
                     f"the state was saved with {misfit} {own[misfit]}, but this hook has {misfit} "
@@ -237,10 +233,13 @@ class Engine:
         except ValueError:
             if strict:
                 raise
-        shared = [
-            each._replace(share=each.view and holdings.slots.get(each.slot)) for each in entries
-        ]
-        return own["steps"], holdings.take_over([each for each in shared if each.role == DECAY])
+        return own["steps"], holdings.take_over(
+            [
+                each._replace(share=each.view and holdings.slots[each.slot])
+                for each in entries
+                if each.role == DECAY and each.slot in holdings.slots
+            ]
+        )
 
     def resume(self, steps: int, state: State) -> None:
         self.steps, self.state = steps, state

@@ -156,7 +156,7 @@ class Exchange:
         if outbox:
             self._ring.give_back(outbox)
         if header:
-            # Looking would stall a GPU. Ranks that agreed and then all counted on still agree.
+            # Looking would stall a GPU. After one look, a seed that rose by one still agrees.
             if (device := device_of(inbox.whole)).is_host or run.seed != self._expected_seed:
                 self._check_seeds(device.download(inbox.rows[:, : _HEADER.size]).tobytes(), header)
             self._expected_seed = run.seed + 1

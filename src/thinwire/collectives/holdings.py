@@ -36,7 +36,7 @@ def strides_of(shape: Sequence[int]) -> list[int]:
 
 
 class Holdings(NamedTuple):
-    """`slots` are as in a plan. `views` has each tensor's, and a parameter is its own first."""
+    """`slots` are as in a plan. `views` has each tensor's, beginning with the whole parameters."""
 
     slots: dict[Slot, float]
     views: Sequence[View]
@@ -49,13 +49,12 @@ class Holdings(NamedTuple):
                 entry["share"], entry["view"] = self._tags(slot)
 
     def check_own(self, entries: Sequence[Saved]) -> None:
-        """Refuse what no rank in this place can have saved."""
+        """Refuse what no rank in this place can have saved. Shards' owners change with freezing."""
         for each in entries:
             tensor, position, count = each.piece
-            is_known = tensor in range(len(self.views))
-            if each.slot not in self.slots and (
-                not is_known or repr(each.view) == repr(self.views[tensor].plain())
-            ):
+            view = self.views[tensor] if tensor in range(len(self.views)) else None
+            may_move = view and (view.parameter != tensor or repr(each.view) != repr(view.plain()))
+            if each.slot not in self.slots and not may_move:
                 raise ValueError(
                     f"the state has a {each.role} for {count} values from {position} on in tensor "
                     f"{tensor}, and this rank keeps none such"
@@ -63,7 +62,7 @@ class Holdings(NamedTuple):
 
     def take_over(self, entries: Sequence[Saved], of_all_ranks: bool = False) -> State:
         """The state that goes on from this rank's own `entries`, or from all earlier ranks'."""
-        if not of_all_ranks and self.fit(entries):
+        if not of_all_ranks and self._fit(entries):
             return State(entries)
         try:
             with np.errstate(all="ignore"):
@@ -71,18 +70,13 @@ class Holdings(NamedTuple):
         except MALFORMED as error:
             raise ValueError(f"the state does not fit this rank's tensors: {error}") from error
 
-    def fit(self, entries: Sequence[Saved]) -> bool:
+    def _fit(self, entries: Sequence[Saved]) -> bool:
         """Whether they can be used as they are. Those of format 1 do not say where they lay."""
         return all(
             each.slot in self.slots
             and repr((each.share, each.view)) in ("(None, None)", repr(self._tags(each.slot)))
             for each in entries
         )
-
-    def were_rearranged(self, entries: Sequence[Saved]) -> bool:
-        """Whether a whole parameter lay in another order, which all ranks then see alike."""
-        wholes = {i: view.plain() for i, view in enumerate(self.views) if view.parameter == i}
-        return any(e.view and repr(e.view) != repr(wholes.get(e.piece[0], e.view)) for e in entries)
 
     def _tags(self, slot: Slot) -> tuple[float, list[Any]]:
         return self.slots[slot], self.views[slot[1][0]].plain()
@@ -93,7 +87,7 @@ class Holdings(NamedTuple):
         for entry in entries:
             tensor, role = entry.piece[0], RESIDUAL if entry.role == REPLY_RESIDUAL else entry.role
             if entry.view is None and of_all_ranks:
-                raise ValueError("it has format 1, whose residuals cannot move between ranks")
+                raise ValueError("it has format 1, so each rank must load its own")
             if entry.view is None:
                 share = shares[role, tensor] if role == entry.role else 1.0
                 entry = entry._replace(share=share, view=self.views[tensor])
@@ -103,7 +97,7 @@ class Holdings(NamedTuple):
             wanted[role, self.views[piece[0]].parameter].append((piece, share))
 
         for (role, parameter), parts in found.items():
-            mean = np.zeros(math.prod(self.views[parameter].shape))  # these entries' part in it
+            mean = np.zeros(math.prod(self.views[parameter].shape))  # what these entries add to it
             for part in parts:
                 _, at, count = part.piece
                 added = part.values.astype(float) * (part.unit * part.share)

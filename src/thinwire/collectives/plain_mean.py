@@ -25,7 +25,7 @@ _MOST_SWAPPED = 1 << 21
 
 
 def suits(values: Buffer, machines: Sequence[int]) -> bool:
-    """Not where the general exchange sends less: from a machine's ranks together, or zeros."""
+    """The general exchange sends less where machines have several ranks, or values are zero."""
     is_flat = len(machines) > 1 and max(machines) in (0, len(machines) - 1)
     is_wide = type(values) is np.ndarray and values.dtype in (FLOAT32, FLOAT64)
     return is_flat and is_wide and len(values) >= _BLOCK and not is_worthwhile(as_bytes(values))
@@ -81,7 +81,7 @@ def _average(addends: Sequence[Array], out: Array) -> None:
                 total += each
         except FloatingPointError:  # the mean may fit, and a power of two shrinks without rounding
             shrink = 0.5 ** (count - 1).bit_length()
-            total, divisor = sum(each * shrink for each in blocks), count * shrink
+            total, divisor = np.add.reduce([each * shrink for each in blocks]), count * shrink
         if count & count - 1:
             np.divide(total, divisor, out[start : start + _BLOCK])
         else:  # as exact, and faster

@@ -15,8 +15,7 @@ from thinwire.collectives.transport import LONGEST_PIECE, Transport, Wait
 _BLOCK = np.dtype("V32")
 # A message is squeezed if, in a sample of its words, this share is zero.
 _SAMPLE_STEP, _WORTHWHILE = 61, 1 / 16
-# Bytes. Squeezing takes 0.1 ms at least, in which a slow link carries about as many.
-_LEAST_SAVING = 1536
+_SHORTEST = 4096
 
 
 class Squeezed(Transport):
@@ -49,13 +48,12 @@ def is_worthwhile(message: Array) -> bool:
     """Whether enough of a sample of the message's words are zero."""
     step = _SAMPLE_STEP * (len(message) >> 19 | 1)  # which reads about a thousand at most
     sample = np.ndarray(len(message) // (8 * step), np.uint64, message, 0, 8 * step)
-    share = 1 - np.count_nonzero(sample) / len(sample)
-    return share >= _WORTHWHILE and share * len(message) >= _LEAST_SAVING
+    return int(np.count_nonzero(sample)) <= (1 - _WORTHWHILE) * len(sample)
 
 
 def squeeze(message: Array) -> Array:
     """The squeezed message, or the message itself if that would gain little."""
-    if not (_LEAST_SAVING <= len(message) <= LONGEST_PIECE and is_worthwhile(message)):
+    if not (_SHORTEST <= len(message) <= LONGEST_PIECE and is_worthwhile(message)):
         return message
     blocks, tail = _split(message)
     words = blocks.view(np.uint64)

@@ -14,6 +14,7 @@ from thinwire.codecs.wrappers import CodecLike
 from thinwire.integrations.checkpoints import load_from, save_to
 from thinwire.integrations.common import optimizers_of
 from thinwire.private_names import require_private
+from thinwire.pytorch.fsdp import FSDPHook
 from thinwire.pytorch.hook import Hook
 from thinwire.pytorch.register import register as register_model
 
@@ -57,5 +58,6 @@ def register(
 
         accelerator.register_save_state_pre_hook(lambda _, __, folder: for_each(save_to, folder))
         accelerator.register_load_state_pre_hook(lambda _, folder: for_each(load_from, folder))
-    _registered[accelerator][known[-1]] = hook
+    # An FSDP model and its hook hold each other, so a plain value would keep its own key alive.
+    _registered[accelerator][known[-1]] = proxy(hook) if isinstance(hook, FSDPHook) else hook
     return hook

@@ -92,7 +92,8 @@ def restore(hook: Hook, state_of: Callable[[int], Mapping[str, Any] | None]) -> 
         own = first
     problem = _try_loading(hook, own)
     learned = None if problem else hook.learned()
-    if any(hook.everyones(bool(problem))):
+    failures = hook.everyones(bool(problem))
+    if any(failures) and len(failures) == rank_and_size()[1]:  # a subgroup's ranks name no files
         states = [*map(state_of, range(own["world size"]))] if own else [None]
         problem = _try_loading(hook, states) if all(states) else problem or _try_loading(hook, None)
         learned = learned if problem else hook.learned()

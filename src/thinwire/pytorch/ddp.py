@@ -39,8 +39,8 @@ class _Bucket(NamedTuple):
     plain: AllReduce
     buffer: Tensor
     values: Buffer  # a view of the buffer, or None if they must be copied to the host
-    # DDP reads its futures only after the last bucket's call, and that ends all exchanges. On a
-    # GPU their work then lies before the current stream's, which autograd waits for.
+    # DDP reads its futures only after the last bucket's call, and that ends all exchanges. So
+    # this one is complete from the start. On a GPU, that call makes autograd's stream wait.
     future: Future[Tensor]
 
 

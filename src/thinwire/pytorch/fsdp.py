@@ -3,7 +3,8 @@
 Ranks may use different units, yet must send the same messages. So units travel in *passes*, in an
 order that all ranks share: the reverse of the forward pass. When a unit is done, so are all before
 it in that order, and they travel with zeros for what they lack. A gradient that finds no place in
-the pass, because its unit is new or has gone already, makes all ranks begin another.
+the pass, because its unit is new or has gone already, makes all ranks begin another. Where a
+model has several roots, a pass has only the units of those that the backward pass has reached.
 """
 
 import functools
@@ -63,7 +64,8 @@ class FSDPHook(Hook):
         codings += shards.size > 1 and not are_near
         self._choice.connect(self._engine, place, codings, resends_sums=False)
         self._bundles: dict[tuple[Unit, bool, bool], tuple[list[Shard], Sharded]] = {}
-        self._due: deque[Unit] | None = None  # in this pass
+        self._roots: list[int] = []  # that this backward pass has reached
+        self._due: deque[Unit] = deque()  # in this pass
         self._is_exchanging = False
         self._unshared: dict[Unit, Buffer] = {}  # sums that the replicas have yet to see
         self._used = np.zeros(len(self._parameters), bool)  # by this rank, and not yet delivered
@@ -73,8 +75,8 @@ class FSDPHook(Hook):
 
     def _bundle(self, unit: Unit, shards: list[Shard], dtype: DType, onward: bool) -> Sharded:
         place, sizes = (self._transports[0].rank, self._transports[0].size), [0] * len(self._used)
-        for each in unit.shards:  # frozen ones too, or a thaw would move the others' state
-            sizes[each.index] = math.prod(each.split.shard(*place))
+        for each in unit.shards:  # fixed, or a thaw would move the other parameters' state
+            sizes[each.index] = math.prod(each.split.shard(*place)) * each.was_trainable
         return Sharded([each.split for each in shards], dtype, sizes, place, onward)
 
     def _describe(self) -> tuple[Sequence[Bundle], Sequence[View]]:
@@ -91,20 +93,21 @@ class FSDPHook(Hook):
             bits = np.bitwise_or.reduce(rows.reshape(transport.size, -1))
         return np.unpackbits(bits, count=len(flags)).view(bool)
 
-    def _pass(self) -> deque[Unit]:
-        """The units that have yet to travel in this pass."""
-        if self._due is None:
-            units = dict(enumerate(self._sharded.units))
-            self._due = deque(units[i] for i in reversed(self._order) if i in units)
-        return self._due
+    def _in_order(self, roots: Sequence[int]) -> list[Unit]:
+        units = self._sharded.units
+        ordered = [units[i] for i in reversed(self._order) if 0 <= i < len(units)]
+        return [unit for root in roots for unit in ordered if unit.root == root]
 
     def _on_unit(self, unit: Unit) -> None:
         refuse_capture(unit.device, "thinwire's hook")
         with self._streams.on(unit.device):
-            if unit not in self._pass() and unit.has_gradient():
+            if unit.root not in self._roots:
+                self._roots.append(unit.root)
+                self._due += self._in_order([unit.root])
+            if unit not in self._due and (unit.has_gradient() or unit.number not in self._order):
                 self._end_pass()
-            while unit in (due := self._pass()):
-                self._send(due.popleft())
+            while unit in self._due:
+                self._send(self._due.popleft())
 
     def _send(self, unit: Unit) -> None:
         shards = [shard for shard in unit.shards if shard.is_trainable]
@@ -113,13 +116,9 @@ class FSDPHook(Hook):
         if not self._is_exchanging:
             self._engine.begin(self._next_step())
             self._is_exchanging = True
-        onward, dtype = (
-            unit.reaches_replicas or self._transports[1].size == 1,
-            shards[0].reduce_dtype,
-        )
-        known, bundle = self._bundles.get(
-            key := (unit, onward, self._choice.compresses), ([], None)
-        )
+        onward = unit.reaches_replicas or self._transports[1].size == 1
+        key, dtype = (unit, onward, self._choice.compresses), shards[0].reduce_dtype
+        known, bundle = self._bundles.get(key, ([], None))
         if bundle is None or known != shards:
             bundle = self._bundle(unit, shards, interop.as_dtype(dtype), onward)
             self._bundles[key] = shards, bundle
@@ -134,27 +133,21 @@ class FSDPHook(Hook):
         if watch := self._choice.looking:
             watch.see(flat, bundle.placed)
         earlier = self._unshared.pop(unit, None)
-        deliver = functools.partial(
-            self._deliver, unit, shards, bundle, onward, earlier is not None
-        )
-        self._engine.start(bundle, interop.as_buffer(flat), earlier, deliver)
+        then = functools.partial(self._deliver, unit, shards, bundle, earlier is not None)
+        if not onward:
+            then = functools.partial(self._keep, unit)
+        self._engine.start(bundle, interop.as_buffer(flat), earlier, then)
+
+    def _keep(self, unit: Unit, run: Run) -> None:
+        self._unshared[unit] = run.out
 
     def _deliver(
-        self,
-        unit: Unit,
-        shards: list[Shard],
-        bundle: Sharded,
-        is_final: bool,
-        is_a_sum: bool,
-        run: Run,
+        self, unit: Unit, shards: list[Shard], bundle: Sharded, is_a_sum: bool, run: Run
     ) -> None:
-        if not is_final:
-            self._unshared[unit] = run.out
-            return
         own, (among, replicas) = interop.as_tensor(run.out), self._transports
         parts = own.split([span.stop - span.start for span in bundle.owned])
         if (watch := self._choice.looking) and watch.needs_means and not is_a_sum:
-            # The ranks' mean of these is made of their shards.
+            # The watch averages over all ranks, so each gives its shards times their number.
             whole = own.new_zeros(sum(shard.total for shard in shards))
             for span, part in zip(bundle.owned, parts, strict=True):
                 whole[span] = part * among.size
@@ -171,31 +164,33 @@ class FSDPHook(Hook):
     def _end_pass(self, is_spoilt: bool = False) -> bool:
         """Ask the others what was used and what was finite; say whether any needs another pass."""
         self._check_same_start()
-        while due := self._pass():
-            self._send(due.popleft())
+        while self._due:
+            self._send(self._due.popleft())
         self._engine.wait()
-        left_over = [i for i, unit in enumerate(self._sharded.units) if unit.has_gradient()]
+        units = self._sharded.units
+        left_over = [u.number for u in units if u.root in self._roots and u.has_gradient()]
+        called = [*dict.fromkeys([*self._sharded.called, *left_over])]
         is_spoilt = is_spoilt or not self._engine.state.is_finite
-        *used, is_spoilt, goes_on = self._anywhere(
-            np.append(self._delivered, [is_spoilt, bool(left_over)])
-        )
+        news = [is_spoilt, bool(left_over), not set(called) <= set(self._order)]
+        *used, is_spoilt, goes_on, has_new_units = self._anywhere(np.append(self._delivered, news))
         if self._is_exchanging:
             self._engine.state.note(not is_spoilt)
             self._finish_step(crossed_all_links=not self._unshared)
-        in_doubt, self._in_doubt, self._due, self._is_exchanging = self._in_doubt, [], None, False
+        in_doubt, self._in_doubt, self._is_exchanging = self._in_doubt, [], False
         self._delivered[:] = False
         for shard, part in in_doubt:
             if used[shard.index]:
                 shard.add_gradient(part)
-        if goes_on:
-            for called in self.everyones([*dict.fromkeys([*self._sharded.called, *left_over])]):
-                _merge(self._order, called)
+        for theirs in self.everyones(called) if goes_on or has_new_units else []:
+            _merge(self._order, theirs)
+        self._due = deque(self._in_order(self._roots))
         return bool(goes_on)
 
     def _end_backward(self, has_failed: bool) -> None:
         with self._streams.again():
-            while self._end_pass(has_failed):
+            while self._roots and self._end_pass(has_failed):
                 pass
+        self._roots, self._due = [], deque()
         if has_failed:
             self._unshared.clear()
             self._used[:] = False

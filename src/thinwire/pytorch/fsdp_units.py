@@ -51,6 +51,7 @@ class Shard:
         self.total: int = fsdp_param._orig_size.numel()
         self.split = Split(index, tuple(fsdp_param._orig_size), fsdp_param.fsdp_placement.dim)
         self.has_other_parallelism: bool = fsdp_param.is_dtensor
+        self.was_trainable = self.is_trainable  # at registration
 
     @property
     def is_trainable(self) -> bool:
@@ -101,9 +102,9 @@ class Shard:
 class Unit:
     """The parameters of one `fully_shard` call, whose gradients are reduced together."""
 
-    def __init__(self, group: Any, first_index: int) -> None:
+    def __init__(self, group: Any, number: int, root: int, first_index: int) -> None:
         require_private(group, *_GROUP_NAMES, *["reduce_scatter_unused_params"] * _CAN_ZERO_UNUSED)
-        self._group = group
+        self._group, self.number, self.root = group, number, root
         self.shards = [Shard(param, i) for i, param in enumerate(group.fsdp_params, first_index)]
         self.device: torch.device = group.device
         # The process groups of the shards and of the replicas. A mesh may lack either.
@@ -144,13 +145,13 @@ class Unit:
                 "set_custom_reduce_scatter, and give fully_shard a 2-D mesh if you need replicas"
             )
 
-    def install(self, on_forward: Callable[[], None], reduce: Callable[["Unit"], None]) -> None:
+    def install(self, on_forward: Callable[[int], None], reduce: Callable[["Unit"], None]) -> None:
         """`reduce` takes the gradients whenever FSDP would, or learns that there will be none."""
         group = self._group
 
         def pre_forward(original: Callable[..., Any], *arguments: Any) -> Any:
-            self._open_calls += 1
-            on_forward()
+            self._open_calls += torch.is_grad_enabled()
+            on_forward(self.number)
             return original(*arguments)
 
         def post_backward(original: Callable[[], None], *_: Any) -> None:
@@ -178,18 +179,22 @@ class ShardedModel:
         modules = [module for module in model.modules() if isinstance(module, FSDPModule)]
         for module in modules:
             module.reshard()  # a forward pass may have left whole parameters in the modules
-        self._states = list(dict.fromkeys(private(each, "_get_fsdp_state")() for each in modules))
+        self._states: dict[Any, int] = {}  # with the number of the outermost one around each
+        for module in modules:
+            root = self._states.get(private(module, "_get_fsdp_state")(), len(self._states))
+            for inner in (each for each in module.modules() if isinstance(each, FSDPModule)):
+                self._states.setdefault(inner._get_fsdp_state(), root)
         self._ends = ["_root_post_backward_final_callback", *["_reset_iter_state"] * _CAN_RESET]
-        require_private(self._states[0], *self._ends)
         self.units: list[Unit] = []
         self.parameters: dict[str, Tensor] = {}
         self.called: dict[int, None] = {}  # units, in their order since the last backward pass
         prefixes = {module: name for name, module in model.named_modules()}
-        for state in self._states:
+        for state, root in self._states.items():
+            require_private(state, *self._ends)
             # Older releases have one group of parameters per call, or none.
             groups = private(state, "_fsdp_param_groups", "_fsdp_param_group")
             for group in groups if isinstance(groups, list) else filter(None, [groups]):
-                self.units.append(unit := Unit(group, len(self.parameters)))
+                self.units.append(unit := Unit(group, len(self.units), root, len(self.parameters)))
                 for shard in unit.shards:
                     if shard.module not in prefixes:
                         raise ValueError(
@@ -222,30 +227,18 @@ class ShardedModel:
                     interop.check_dtype(dtype, FLOATS, f"the dtype of {name}")
 
     def install(self, reduce: Callable[[Unit], None], end_backward: Callable[[bool], None]) -> None:
-        """`end_backward` follows each backward pass that reduces, and is told if it failed."""
-        is_open = False  # a model with several roots ends one backward pass several times
-
-        def note_call(number: int) -> None:
-            self.called[number] = None
-
-        def reduce_unit(unit: Unit) -> None:
-            nonlocal is_open
-            is_open = True
-            reduce(unit)
+        """`end_backward` follows each root's backward pass, and is told if that failed."""
 
         def end(has_failed: bool, original: Callable[[], None]) -> None:
-            nonlocal is_open
             original()
-            if is_open:
-                is_open = False
-                with torch.no_grad():
-                    end_backward(has_failed)
+            with torch.no_grad():
+                end_backward(has_failed)
             self.called.clear()
             for unit in self.units:
                 unit.end_backward()
 
-        for number, unit in enumerate(self.units):
-            unit.install(functools.partial(note_call, number), reduce_unit)
+        for unit in self.units:
+            unit.install(self.called.setdefault, reduce)
         for state in self._states:
             _wrap(
                 state, **{name: functools.partial(end, i > 0) for i, name in enumerate(self._ends)}

@@ -2,6 +2,7 @@
 
 import json
 import struct
+import weakref
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -45,7 +46,8 @@ class Hook:
         self._parameters = [*parameters.values(), *others]
         self._shapes = [[name, list(tensor.shape)] for name, tensor in parameters.items()]
         self._choice, self._streams = CodecChoice(codec, parameters), OneStream()
-        self._engine = Engine([Peers(Alone(), (0,))], self._choice.policy, self._describe)
+        me = weakref.proxy(self)  # a cycle would keep the weights until the next collection
+        self._engine = Engine([Peers(Alone(), (0,))], self._choice.policy, lambda: me._describe())
         self._sync: OptimizerSync | None = None
         self._order: list[int] = []  # in which FSDP's units travel
         self._has_begun, self._plain_before = False, 0
@@ -106,7 +108,7 @@ class Hook:
     ) -> None:
         """Continue from `state_dict`, or from a list of every rank's; call it on every rank.
 
-        From a list, residuals and momentum carry over to another world size. Alone, those of
+        From a list, residuals and momentum are dealt out anew, at any world size. Alone, those of
         another rank or world are refused, or with `strict=False` replaced by zeros.
         """
         states = [

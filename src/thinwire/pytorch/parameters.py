@@ -8,7 +8,7 @@ from thinwire.collectives.holdings import View, strides_of
 
 def trainable(model: torch.nn.Module) -> dict[str, Tensor]:
     """The parameters that get gradients, under names that `torch.compile` does not change."""
-    ignored = vars(model).get("_ddp_params_and_buffers_to_ignore", ())  # each rank has its own
+    ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())  # set by users, or absent
     named = ((name, each) for name, each in model.named_parameters() if name not in ignored)
     return {name.replace("_orig_mod.", ""): each for name, each in named if each.requires_grad}
 

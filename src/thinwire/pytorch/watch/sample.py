@@ -17,7 +17,7 @@ from thinwire.codecs.plan import Placed
 
 _RUN = 16  # neighbouring entries that are taken together, so that few tiles are coded
 _MOST_COLUMNS, _MOST_ROWS = 1 << 14, 1 << 12
-# These two steps fall in with no length of row.
+# Steps of these sizes never keep meeting the same rows or columns.
 _GOLDEN_RATIO, _ODD_STEP = 0.6180339887498949, 159
 
 
