@@ -20,6 +20,7 @@ def test_a_missing_name_is_reported_with_the_release(owner, name):
 
 
 def test_one_spelling_must_exist():
-    assert private(Mine, "_gone", "_unset", "forward") is None
+    assert private(Mine, "_gone", "forward._gone", "_unset", "forward") is None
+    assert private(torch, "nn.Linear") is torch.nn.Linear
     with pytest.raises(RuntimeError, match=r"Mine\._old or _new,"):
         private(Mine, "_old", "_new")

@@ -1,17 +1,17 @@
 """Private names of other packages, which any of their releases may remove."""
 
+import contextlib
+import operator
 import sys
 from types import ModuleType
 from typing import Any
 
-_MISSING = object()
-
 
 def private(owner: Any, *spellings: str) -> Any:
-    """An attribute of an object, class or module, under the first of its spellings that exists."""
+    """An attribute of an object, class or module, under the first dotted name that exists."""
     for name in spellings:
-        if (value := getattr(owner, name, _MISSING)) is not _MISSING:
-            return value
+        with contextlib.suppress(AttributeError):
+            return operator.attrgetter(name)(owner)
     kind = owner if isinstance(owner, type | ModuleType) else type(owner)
     # A user's subclass has no version, so look at its bases too.
     modules = [base.__module__ for base in kind.__mro__] if isinstance(kind, type) else []

@@ -20,11 +20,10 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numpy.typing import DTypeLike
 
-from thinwire._kernels import private_names
 from thinwire._kernels.dtypes import stored_as
+from thinwire.private_names import require_private
 
-private_names.require(
-    numba,
+require_private(
     numba.core,
     "caching.FunctionCache._index_key",
     "caching.FunctionCache._load_overload",
@@ -60,7 +59,7 @@ def kernel(*argument_types: Any) -> Callable[[Callable[..., Any]], Kernel]:
 
     def compile_(function: Callable[..., Any]) -> Kernel:
         dispatcher = numba.njit(**_OPTIONS)(_named_uniquely(function, argument_types))
-        private_names.require(numba, dispatcher, "_cache")
+        require_private(dispatcher, "_cache")
         with global_compiler_lock, contextlib.ExitStack() as held:
             # Numba raises RuntimeError when it finds no writable folder; compiling still works.
             with contextlib.suppress(RuntimeError, OSError):
@@ -89,7 +88,7 @@ class _VariantCache(FunctionCache):
 
     def turn(self) -> contextlib.AbstractContextManager[Any]:
         """Lets one rank compile while the others wait to load the result; they need not."""
-        private_names.require(numba, self, "_cache_file._index_path")
+        require_private(self, "_cache_file._index_path")
         index = Path(self._cache_file._index_path)
         if index.exists():
             return contextlib.nullcontext()

@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 from triton.compiler import make_backend
 
-from thinwire._kernels import private_names
 from thinwire._kernels.dtypes import DType
 from thinwire._kernels.layout import TILE
+from thinwire.private_names import require_private
 
 if torch.backends.cuda.is_built():  # other builds only interpret or compile kernels
-    private_names.require(torch, torch, "_C._cuda_getDevice", "_C._cuda_getCurrentRawStream")
+    require_private(torch._C, "_cuda_getDevice", "_cuda_getCurrentRawStream")
 
 # A program handles a block of this many tiles, with a thread for each column of each.
 TILES = tl.constexpr(8)
