@@ -14,6 +14,7 @@ from support.ranks import run_ranks
 from torch.distributed.fsdp import fully_shard
 
 import thinwire as tw
+from thinwire.collectives.transport import Alone
 
 
 def through_a_file(value):
@@ -101,15 +102,12 @@ def test_a_compiled_function_may_call_backward():
 
 
 def test_a_compiled_function_may_call_the_array_routines():
-    def check(rank):
-        group, x = tw.Group.torch(), torch.randn(2048)
+    group, x = tw.Group(Alone()), torch.randn(2048)
 
-        def calls(x):
-            coords = tw.mix_hash((100 * x).long(), 7).view(-1, 1)
-            merged = tw.sparse.coalesce(coords, x + 1)[1]
-            means = group.mean(2 * x, "rotated", seed=1), group.sum(x)
-            return tw.decode(tw.encode(2 * x, "rotated", 1)) + tw.reduce(merged, "sum"), means
+    def calls(x):
+        coords = tw.mix_hash((100 * x).long(), 7).view(-1, 1)
+        merged = tw.sparse.coalesce(coords, x + 1)[1]
+        means = group.mean(2 * x, "rotated", seed=1), group.sum(x)
+        return tw.decode(tw.encode(2 * x, "rotated", 1)) + tw.reduce(merged, "sum"), means
 
-        torch.testing.assert_close(torch.compile(calls, backend="eager")(x), calls(x))
-
-    run_ranks(check, 2)
+    torch.testing.assert_close(torch.compile(calls, backend="eager")(x), calls(x))

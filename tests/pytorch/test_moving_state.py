@@ -40,7 +40,7 @@ def hooked(kind):
         shape = (size // 2, 2) if kind == "hybrid" else (size,)
         mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicas", "shards")[-len(shape) :])
         model = fully_shard(
-            Given(), mesh=mesh, shard_placement_fn=lambda _: Shard(kind == "columns")
+            Given(), mesh=mesh, shard_placement_fn=lambda _: Shard(int(kind == "columns"))
         )
     return model, tw.register(model, CODEC)
 
