@@ -91,7 +91,13 @@ def only_queueing():
     def launch_nothing(transport, peers, call, *arguments):
         return launch(transport, peers, queue, *arguments)
 
-    return mock.patch.object(StagedTransport, "launch", launch_nothing)
+    def gather_copies(transport, message, gather=StagedTransport.gather_on_device):
+        gather(transport, message)  # whose result was never filled in
+        return bytearray(message) * transport.size
+
+    return mock.patch.multiple(
+        StagedTransport, launch=launch_nothing, gather_on_device=gather_copies
+    )
 
 
 def _as_nccl(process_group, timeout, opener="Group.torch"):
@@ -156,7 +162,7 @@ def step_row(kind, backend, ranks, per_machine):
     with fake_world(ranks, per_machine, backend) as tally:
         model = wrapped(kind, ranks, per_machine)
         if backend:
-            tw.register(model)
+            tw.register(model, "rotated:bits=3")  # the default needs kernels to settle
 
         def step():
             tally.reset()
