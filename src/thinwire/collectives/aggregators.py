@@ -17,8 +17,8 @@ from thinwire._kernels.dtypes import COMPLEXES, FLOAT64, REALS, Array, DType
 from thinwire.arrays.integers import INT64, INT64_MAX, could_wrap, refuse_wrapped, whole_number
 from thinwire.arrays.interop import as_numpy, check_dtype, is_tensor, like
 from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes
-from thinwire.collectives.shares import DIRECT_BYTES, split, start_gathering
-from thinwire.collectives.transport import Transport, as_bytes
+from thinwire.collectives.shares import DIRECT_BYTES, split, start_gathering, start_scattering
+from thinwire.collectives.transport import Transport
 
 _NUMBERS = frozenset((int, float, bool, np.int64, np.float64))
 _FOLDED_AT_ONCE = 1 << 15  # elements; the wide accumulator stays in the cache
@@ -146,13 +146,10 @@ def _aggregate_array(transport: Transport, plan: _Plan, array: Array) -> Array:
 
 
 def _aggregate_in_shares(transport: Transport, plan: _Plan, flat: Array) -> Array:
-    rank, peers = transport.rank, transport.peers
-    shares = split(flat, transport.size)
-    parts = [shares[i] if i == rank else np.empty_like(shares[rank]) for i in range(transport.size)]
-    wait = transport.start(
-        {peer: as_bytes(shares[peer]) for peer in peers},
-        {peer: as_bytes(parts[peer]) for peer in peers},
-    )
+    rank = transport.rank
+    own = split(flat, transport.size)[rank]
+    parts = [own if i == rank else np.empty_like(own) for i in range(transport.size)]
+    wait = start_scattering(transport, flat, parts)
     result = np.empty(len(flat), plan.result)
     mine = split(result, transport.size)[rank]
     wait()

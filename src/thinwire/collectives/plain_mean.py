@@ -15,7 +15,7 @@ from thinwire.codecs.recipe import UNCOMPRESSED, Policy
 from thinwire.collectives.boxes import Parts
 from thinwire.collectives.bundles import Bundle
 from thinwire.collectives.mean import Router
-from thinwire.collectives.shares import split, start_gathering
+from thinwire.collectives.shares import split, start_gathering, start_scattering
 from thinwire.collectives.squeeze import is_worthwhile
 from thinwire.collectives.transport import as_bytes
 
@@ -52,15 +52,15 @@ class PlainMean(Bundle):
             _average([run.values, run.out], run.out)
 
         def scatter(run: Run) -> None:
-            shares, box = split(run.values, size), ring.take(HOST, parts)
-            inbox = [box.whole[span] for span in parts.spans]
-            run.held[parts] = box, [each.view(run.out.dtype) for each in inbox], shares[rank]
-            sent = {peer: as_bytes(shares[peer]) for peer in peers}
-            run.messages[parts] = transport.start(sent, {peer: inbox[peer] for peer in peers})
+            box = ring.take(HOST, parts)
+            addends = [box.whole[span].view(run.out.dtype) for span in parts.spans]
+            addends[rank] = split(run.values, size)[rank]
+            run.held[parts] = box, addends
+            run.messages[parts] = start_scattering(transport, run.values, addends)
 
         def gather(run: Run) -> None:
             run.wait(parts)
-            box, addends, addends[rank] = run.held.pop(parts)
+            box, addends = run.held.pop(parts)
             _average(addends, split(run.out, size)[rank])
             ring.give_back(box)
             run.messages[parts] = start_gathering(transport, run.out)

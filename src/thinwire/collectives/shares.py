@@ -1,5 +1,7 @@
 """Moving a flat array in equal shares, so that no rank sends more than twice its size."""
 
+from collections.abc import Sequence
+
 from thinwire._kernels.dtypes import Array
 from thinwire.collectives.transport import Transport, Wait, as_bytes
 
@@ -10,6 +12,13 @@ DIRECT_BYTES = 1 << 15
 def split(flat: Array, ranks: int) -> list[Array]:
     """One view of `flat` per rank."""
     return [flat[len(flat) * i // ranks : len(flat) * (i + 1) // ranks] for i in range(ranks)]
+
+
+def start_scattering(transport: Transport, flat: Array, parts: Sequence[Array]) -> Wait:
+    """Send each peer its share of `flat`, and fill its entry of `parts` with what it sends."""
+    shares, peers = split(flat, transport.size), transport.peers
+    sends = {peer: as_bytes(shares[peer]) for peer in peers}
+    return transport.start(sends, {peer: as_bytes(parts[peer]) for peer in peers})
 
 
 def start_gathering(transport: Transport, flat: Array) -> Wait:
