@@ -4,7 +4,7 @@ A look tries the codes on the sample, so a tensor is never put at risk to learn 
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -123,9 +123,10 @@ class DefaultWatch(Watch):
         self._follow_choices()
 
     def noise(self) -> Array:
-        exact = self._evidence.powers[0, 0]
-        noises = [self._noise_of(exact, errors[0]) for errors in self._errors(self._dilution())]
-        return np.choose(self._choices.codes, noises)
+        exact, gains = self._evidence.powers[0, 0], self._dilution()[self._sample.tensors]
+        in_use, places = np.unique(self._choices.codes, return_inverse=True)
+        noises = [self._noise_of(exact, self._errors(code, gains)[0]) for code in in_use]
+        return np.choose(places, noises)
 
     def end_step(self) -> None:
         self._accumulation.count_exchange()
@@ -190,15 +191,12 @@ class DefaultWatch(Watch):
         first = np.maximum(1 / self._ranks, np.maximum(kept / 2, np.minimum(kept, 1) ** 8))
         return first + kept * (self._quantisations - 1)
 
-    def _errors(self, gains: Array) -> Iterator[Array]:
-        """Under each code in turn, each entry's squared errors times its tensor's gain."""
+    def _errors(self, code: int, gains: Array) -> Array:
+        """Each entry's squared errors under a code of the ladder, times its gain."""
         _, own, rotated, floats = self._evidence.powers.swapaxes(0, 1)
-        gains = gains[self._sample.tensors]
-        for code, error in _LADDER.items():
-            if isinstance(code, Masked):
-                yield rotated * (gains * (error / _ERRORS[self._cheapest]))
-            else:
-                yield gains * (floats if code in self._tried else own * error)
+        if isinstance(_CODES[code], Masked):
+            return rotated * (gains * (_ERRORS[code] / _ERRORS[self._cheapest]))
+        return gains * (floats if _CODES[code] in self._tried else own * float(_ERRORS[code]))
 
     def _choose(self) -> Array:
         choices, sample = self._choices, self._sample
@@ -209,10 +207,10 @@ class DefaultWatch(Watch):
         offered &= _ERRORS[:, None] * self._least_gains <= _ERRORS[self._cheapest]
         offered &= self._evidence.looks >= _FEWEST_LOOKS
         chosen, exact = np.full(len(gains), _SAFEST), self._evidence.powers[:, 0]
-        for code, errors in zip(
-            range(_SAFEST), self._errors(gains * self._dilution()), strict=False
-        ):
+        entry_gains = (gains * self._dilution())[sample.tensors]
+        for code in range(_SAFEST):
             if (undecided := offered[code] & (chosen == _SAFEST)).any():
+                errors = self._errors(code, entry_gains)
                 margin, entry_margin = np.where(code < choices.codes, _MARGINS, 1)
                 drowned = errors > _DROWNED * entry_margin[sample.tensors] * exact
                 is_quiet = self._noise_of(exact[0], errors[0]) <= margin * limits[code]
