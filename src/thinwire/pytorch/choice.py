@@ -31,6 +31,7 @@ class CodecChoice:
     def __init__(self, codec: CodecLike | None, parameters: Mapping[str, torch.Tensor]) -> None:
         self.asked, self._parameters = codec_or_mode(codec), parameters
         self.recipe = recipe_of(cheapest_codec(0) if isinstance(self.asked, str) else self.asked)
+        self.applies_momentum = isinstance(self.asked, Stateful) and self.asked.applies_momentum
         self._fixed_policy = Policy(self.recipe, self.recipe.codec.plain_below)
         self.watch: Watch | None = None
         self.auto: Auto | None = None
@@ -60,7 +61,7 @@ class CodecChoice:
             self.watch = DefaultWatch(
                 parameters, shapes, engine, place, quantisations, resends_sums
             )
-        elif isinstance(self.asked, Codec) or not self.asked.applies_momentum:  # sends gradients
+        elif not self.applies_momentum:  # with which the result is no gradient
             self.watch = NamedWatch([*self._parameters], shapes, engine, place, str(self.asked))
 
     @property

@@ -62,7 +62,7 @@ class DDPHook(Hook):
             others = [each for each in model.parameters() if each not in expected]
             super().__init__(named, codec, others)
             self.follow(scaler, optimizer)
-            ddp_model.check_supported(model, named, bool(self._sync and self._sync.momentum))
+            ddp_model.check_supported(model, named, self._choice.applies_momentum)
             self._sparse_codec = row_codec(sparse_codec)
         options = {"sparse_codec": self._sparse_codec, **ddp_model.bucket_options(model)}
         agree(transport, self._settings() | options)

@@ -48,7 +48,7 @@ class FSDPHook(Hook):
         with FailTogether(replicas, reveal=True):
             with FailTogether(shards, reveal=True):
                 super().__init__(sharded.parameters, codec)
-                sharded.check_supported(self._choice.asked)
+                sharded.check_supported(self._choice.applies_momentum)
                 self.follow(scaler, optimizer)
             settings = self._settings() | {"trainable": [p.requires_grad for p in self._parameters]}
             agree(shards, settings)

@@ -17,7 +17,6 @@ from torch.distributed.fsdp import FSDPModule
 
 from thinwire._kernels.dtypes import FLOATS
 from thinwire.arrays import interop
-from thinwire.codecs.stateful import Stateful
 from thinwire.collectives.bundles import Split
 from thinwire.errors import PeerError
 from thinwire.private_names import private, require_private
@@ -206,8 +205,8 @@ class ShardedModel:
         if not self.units:
             raise ValueError("fully_shard manages none of this model's parameters")
 
-    def check_supported(self, codec: object) -> None:
-        if isinstance(codec, Stateful) and codec.applies_momentum:
+    def check_supported(self, has_momentum: bool) -> None:
+        if has_momentum:
             raise ValueError(
                 "Nesterov would keep the whole model's momentum on every rank, and FSDP exchanges "
                 "each micro-batch; leave the momentum in the optimizer, and Nesterov out"
