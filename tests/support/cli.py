@@ -1,5 +1,6 @@
 """For the command line's tests: systems that can or cannot shape links, and work for ranks."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -50,3 +51,9 @@ def fail_on_rank_1(how):
 
 def report_link():
     yield measure_link()
+
+
+def hold_the_gil():
+    """As PyTorch's FileStore does, for five minutes, if its folder is gone."""
+    yield
+    ctypes.PyDLL(None).sleep(3600)

@@ -2,12 +2,10 @@
 
 import os
 import pkgutil
-import shutil
 import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -33,10 +31,27 @@ def run_ranks(machines: Sequence[Machine], target: str, *arguments: Any) -> Iter
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="thinwire-")))
         ranks = [_Rank(stack, number, machine, folder) for number, machine in enumerate(machines)]
+        _sweep_if_orphaned(stack, [rank.pid for rank in ranks], folder)
         for rank in ranks:
             with suppress(ConnectionError):  # it has died already; _reports will say why
                 rank.pipe.send((rank.number, len(ranks), folder / "store", target, arguments))
         yield _reports(ranks)
+
+
+def _sweep_if_orphaned(stack: ExitStack, ranks: list[int], folder: Path) -> None:
+    """Stop the ranks and remove their folder once this process has died, however it died.
+
+    A thread in each rank could not: some of PyTorch's calls hold the GIL for minutes.
+    """
+    sweep = 'read _; kill -9 "$@"; rm -rf "$0"'
+    sweeper = subprocess.Popen(
+        ["sh", "-c", sweep, folder, *map(str, ranks)],
+        stdin=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        process_group=0,  # out of reach of a signal to the whole job
+    )
+    stack.enter_context(sweeper)
+    stack.callback(sweeper.kill)
 
 
 class _Rank:
@@ -63,6 +78,7 @@ class _Rank:
                 pass_fds=[theirs.fileno()],
                 env=environment,
             )
+        self.pid = self._process.pid
         stack.callback(self._process.wait)
         stack.callback(self._process.kill)
 
@@ -94,8 +110,6 @@ def _reports(ranks: list[_Rank]) -> Iterator[Any]:
 def _serve(parent: Connection) -> None:
     """Be one rank. Its sockets stay open to the end, so peers never fail before the cause does."""
     rank, size, store, target, arguments = parent.recv()
-    watcher = threading.Thread(target=_exit_with, args=[parent, store.parent], daemon=True)
-    watcher.start()
     try:
         import torch.distributed as dist
 
@@ -106,13 +120,7 @@ def _serve(parent: Connection) -> None:
         parent.send(("done", None))
     except Exception:
         parent.send(("error", traceback.format_exc()))
-    watcher.join()
-
-
-def _exit_with(parent: Connection, folder: Path) -> None:
-    # The parent sends nothing more, so this wakes only when its end closes, however it died.
-    wait([parent])
-    shutil.rmtree(folder, ignore_errors=True)
+    wait([parent])  # which sends nothing more
     os._exit(1)
 
 
