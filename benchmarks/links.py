@@ -20,9 +20,9 @@ HOOKS = {
 }
 
 
-def on_links(target, *arguments, mbit=1000, machines=2, ranks_each=1):
+def on_links(target, *arguments, mbit=1000, machines=2, ranks_each=1, round_trip=0):
     """List what rank 0 of the generator `target` yields, with one shaped link per machine."""
-    with shaped_machines(machines, mbit) as built:
+    with shaped_machines(machines, mbit, round_trip) as built:
         places = [machine for machine in built for _ in range(ranks_each)]
         with run_ranks(places, target, *arguments) as reports:
             return list(reports)

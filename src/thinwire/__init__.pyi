@@ -12,6 +12,7 @@ from .codecs.onebit import OneBit as OneBit
 from .codecs.randomk import RandomK as RandomK
 from .codecs.rotated import Rotated as Rotated
 from .codecs.topk import TopK as TopK
+from .codecs.trickle import Trickle as Trickle
 from .codecs.wire import Packet as Packet
 from .codecs.wrappers import ErrorFeedback as ErrorFeedback
 from .codecs.wrappers import LowRank as LowRank

@@ -138,6 +138,29 @@ class Device(Hashable, Protocol):
     ) -> Flags:
         """As `decode_tiles`."""
 
+    def pack_ternary(
+        self, staged: Buffer, places: Layout, layout: Layout, shares: Array, payload: Buffer
+    ) -> None:
+        """Turn a payload of top-k in bfloat16, which lies as `places` says, into a ternary one."""
+
+    def unpack_ternary(
+        self, payloads: Buffer, places: Layout, layout: Layout, shares: Array, staged: Buffer
+    ) -> None:
+        """Undo `pack_ternary`, for each row."""
+
+    def land(
+        self, weights: Buffer, shared: Buffer, mean: Buffer, own: Buffer, rules: Buffer, row: int
+    ) -> Flags:
+        """Move a shared point, and weights that lead it. `own` is replaced by their new lead.
+
+        A row of `rules` has `gain`, `absorbed`, `kept` and `limit`. The point takes a step of
+        `gain * mean`, up to `limit`. The lead loses `own`, which was sent; then `absorbed` times
+        the step, as far as it already went that way; and of the rest it keeps `kept`. It is
+        measured from the point in the weights' dtype, so that rounding is not taken for news.
+
+        The point stays finite, and weights that are not go back to it. Say whether all were.
+        """
+
     def project_rows(
         self, values: Buffer, blend: Blend | None, matrices: Matrices, right: Buffer, left: Buffer
     ) -> None:

@@ -24,6 +24,9 @@ SHARE = np.dtype(
     ]
 )
 
+# Of a segment in `codecs/ternary.py`.
+MAGNITUDE_BYTES, DIGITS_PER_BYTE = 2, 5
+
 
 class TileFormat(NamedTuple):
     """How a dense codec, with its settings and for one dtype, stores a tile in `nbytes` bytes."""

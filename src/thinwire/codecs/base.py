@@ -5,7 +5,7 @@ import functools
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from thinwire._kernels.device import Flags
 from thinwire._kernels.dtypes import FLOATS, Array, Buffer, DType
@@ -13,6 +13,17 @@ from thinwire._kernels.layout import Blend, Layout
 from thinwire.codecs.settings import whole_setting
 
 REGISTRY: dict[str, type["Codec"]] = {}
+
+
+def spelled(named: Any) -> str:
+    """A dataclass's `name` and settings, without those that are unset or are optional and usual."""
+    settings = ",".join(
+        f"{field.name}={value}".lower()
+        for field in dataclasses.fields(named)
+        if field.compare and (value := getattr(named, field.name)) is not None
+        if value != field.default or not field.kw_only
+    )
+    return f"{named.name}:{settings}" if settings else named.name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,12 +70,7 @@ class Codec(ABC):
 
     def __str__(self) -> str:
         """The one spelling of this codec that packets store and `tw.codec` reads."""
-        settings = ",".join(
-            f"{field.name}={getattr(self, field.name)}".lower()
-            for field in dataclasses.fields(self)
-            if field.compare and (getattr(self, field.name) != field.default or not field.kw_only)
-        )
-        return f"{self.name}:{settings}" if settings else self.name
+        return spelled(self)
 
     @functools.cached_property
     def _draws(self) -> Iterator[int]:

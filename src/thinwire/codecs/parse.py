@@ -3,12 +3,13 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from thinwire.codecs.base import REGISTRY, Codec
 from thinwire.codecs.cast import Cast, Uncompressed
 from thinwire.codecs.settings import choice, flag, momentum_setting, number, plain_word
+from thinwire.codecs.trickle import Trickle
 
 # Ways for a hook to choose codecs itself.
 Mode: TypeAlias = Literal["default", "auto"]
@@ -28,6 +29,7 @@ _OTHER_KEYS = {"onebit": {"scaling": "scaled"}, "dither": {"k": "levels"}}
 _COMMON_KEYS = ("ef", "momentum", "fp16")
 # BytePS scripts pass these whatever the compressor, which ignores those it has no use for.
 _BYTEPS_KEYS = ("k", "scaling", "partition", "normalize")
+_NAME_AND_SETTINGS = re.compile(r"([^:(]*)(?::(.*)|\((.*)\))?", re.DOTALL)
 # As `repr` writes them.
 _WRAPPER = re.compile(
     r"error[ _-]?feedback\s*\((?P<fed_back>.*)\)"
@@ -45,8 +47,8 @@ class Spelled(NamedTuple):
 
 def read(spec: object) -> Spelled:
     """What a string or a dict says."""
-    if isinstance(spec, str):
-        return _from_text(spec)
+    if isinstance(spec, str | Trickle):
+        return _from_text(str(spec))
     if isinstance(spec, Mapping):
         settings = _by_plain_key(spec.items())
         if "name" in settings:
@@ -71,17 +73,41 @@ def _from_text(text: str) -> Spelled:
         (codec, inner), momentum = _from_text(wrapper["inner"]), wrapper["momentum"]
         is_given = plain_word(momentum) != "none"
         return Spelled(codec, (*inner, momentum_setting(momentum) if is_given else None))
-    parts = re.fullmatch(r"([^:(]*)(?::(.*)|\((.*)\))?", text.strip(), re.DOTALL)
+    parts = _NAME_AND_SETTINGS.fullmatch(text.strip())
     if parts is None or "=" in parts[1]:
         raise ValueError(f"expected a codec such as 'rotated:bits=2', not {text!r}")
+    return _build(parts[1], _settings_in(parts, lambda: _codec_class(parts[1])), is_byteps=False)
+
+
+def read_trickle(spec: object) -> Trickle | None:
+    """The Trickle that an object, a string or a dict names, if it names one."""
+    if isinstance(spec, Trickle):
+        return spec
+    parts = _NAME_AND_SETTINGS.fullmatch(spec.strip()) if isinstance(spec, str) else None
+    if parts and plain_word(parts[1]) == Trickle.name:
+        settings = _settings_in(parts, lambda: Trickle)
+    else:
+        settings = _by_plain_key(spec.items()) if isinstance(spec, Mapping) else {}
+        if plain_word(settings.pop("name", None)) != Trickle.name:
+            return None
+    valid = [field.name for field in dataclasses.fields(Trickle)]
+    if unknown := sorted(settings.keys() - valid):
+        raise ValueError(
+            f"trickle has no setting {unknown[0]!r}; its settings are {', '.join(valid)}"
+        )
+    return Trickle(**{key: each for key, each in settings.items() if plain_word(each) != "none"})
+
+
+def _settings_in(parts: re.Match[str], kind: Callable[[], Any]) -> dict[str, Any]:
+    """The first may lack its name, and is then the first setting of that `kind`."""
     items = [item for item in (parts[2] or parts[3] or "").split(",") if item.strip()]
     pairs: list[tuple[str, str]] = []
     for item in items:
         key, equals, value = item.partition("=")
         if not equals and pairs:
-            raise ValueError(f"expected name=value in {text!r}, not {item.strip()!r}")
-        pairs.append((key, value.strip()) if equals else (_first_setting(parts[1]), key.strip()))
-    return _build(parts[1], _by_plain_key(pairs), is_byteps=False)
+            raise ValueError(f"expected name=value in {parts.string!r}, not {item.strip()!r}")
+        pairs.append((key, value.strip()) if equals else (_first_setting(kind()), key.strip()))
+    return _by_plain_key(pairs)
 
 
 def _by_plain_key(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
@@ -96,11 +122,13 @@ def _by_plain_key(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
 def _codec_class(name: object) -> type[Codec]:
     if plain_word(name) in MODES:
         raise ValueError(f"{name!r} is for register alone, and has no settings; name a codec here")
+    if plain_word(name) == Trickle.name:
+        raise ValueError("Trickle is a way to train, and for register alone; name a codec here")
     return REGISTRY[choice("the codec", _OTHER_NAMES.get(plain_word(name), name), REGISTRY)]
 
 
-def _first_setting(name: str) -> str:
-    fields = dataclasses.fields(_codec_class(name))
+def _first_setting(kind: Any) -> str:
+    fields = dataclasses.fields(kind)
     return next((field.name for field in fields if not field.kw_only), "value")
 
 

@@ -12,9 +12,10 @@ from thinwire.codecs.recipe import Recipe, Transform
 from thinwire.codecs.settings import choice, momentum_setting, plain_word
 from thinwire.codecs.stateful import Stateful
 from thinwire.codecs.transforms import Feedback, Momentum
+from thinwire.codecs.trickle import Trickle
 from thinwire.codecs.weight_decay import DecayMomentum
 
-CodecLike: TypeAlias = Codec | Stateful | str | Mapping[str, Any]
+CodecLike: TypeAlias = Codec | Stateful | Trickle | str | Mapping[str, Any]
 
 
 def codec(spec: CodecLike) -> Codec | Stateful:
@@ -32,13 +33,13 @@ def codec(spec: CodecLike) -> Codec | Stateful:
     return built
 
 
-def codec_or_mode(spec: CodecLike | None) -> Codec | Stateful | parse.Mode:
+def codec_or_mode(spec: CodecLike | None) -> Codec | Stateful | Trickle | parse.Mode:
     """What `register` accepts."""
     if spec is None:
         return "default"
     if isinstance(spec, str) and plain_word(spec) in parse.MODES:
         return choice("the codec", spec, parse.MODES)
-    return LowRank.completing(codec(spec))
+    return parse.read_trickle(spec) or LowRank.completing(codec(spec))
 
 
 class _Wrapper(Stateful):

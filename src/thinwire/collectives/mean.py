@@ -35,6 +35,15 @@ def _as_counted(machines: Sequence[int]) -> Sequence[int]:
     return machines if max(machines) else range(len(machines))
 
 
+def homes_of(machines: Sequence[int]) -> list[list[int]]:
+    """The ranks of each machine."""
+    counted = _as_counted(machines)
+    homes: list[list[int]] = [[] for _ in range(max(counted) + 1)]
+    for rank, machine in enumerate(counted):
+        homes[machine].append(rank)
+    return homes
+
+
 def quantisations(machines: Sequence[int]) -> int:
     """How often `Rotated` codes a value on its way to the mean."""
     return min(max(_as_counted(machines)), 2)
@@ -76,10 +85,7 @@ class Router(NamedTuple):
         return 0 if self.peers.are_near else nbytes * (ranks - 1) // ranks
 
     def _exchanges(self, request: Request) -> Plan:
-        machines = _as_counted(self.peers.machines)
-        homes: list[list[int]] = [[] for _ in range(max(machines) + 1)]
-        for rank, machine in enumerate(machines):
-            homes[machine].append(rank)
+        homes = homes_of(self.peers.machines)
         if request.portions is not None:
             return self._scatter(request, request.portions, homes)
         # Two machines can swap payloads for the same traffic, and spare a second quantisation.

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from thinwire.collectives.agreement import name_ranks
 from thinwire.collectives.transport import Transport, Wait, check_timeout
 from thinwire.errors import PeerError
+from thinwire.private_names import private
 
 # What opens transports. Each counts its own, so that an extra group cannot upset a hook.
 OPENERS = ("Group.torch", "register")
@@ -47,6 +48,14 @@ _shared: weakref.WeakKeyDictionary[Any, _Shared] = weakref.WeakKeyDictionary()
 def backends_of(process_group: Any) -> dict[str, str]:
     """The backend's name for each kind of device."""
     return dict(each.split(":") for each in dist.get_backend_config(process_group).split(","))
+
+
+def timeout_of(process_group: Any, place: torch.device) -> timedelta:
+    """The process group's own limit, which new groups do not inherit."""
+    # A backend from another package need not have options.
+    options = getattr(private(process_group, "_get_backend")(place), "options", None)
+    limit = None if options is None else private(options, "_timeout")
+    return limit or timedelta(seconds=check_timeout(None))
 
 
 class TorchTransport(Transport):

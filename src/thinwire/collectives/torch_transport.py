@@ -1,5 +1,6 @@
 """Messages over a torch.distributed process group, from a GPU where its backend can do that."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,8 +13,14 @@ import torch.distributed as dist
 from thinwire._kernels.device import Device
 from thinwire._kernels.dtypes import BYTE, Array, Buffer
 from thinwire.collectives.host_transport import HostTransport
-from thinwire.collectives.process_group import NO_LIMIT, Teams, TorchTransport, backends_of
-from thinwire.collectives.transport import Transport, Wait, check_timeout
+from thinwire.collectives.process_group import (
+    NO_LIMIT,
+    Teams,
+    TorchTransport,
+    backends_of,
+    timeout_of,
+)
+from thinwire.collectives.transport import Transport, Wait
 from thinwire.private_names import private, require_private
 
 # These send only from host memory, whatever devices they are registered for.
@@ -94,10 +101,7 @@ class StagedTransport(TorchTransport):
     @property
     def group_timeout(self) -> timedelta:
         """The process group's own limit."""
-        # A backend from another package need not have options.
-        options = getattr(self.group._get_backend(self.device), "options", None)
-        limit = None if options is None else private(options, "_timeout")
-        return limit or timedelta(seconds=check_timeout(None))
+        return timeout_of(self.group, self.device)
 
     def divide(self, teams: Sequence[Sequence[int]]) -> tuple[Any, bool]:
         """A process group of this rank's team, or None; and whether sums must have a fixed order.
@@ -158,6 +162,23 @@ class StagedTransport(TorchTransport):
 
     def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
         return (self._host.start if self._host else self._start_staged)(sends, receives)
+
+    def start_aside(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
+        if self._host:
+            return self._host.start(sends, receives)
+        aside = functools.partial(torch.get_device_module(self.kind).stream, self._side_stream)
+        with aside():
+            arrived = self._start_staged(sends, receives)
+
+        def wait() -> None:
+            with aside():
+                arrived()
+
+        return wait
+
+    @functools.cached_property
+    def _side_stream(self) -> Any:
+        return torch.get_device_module(self.kind).Stream(self.device)
 
     def start_on(
         self, device: Device, sends: Mapping[int, Buffer], receives: Mapping[int, Buffer]

@@ -36,6 +36,10 @@ class Transport(ABC):
         which they were started. Waiting raises `PeerError` if a peer is gone or time runs out.
         """
 
+    def start_aside(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
+        """`start`, for another thread to wait for. That holds up none of the caller's GPU work."""
+        return self.start(sends, receives)
+
     def start_on(
         self, device: Device, sends: Mapping[int, Buffer], receives: Mapping[int, Buffer]
     ) -> Wait:

@@ -8,6 +8,7 @@ are out of reach.
 import os
 import socket
 import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from pathlib import Path
 from thinwire.errors import ThinwireError
 
 _INTERFACE = "eth0"
+_IDLE = ("sh", "-c", "echo ready && exec cat")
 
 
 class ShapingError(ThinwireError):
@@ -36,20 +38,26 @@ def this_machine() -> Machine:
 
 
 @contextmanager
-def shaped_machines(count: int, mbit: float) -> Iterator[list[Machine]]:
-    """`count` machines that each send and receive at most `mbit` Mbit/s."""
+def shaped_machines(count: int, mbit: float, round_trip: float = 0) -> Iterator[list[Machine]]:
+    """`count` machines that each send and receive at most `mbit` Mbit/s, `round_trip` s apart."""
     # An idle link sends one burst for free, which flatters small payloads: allow just 1 ms.
     burst = max(round(mbit * 125), 3200)
     shape = f"root tbf rate {round(mbit * 1000)}kbit burst {burst} limit 16mb"
     with ExitStack() as stack:
-        switch = stack.enter_context(_namespace("unshare", "--map-root-user", "--net"))
+        switch = stack.enter_context(_held_open("unshare", "--map-root-user", "--net", *_IDLE))
         _configure(switch, "ip link add name switch up type bridge")
+        if round_trip:
+            cables = Path(__file__).with_name("delay_line.py"), count, round_trip / 2
+            stack.enter_context(
+                _held_open(*_enter(switch), sys.executable, "-I", *map(str, cables))
+            )
         machines = []
         for number in range(1, count + 1):
-            machine = stack.enter_context(_namespace(*_enter(switch), "unshare", "--net"))
+            machine = stack.enter_context(_held_open(*_enter(switch), "unshare", "--net", *_IDLE))
+            cable = f"set dev end{number}" if round_trip else f"add port{number} type veth peer"
             _configure(
                 switch,
-                f"ip link add name port{number} type veth peer name {_INTERFACE} netns {machine}",
+                f"ip link {cable} name {_INTERFACE} netns {machine}",
                 f"ip link set dev port{number} master switch up",
                 f"tc qdisc add dev port{number} {shape}",
             )
@@ -71,9 +79,9 @@ def link_bytes_sent() -> int:
 
 
 @contextmanager
-def _namespace(*unshare: str) -> Iterator[int]:
-    """The id of a process that holds a new namespace open until we close its input, or die."""
-    with _start(*unshare, "sh", "-c", "echo ready && exec cat") as holder:
+def _held_open(*command: str) -> Iterator[int]:
+    """The id of a process that holds something open until we close its input, or die."""
+    with _start(*command) as holder:
         assert holder.stdout is not None
         # Until it says so, the process may still be in the host's namespace.
         if (answer := holder.stdout.readline().strip()) != "ready":

@@ -13,6 +13,7 @@ from thinwire.arrays.interop import as_dtype
 from thinwire.codecs.base import Codec
 from thinwire.codecs.recipe import UNCOMPRESSED, Policy
 from thinwire.codecs.stateful import Stateful, recipe_of
+from thinwire.codecs.trickle import Trickle
 from thinwire.codecs.wrappers import CodecLike, codec_or_mode
 from thinwire.collectives.engine import Engine
 from thinwire.pytorch.auto import Auto, read_choices
@@ -30,7 +31,8 @@ class CodecChoice:
 
     def __init__(self, codec: CodecLike | None, parameters: Mapping[str, torch.Tensor]) -> None:
         self.asked, self._parameters = codec_or_mode(codec), parameters
-        self.recipe = recipe_of(cheapest_codec(0) if isinstance(self.asked, str) else self.asked)
+        first = cheapest_codec(0) if isinstance(self.asked, str) else self.asked
+        self.recipe = UNCOMPRESSED.recipe if isinstance(first, Trickle) else recipe_of(first)
         self.applies_momentum = isinstance(self.asked, Stateful) and self.asked.applies_momentum
         self._fixed_policy = Policy(self.recipe, self.recipe.codec.plain_below)
         self.watch: Watch | None = None
@@ -96,7 +98,7 @@ class CodecChoice:
         if self.auto and not is_settling:
             self.auto.end_step(steps, plain_bytes)
 
-    def commonest_codec(self) -> Codec | Stateful:
+    def commonest_codec(self) -> Codec | Stateful | Trickle:
         if not isinstance(self.asked, str):
             return self.asked
         counts = Counter({self.policy.recipe.codec: 0})

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from thinwire._kernels.dtypes import FLOATS
 from thinwire.arrays import interop
-from thinwire.private_names import require_private
+from thinwire.private_names import private, require_private
 
 _PRIVATE_NAMES = (
     *("_comm_hooks", "_get_ddp_logging_data", "_join_config"),
@@ -23,6 +23,15 @@ def bucket_options(model: DistributedDataParallel) -> dict[str, Any]:
     return {name: value for name, value in vars(model).items() if name.startswith(prefixes)}
 
 
+def has_hook(model: DistributedDataParallel) -> bool:
+    return bool(private(model, "_get_ddp_logging_data")().get("comm_hook"))
+
+
+def shares_buffers(model: DistributedDataParallel) -> bool:
+    """PyTorch 2.13 renames the option."""
+    return private(model, "forward_sync_buffers", "broadcast_buffers")
+
+
 def sparse_tables(model: torch.nn.Module) -> list[torch.Tensor]:
     modules: Any = model.modules()
     return [
@@ -34,7 +43,7 @@ def check_supported(
     model: DistributedDataParallel, parameters: Mapping[str, torch.Tensor], has_momentum: bool
 ) -> None:
     require_private(model, *_PRIVATE_NAMES)
-    if model._get_ddp_logging_data().get("comm_hook") or model.mixed_precision:
+    if has_hook(model) or model.mixed_precision:
         raise ValueError("this model already has a communication hook, and DDP allows only one")
     if model._use_python_reducer:
         raise ValueError(
@@ -76,7 +85,7 @@ class _CopyWarning:
     def __call__(self, model: Any, inputs: object) -> None:
         if self._is_copy and torch.is_grad_enabled() and model.training:
             self._is_copy = False
-            if not model._get_ddp_logging_data().get("comm_hook"):
+            if not has_hook(model):
                 warnings.warn(
                     "this DDP model is a copy, so its gradients travel uncompressed; "
                     "pass the copy to thinwire's register too",

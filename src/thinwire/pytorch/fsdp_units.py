@@ -167,6 +167,16 @@ class Unit:
         _wrap(group, pre_forward=pre_forward, post_backward=post_backward)
         _wrap(group, unshard=_naming_lost_peers, wait_for_unshard=_naming_lost_peers)
 
+    def replicate_among(self, replicas: Any) -> None:
+        group = self._group
+        if group.gradient_divide_factor is not None:
+            raise ValueError(
+                "under Trickle, gradients are summed over one machine's ranks only; call "
+                "set_gradient_divide_factor after register, with a factor for those"
+            )
+        group.mesh_info.replicate_process_group = replicas
+        _wrap(group, post_backward=lambda original, *arguments: original(*arguments))  # a mark
+
     def end_backward(self) -> None:
         self._open_calls = 0
 
@@ -175,12 +185,14 @@ class ShardedModel:
     """The units of a model, in an order that all ranks share."""
 
     def __init__(self, model: nn.Module) -> None:
-        modules = [module for module in model.modules() if isinstance(module, FSDPModule)]
-        for module in modules:
-            module.reshard()  # a forward pass may have left whole parameters in the modules
+        self.model = model
+        self._modules = modules = [each for each in model.modules() if isinstance(each, FSDPModule)]
+        self.reshard()  # a forward pass may have left whole parameters in the modules
+        self.roots: list[nn.Module] = []
         self._states: dict[Any, int] = {}  # with the number of the outermost one around each
         for module in modules:
             root = self._states.get(private(module, "_get_fsdp_state")(), len(self._states))
+            self.roots += [module] * (root == len(self._states))
             for inner in (each for each in module.modules() if isinstance(each, FSDPModule)):
                 self._states.setdefault(inner._get_fsdp_state(), root)
         self._ends = ["_root_post_backward_final_callback", *["_reset_iter_state"] * _CAN_RESET]
@@ -204,6 +216,22 @@ class ShardedModel:
                     self.parameters[name.replace("_orig_mod.", "")] = parameter
         if not self.units:
             raise ValueError("fully_shard manages none of this model's parameters")
+
+    def reshard(self) -> None:
+        for module in self._modules:
+            module.reshard()
+
+    def replicate_among(self, replicas: Any, after_backward: Callable[[], None]) -> None:
+        """Leave FSDP's own reduction in place, but with this process group for the replicas."""
+
+        def end(original: Callable[[], None]) -> None:
+            original()
+            after_backward()
+
+        for unit in self.units:
+            unit.replicate_among(replicas)
+        for state in self._states:
+            _wrap(state, **{self._ends[0]: end})
 
     def check_supported(self, has_momentum: bool) -> None:
         if has_momentum:

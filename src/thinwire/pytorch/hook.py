@@ -15,6 +15,7 @@ from thinwire.arrays.uncompiled import uncompiled
 from thinwire.codecs.base import Codec
 from thinwire.codecs.state import Step
 from thinwire.codecs.stateful import Stateful
+from thinwire.codecs.trickle import Trickle
 from thinwire.codecs.wrappers import CodecLike
 from thinwire.collectives.agreement import swap_json
 from thinwire.collectives.bundles import Bundle
@@ -53,9 +54,12 @@ class Hook:
         self._has_begun, self._plain_before = False, 0
 
     @property
-    def codec(self) -> Codec | Stateful:
+    def codec(self) -> Codec | Stateful | Trickle:
         """The codec that was named, or else the one that most values travel in now."""
         return self._choice.commonest_codec()
+
+    def sync(self) -> None:
+        """Give all ranks the same weights; call it on all. Only under `Trickle` do they differ."""
 
     @uncompiled
     def stats(self) -> dict[str, Any]:
@@ -99,7 +103,7 @@ class Hook:
         identity = {"codec": str(self._choice.asked), "parameters": self._shapes}
         # torch.distributed.checkpoint loads only the keys of a new hook's state, and needs them
         # all. To it a tuple is one value, so its contents may differ between runs and formats.
-        choices = (learned | {"order": [*self._order]},)
+        choices = (learned | {"order": [*self._order]} | self._own_state(),)
         return {"version": _STATE_VERSION, **identity, **state, "choices": choices}
 
     @uncompiled
@@ -119,9 +123,16 @@ class Hook:
         order = choices.get("order", self._order)
         if type(order) is not list or len({i for i in order if type(i) is int}) != len(order):
             raise ValueError("the order in the hook's state is malformed")
-        self._choice.load_state_dict(choices)
+        self._load_own_state(choices)
         self._engine.resume(steps, carried)
         self._order = [*order]
+
+    def _own_state(self) -> dict[str, Any]:
+        return {}
+
+    def _load_own_state(self, choices: Mapping[str, Any]) -> None:
+        """A malformed state raises, and changes nothing."""
+        self._choice.load_state_dict(choices)
 
     def _checked(self, state: Any) -> dict[str, Any]:
         """The state in the present format, with its choices taken from their tuple."""
@@ -222,7 +233,7 @@ class Hook:
 class HookRecord:
     """What a hook was when it was copied or pickled. A new hook can load its `state_dict()`."""
 
-    codec: Codec | Stateful
+    codec: Codec | Stateful | Trickle
     _stats: dict[str, Any]
     _state: dict[str, Any]
 

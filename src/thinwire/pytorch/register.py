@@ -8,11 +8,17 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from thinwire.codecs.parse import read_trickle
+from thinwire.codecs.trickle import Trickle
 from thinwire.codecs.wrappers import CodecLike
 from thinwire.private_names import private
+from thinwire.pytorch import ddp_model
 from thinwire.pytorch.ddp import DDPHook
 from thinwire.pytorch.fsdp import FSDPHook
+from thinwire.pytorch.fsdp_units import ShardedModel
 from thinwire.pytorch.hook import Hook, IdleHook
+from thinwire.pytorch.trickle.ddp import DDPTrickle
+from thinwire.pytorch.trickle.fsdp import FSDPTrickle
 
 # Where torch.compile and Lightning Fabric keep a model. Parameters are named as without them.
 _WRAPPERS = {"OptimizedModule": "_orig_mod", "_FabricModule": "_forward_module"}
@@ -36,13 +42,21 @@ def register(
     momentum needs the `GradScaler` as `scaler`, if there is one, and follows the learning rate of
     `optimizer`. Without a process group, or in a group of one, an unwrapped model is left as it is.
 
+    `Trickle`, or "trickle", is for the slowest links: machines take their own steps, and their
+    weights differ until `hook.sync()`.
+
     Sparse gradients are averaged exactly, unless `sparse_codec` names a stateless codec for them.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
     while inner := _WRAPPERS.get(type(model).__name__):
         model = private(model, inner)
+    trickle = _trickle_in(codec, sparse_codec)
     if (ddp := _ddp_in(model)) is not None:
+        if trickle:
+            if ddp.process_group.size() == 1 and not ddp_model.has_hook(ddp):
+                return IdleHook(ddp.module, trickle, optimizer)
+            return DDPTrickle(ddp, trickle, optimizer)
         return DDPHook(ddp, codec, scaler, optimizer, sparse_codec)
     for module in model.modules():
         if isinstance(module, FullyShardedDataParallel):
@@ -53,6 +67,8 @@ def register(
                 "torchrun does, and use DistributedDataParallel"
             )
     if any(isinstance(module, FSDPModule) for module in model.modules()):
+        if trickle:
+            return FSDPTrickle(ShardedModel(model), trickle, optimizer)
         return FSDPHook(model, codec, scaler, optimizer)
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         raise TypeError(
@@ -60,6 +76,16 @@ def register(
             "DistributedDataParallel and register the wrapper, or apply fully_shard first"
         )
     return IdleHook(model, codec, optimizer)
+
+
+def _trickle_in(codec: CodecLike | None, sparse_codec: CodecLike | None) -> Trickle | None:
+    try:
+        trickle = read_trickle(codec)
+    except ValueError:
+        return None  # the hook reads it again, and then tells the other ranks too
+    if trickle and sparse_codec is not None:
+        raise ValueError("Trickle sends weights and no gradients; leave out sparse_codec")
+    return trickle
 
 
 def _ddp_in(model: nn.Module) -> DistributedDataParallel | None:

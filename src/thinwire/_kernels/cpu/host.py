@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from thinwire._kernels.cpu import landing
 from thinwire._kernels.cpu.arrays import hashing
 from thinwire._kernels.cpu.dense import norms, row_masks, tile_decoder, tile_encoder
 from thinwire._kernels.cpu.lowrank import orthonormal, products
-from thinwire._kernels.cpu.sparse import randomk, sparse_decoder, topk
+from thinwire._kernels.cpu.sparse import randomk, sparse_decoder, ternary, topk
 from thinwire._kernels.device import Flags
 from thinwire._kernels.dtypes import Array, Buffer, DType, to_numpy
 from thinwire._kernels.formats import TileFormat
@@ -29,6 +30,9 @@ class Host:
     encode_randomk = staticmethod(randomk.encode)
     mark_not_finite = staticmethod(randomk.mark_not_finite)
     decode_sparse = staticmethod(sparse_decoder.decode)
+    pack_ternary = staticmethod(ternary.pack)
+    unpack_ternary = staticmethod(ternary.unpack)
+    land = staticmethod(landing.land)
     project_rows = staticmethod(products.project_rows)
     project_columns = staticmethod(products.project_columns)
     orthonormalise = staticmethod(orthonormal.orthonormalise)

@@ -11,12 +11,14 @@ from thinwire._kernels.device import Flags
 from thinwire._kernels.dtypes import Array, Buffer, DType, to_numpy
 from thinwire._kernels.gpu import (
     hashing,
+    landing,
     norms,
     orthonormal,
     products,
     randomk,
     row_masks,
     sparse_decoder,
+    ternary,
     tile_decoder,
     tile_encoder,
     topk,
@@ -58,6 +60,9 @@ class Cuda:
     encode_randomk = staticmethod(randomk.encode)
     mark_not_finite = staticmethod(norms.mark_not_finite)
     decode_sparse = staticmethod(sparse_decoder.decode)
+    pack_ternary = staticmethod(ternary.pack)
+    unpack_ternary = staticmethod(ternary.unpack)
+    land = staticmethod(landing.land)
     project_rows = staticmethod(products.project_rows)
     project_columns = staticmethod(products.project_columns)
     orthonormalise = staticmethod(orthonormal.orthonormalise)

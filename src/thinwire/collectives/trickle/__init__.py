@@ -1,0 +1,1 @@
+"""Trickle: machines take their own steps, and share part of what they learn in the background."""

@@ -1,0 +1,76 @@
+"""How much Trickle sends and how often. All machines work it out from the same timings."""
+
+import math
+import statistics
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from thinwire._kernels.dtypes import Array
+from thinwire.codecs.trickle import Trickle
+
+# What each machine reports: the bits per value of its last message, and the seconds that it took
+# to arrive, of a step, of the machine's own part in an exchange, and of an empty message.
+TIMINGS = np.dtype([(name, "<f4") for name in ("bits", "transfer", "step", "work", "latency")])
+
+_BUSY_SHARE = 0.85  # of the time between exchanges; the rest absorbs jitter
+_WORK_SHARE = 0.045
+_LATENCIES_PER_PERIOD = 3
+_LONGEST_PERIOD = 64
+_FIRST_PERIOD = 2
+# Bits per value in one message. Thinner ones spend too much on positions, and richer gain nothing.
+_THINNEST, _RICHEST = 0.06, 4.5
+_FIRST_BITS = 0.03
+_GROWTH = 8  # over the largest message timed so far, as short ones overrate a link
+_SIZES_PER_DOUBLING = 8  # each size needs a plan
+
+
+class Pace(NamedTuple):
+    bits: float  # per value, in one message to one peer
+    every: int
+
+
+class Pacer:
+    def __init__(self, settings: Trickle, peers: int) -> None:
+        self._settings, self._peers = settings, peers
+        self._samples: deque[tuple[float, float, float, float]] = deque(maxlen=3)
+        self._latency = math.inf
+        self.is_fixed = settings.bits is not None and settings.every is not None
+        self.pace = self._with(settings.every or _FIRST_PERIOD, _FIRST_BITS)
+
+    def _with(self, every: int, bits: float) -> Pace:
+        if self._settings.bits is not None:
+            return Pace(self._settings.bits * every / self._peers, every)
+        rung = math.floor(math.log2(max(bits, 1e-6)) * _SIZES_PER_DOUBLING)
+        return Pace(min(2 ** (rung / _SIZES_PER_DOUBLING), _RICHEST), every)
+
+    def observe(self, timings: Array) -> None:
+        """Take in every machine's `TIMINGS`."""
+        (bits, *_), transfers, steps, works, latencies = zip(*timings.tolist(), strict=True)
+        # The last machine to send waits for nothing but the link, and sets the others' pace.
+        transfer, step = min(transfers), max(steps)
+        if self.is_fixed or not (transfer > 0 and step > 0):
+            return
+        self._latency = min(self._latency, transfer, *latencies)
+        self._samples.append((bits, transfer, step, max(works)))
+        self.pace = self._fitting()
+
+    def _fitting(self) -> Pace:
+        sizes, transfers, steps, works = zip(*self._samples, strict=True)
+        step, latency = statistics.median_low(steps), self._latency
+        rate = statistics.median_high(
+            size / max(each - latency, each / _GROWTH)
+            for size, each in zip(sizes, transfers, strict=True)
+        )
+        thinnest = (_THINNEST / rate + latency) / (_BUSY_SHARE * step)
+        if self._settings.bits is not None:
+            thinnest = _THINNEST * self._peers / self._settings.bits
+        # The first exchanges compile kernels and make plans.
+        work = min(works) if len(works) == self._samples.maxlen else 0
+        shortest = max(
+            thinnest, work / (_WORK_SHARE * step), _LATENCIES_PER_PERIOD * latency / step
+        )
+        every = self._settings.every or min(max(math.ceil(shortest), 1), _LONGEST_PERIOD)
+        seconds = max(_BUSY_SHARE * every * step - latency, latency / 2)
+        return self._with(every, min(rate * seconds, _GROWTH * max(sizes)))

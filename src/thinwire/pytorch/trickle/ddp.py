@@ -1,0 +1,127 @@
+"""Trickle under DDP, which is given the machine's ranks for its process group.
+
+So its gradients, its buffers, its map of unused parameters and `join()` all stay at home.
+"""
+
+# DDP compares the hook's annotations with real classes, so they must not be postponed.
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import GradBucket
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from thinwire.codecs.trickle import Trickle
+from thinwire.collectives import torch_transport
+from thinwire.collectives.agreement import FailTogether, agree
+from thinwire.collectives.group import Group
+from thinwire.collectives.mean import Peers
+from thinwire.private_names import require_private
+from thinwire.pytorch import ddp_model
+from thinwire.pytorch.optimizer_sync import in_backward
+from thinwire.pytorch.parameters import trainable
+from thinwire.pytorch.trickle.hook import Call, TrickleHook
+
+_REPLACED = ("join_hook", "__getstate__")
+
+
+class DDPTrickle(TrickleHook):
+    def __init__(self, model: DistributedDataParallel, codec: Trickle, optimizer: Any) -> None:
+        self._all = model.process_group
+        transport = torch_transport.open_transport(self._all, None, "register")
+        transport = transport.for_place(model.device)
+        with FailTogether(transport, reveal=True):
+            named = trainable(model.module)
+            super().__init__(model.module, named, codec)
+            self.follow(None, optimizer)
+            ddp_model.check_supported(model, named, has_momentum=False)
+            require_private(model, "_update_process_group", "_distributed_broadcast_coalesced")
+        agree(transport, self._settings())
+        self._ignored = model.parameters_to_ignore
+        self._frozen = {n: each for n, each in self._frozen.items() if n not in self._ignored}
+        self._shares_buffers = ddp_model.shares_buffers(model)
+        groups = [Peers(transport, Group(transport).machines)]
+        self._home = self._connect(groups, self._all, model.device)
+        self._active = [True] * self._home.size()  # under `join()`, the ranks that still have data
+        # The reducer holds this hook from C++, where the garbage collector would miss a cycle.
+        self._model, me = weakref.proxy(model), weakref.proxy(self)
+        model._update_process_group(self._home)
+        ddp_model.install(model, self._on_bucket)
+        model.register_forward_pre_hook(Call(self._on_forward))
+        vars(model)["join_hook"] = lambda **options: me._join_hook(options)
+        vars(model)["__getstate__"] = lambda: me._state_for_copy()
+
+    def _shared_tensors(self) -> Iterable[Tensor]:
+        named = self._module.named_buffers() if self._shares_buffers else ()
+        return [each for name, each in named if name not in self._ignored]
+
+    def _state_for_copy(self) -> dict[str, Any]:
+        """A copy is a plain DDP model among all ranks."""
+        model = self._model
+        model.process_group = self._all
+        try:
+            state = model.__class__.__getstate__(model)
+        finally:
+            model.process_group = self._home
+        return {name: each for name, each in state.items() if name not in _REPLACED}
+
+    @property
+    def _may_lose_ranks(self) -> bool:
+        return self._model._join_config.enable and len(self._active) > 1
+
+    def _on_forward(self) -> None:
+        # A rank that has run out of data sees no forward pass, so all wait for the gradients.
+        if not (self._has_begun and self._may_lose_ranks):
+            super()._on_forward()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _on_bucket(self, state: None, bucket: GradBucket) -> Future[Tensor]:
+        buffer, ranks = bucket.buffer(), len(self._active)
+        if self._may_lose_ranks:
+            if bucket.index() == 0:
+                active = torch.zeros(ranks, device=buffer.device)
+                active[self._home.rank()] = in_backward()
+                dist.all_reduce(active, group=self._home)
+                self._active = active.bool().tolist()
+            if bucket.is_last():
+                self._count_step(self._catch_up)
+            if not self._model._divide_by_initial_world_size:
+                ranks = sum(self._active)
+        self._has_stepped |= bucket.is_last()
+        if len(self._active) == 1:
+            (future := Future[Tensor]()).set_result(buffer)
+            return future
+        work = dist.all_reduce(buffer.div_(ranks), group=self._home, async_op=True)
+        return work.get_future().then(lambda done: done.value()[0])
+
+    def _catch_up(self) -> None:
+        """Ranks without data have taken no steps, and one of them may speak for the machine."""
+        if not all(self._active):
+            weights, model = [each.data for each in self._parameters], self._model
+            source = self._active.index(True)
+            model._distributed_broadcast_coalesced(weights, model.broadcast_bucket_size, source)
+
+    def _join_hook(self, options: dict[str, Any]) -> Any:
+        """At its end `join()` gives all ranks the same weights, so it must here too."""
+        model = self._model
+        hook = DistributedDataParallel.join_hook(model, **options)
+        if model._join_config.enable:
+            if model._join_config.throw_on_early_termination:
+                raise ValueError(
+                    "under Trickle no machine learns at once that another has run out of data; "
+                    "leave out throw_on_early_termination"
+                )
+            self._has_begun = self._has_begun or self._begin(rests=False)
+            at_home = hook.post_hook
+
+            def post_hook(is_last_joiner: bool) -> None:
+                at_home(is_last_joiner)
+                self.sync()
+
+            hook.post_hook = post_hook
+        return hook

@@ -1,0 +1,59 @@
+"""Trickle under HSDP. FSDP averages among the replicas of one machine, and each shard trickles."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from thinwire.codecs.trickle import Trickle
+from thinwire.collectives import torch_transport
+from thinwire.collectives.agreement import FailTogether, agree
+from thinwire.collectives.group import Group
+from thinwire.collectives.mean import Peers
+from thinwire.collectives.transport import Alone
+from thinwire.pytorch.fsdp_units import ShardedModel
+from thinwire.pytorch.trickle.hook import Call, TrickleHook
+
+
+class FSDPTrickle(TrickleHook):
+    def __init__(self, sharded: ShardedModel, codec: Trickle, optimizer: Any) -> None:
+        self._sharded, first = sharded, sharded.units[0]
+        shards, replicas = (
+            Alone() if each is None else torch_transport.open_transport(each, None, "register")
+            for each in first.process_groups
+        )
+        shards, replicas = shards.for_place(first.device), replicas.for_place(first.device)
+        # A failure spreads among the shards, and from them to all replicas.
+        with FailTogether(replicas, reveal=True):
+            with FailTogether(shards, reveal=True):
+                named = {n: each for n, each in sharded.parameters.items() if each.requires_grad}
+                super().__init__(sharded.model, named, codec)
+                sharded.check_supported(has_momentum=False)
+                self.follow(None, optimizer)
+            agree(shards, self._settings())
+            at_home = Peers(shards, Group(shards).machines)
+            if replicas.size == 1 or max(at_home.machines):
+                raise ValueError(
+                    "Trickle needs a whole replica on each machine; give fully_shard a 2-D mesh "
+                    "whose first axis runs over the machines"
+                )
+        agree(replicas, self._settings())
+        held = set(sharded.parameters.values())
+        self._frozen = {name: each for name, each in self._frozen.items() if each in held}
+        groups = at_home, Peers(replicas, Group(replicas).machines)
+        home = self._connect(groups, first.process_groups[1], first.device)
+        sharded.replicate_among(home, self._on_backward)
+        for root in sharded.roots:
+            root.register_forward_pre_hook(Call(self._on_forward), prepend=True)
+
+    @staticmethod
+    def _own_parts(tensors: Iterable[Any]) -> list[Tensor]:
+        return [each._local_tensor for each in tensors]
+
+    def _on_backward(self) -> None:
+        units = self._sharded.units
+        self._has_stepped |= any(unit.is_reduced and unit.reaches_replicas for unit in units)
+
+    def sync(self) -> None:
+        self._sharded.reshard()  # whole parameters that were gathered earlier would be stale
+        super().sync()

@@ -1,0 +1,237 @@
+"""What Trickle's hooks for DDP and FSDP2 have in common.
+
+A step is a backward pass that plain PyTorch would have exchanged: all ranks take equally many,
+whatever their optimizers skip. It is counted when the next forward pass begins, by when every
+optimizer has had its turn.
+"""
+
+import functools
+import time
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from thinwire._kernels.capture import refuse_capture
+from thinwire.arrays import interop
+from thinwire.arrays.uncompiled import uncompiled
+from thinwire.codecs.trickle import Trickle
+from thinwire.collectives.agreement import agree
+from thinwire.collectives.equalise import digests_of, equalise
+from thinwire.collectives.mean import Peers, homes_of
+from thinwire.collectives.process_group import timeout_of
+from thinwire.collectives.transport import Metered
+from thinwire.collectives.trickle.courier import Courier
+from thinwire.collectives.trickle.replica import Replica
+from thinwire.errors import PeerError
+from thinwire.pytorch.hook import Hook
+from thinwire.pytorch.optimizer_sync import in_backward
+from thinwire.pytorch.optimizers import Optimizers
+from thinwire.pytorch.trickle.flat_tensors import FlatTensors
+
+
+class TrickleHook(Hook):
+    """A subclass says how to find this rank's tensors, and reports its model's passes."""
+
+    def __init__(self, module: nn.Module, parameters: Mapping[str, Tensor], codec: Trickle) -> None:
+        super().__init__(parameters, codec)
+        self._trickle, self._module = codec, module
+        self._weights = FlatTensors(functools.partial(self._own_parts, self._parameters))
+        trained = set(self._parameters)
+        self._frozen = {n: each for n, each in module.named_parameters() if each not in trained}
+        self._has_stepped = self._has_compared_frozen = False
+        self._before_loading: bytes | None = None  # the weights' digests
+
+    @staticmethod
+    def _own_parts(tensors: Iterable[Tensor]) -> list[Tensor]:
+        return [*tensors]
+
+    def _shared_tensors(self) -> Iterable[Tensor]:
+        """The buffers that all ranks should have alike."""
+        return ()
+
+    def _connect(self, groups: Sequence[Peers], replicas: Any, place: torch.device) -> Any:
+        """The replicas are the last group. Return a process group of those on this machine."""
+        self._engine.regroup(groups)
+        self._transport, self._homes = groups[-1].transport, homes_of(groups[-1].machines)
+        self._place, self._courier = place, Courier(self._transport, self._homes)
+        agree(self._transport, {"call": "register", "memory layouts": self._weights.layouts()})
+        with self._weights.opened() as weights:
+            self._replica = Replica(self._trickle, self._courier, weights)
+        size, nbytes = self._transport.size, sum(each.nbytes for each in weights)
+        self._plain_bytes = 2 * nbytes * (size - 1) // size
+        self._module.register_load_state_dict_pre_hook(Call(self._on_loading))
+        ranks = dist.get_process_group_ranks(replicas)
+        return dist.new_group(
+            [ranks[each] for each in self._homes[self._courier.machine]],
+            timeout_of(replicas, place),
+            dist.get_backend_config(replicas),
+            use_local_synchronization=True,
+        )
+
+    def follow(self, scaler: Any, optimizer: Any) -> None:
+        for each in Optimizers(optimizer, self._parameters).each:
+            if type(each).__name__ == "ZeroRedundancyOptimizer":
+                raise ValueError(
+                    "ZeroRedundancyOptimizer sends the weights over the link at every step; "
+                    "under Trickle give each rank a whole optimizer, or shard with HSDP"
+                )
+
+    @uncompiled
+    def sync(self) -> None:
+        self._engine.steps += self._has_stepped
+        self._engine.traffic.plain += self._has_stepped * self._plain_bytes
+        self._has_stepped = False
+        if self._has_begun or self._begin(rests=True):
+            self._check_weights()
+            with self._weights.opened() as weights:
+                self._replica.rest(weights)
+            self._equalise(self._shared_tensors())
+        self._has_begun = False
+
+    def _on_forward(self) -> None:
+        if torch.is_grad_enabled() and not in_backward():
+            refuse_capture(self._place, "thinwire's hook")
+            self._has_begun = self._has_begun or self._begin(rests=False)
+            self._count_step()
+
+    def _count_step(self, before_exchange: Callable[[], None] = lambda: None) -> None:
+        if self._before_loading is not None:
+            self._check_weights()
+        if self._has_stepped:
+            self._has_stepped = False
+            self._engine.steps += 1
+            self._engine.traffic.plain += self._plain_bytes
+            if self._replica.count_step():
+                self._check_weights()
+                before_exchange()
+                with self._weights.opened() as weights:
+                    self._replica.exchange(weights)
+
+    def _begin(self, rests: bool) -> bool:
+        """Go on from a loaded state, or else from rank 0's weights. Say whether any rank trains."""
+        replica = self._replica
+        point = replica.point.values if replica.is_running else ()
+        landmarks = repr(replica.landmarks()).encode() + digests_of(point)
+        mark = digests_of([np.frombuffer(landmarks, np.uint8)])
+        marks = np.frombuffer(self._transport.gather(mark + bytes([rests])), "u8,?")
+        if len(set(marks["f0"])) > 1:
+            raise PeerError(
+                "ranks disagree on Trickle's shared point, as their states are from different "
+                "steps or runs; load the hook's state on all ranks or on none"
+            )
+        began = time.perf_counter()  # that gather has brought the ranks together
+        self._transport.gather(b"\0")
+        replica.latency = time.perf_counter() - began
+        if replica.is_running:
+            return True
+        frozen = () if self._has_compared_frozen else self._frozen.values()
+        self._equalise([*self._own_parts([*self._parameters, *frozen]), *self._shared_tensors()])
+        self._has_compared_frozen = True
+        if not marks["f1"].all():
+            with self._weights.opened() as weights:
+                replica.begin(weights)
+        return replica.is_running
+
+    def _equalise(self, tensors: Iterable[Tensor]) -> None:
+        with FlatTensors(lambda: tensors).opened() as buffers:
+            if buffers:
+                equalise(metered := Metered(self._transport), self._homes, buffers)
+                self._engine.traffic.sent += metered.bytes_sent
+
+    def _digests(self) -> bytes:
+        with self._weights.opened() as weights:
+            return digests_of(weights)
+
+    def _on_loading(self) -> None:
+        if self._has_begun and self._before_loading is None:
+            self._before_loading = self._digests()
+
+    def _check_weights(self) -> None:
+        """Loaded weights would count as this machine's lead, and fade towards the old ones."""
+        if self._before_loading is not None and self._before_loading != self._digests():
+            raise RuntimeError(
+                "weights were loaded in the middle of Trickle's training; call hook.sync() "
+                "before loading them, or load the hook's state too"
+            )
+        self._before_loading = None
+        for name, parameter in self._frozen.items():
+            if parameter.requires_grad:
+                raise RuntimeError(
+                    f"{name} was frozen when Trickle was registered, and would differ between "
+                    "machines; register first, and then freeze what is to be thawed later"
+                )
+
+    @uncompiled
+    def stats(self) -> dict[str, Any]:
+        """As for other codecs, and the present `bits` and `every`.
+
+        The first rank of each machine does all its sending.
+        """
+        stats, replica = super().stats(), self._replica
+        (bits, every), sent = replica.pacer.pace, stats["bytes_sent"] + self._courier.bytes_sent
+        form, peers = replica.point.format(bits), self._courier.machines - 1
+        per_step = 8 * peers / every * np.bincount(form.segments["tensor"], form.segments["nbytes"])
+        sizes = np.bincount(form.segments["tensor"], form.segments["count"])
+        parts = zip(self._shapes, self._own_parts(self._parameters), strict=True)
+        names = [name for (name, _), part in parts if part.numel()]
+        plain = stats["bytes_plain"] + self._has_stepped * self._plain_bytes
+        return stats | {
+            "steps": stats["steps"] + self._has_stepped,
+            "bytes_sent": sent,
+            "bytes_plain": plain,
+            "bytes_saved": plain - sent,
+            "coding_seconds": replica.coding_seconds,
+            "waiting_seconds": replica.waiting_seconds,
+            "bits": bits * peers / every,
+            "every": every,
+            "tensors": {
+                name: {"codec": str(form.codec), "bits": each, "noise": None}
+                for name, each in zip(names, (per_step / sizes).tolist(), strict=True)
+            },
+        }
+
+    def _whereabouts(self) -> list[Any]:
+        """Which part of the weights this rank holds, and in what order."""
+        shard = [each.transport.rank for each in self._engine.groups[:-1]]
+        return [shard, self._weights.layouts()]
+
+    def _own_state(self) -> dict[str, Any]:
+        state = tree_map_only(np.ndarray, interop.as_tensor, self._replica.state_dict())
+        return {"trickle": state | {"stepped": self._has_stepped, "holds": self._whereabouts()}}
+
+    def _load_own_state(self, choices: Mapping[str, Any]) -> None:
+        try:
+            state: Any = tree_map_only(Tensor, interop.as_numpy, choices.get("trickle", {}))
+            if (state.get("running") or state.get("velocity")) and (
+                state["holds"] != self._whereabouts()
+            ):
+                raise ValueError(
+                    "Trickle's state is of other shards or another memory format; let each rank "
+                    "load its own, or call hook.sync() before saving"
+                )
+            self._replica.load_state_dict(state)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise ValueError(f"Trickle's state is malformed: {error!r}") from None
+        self._has_stepped = self._replica.is_running and state.get("stepped") is True
+        self._has_begun, self._before_loading = False, None
+
+
+class Call:
+    """For a module's hooks: calls a method while its object lives. A copy of it does nothing."""
+
+    def __init__(self, method: Callable[[], None] | None = None) -> None:
+        self._method = method and weakref.WeakMethod(method)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Call, ()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, *_: object) -> None:
+        if method := self._method and self._method():
+            method()
