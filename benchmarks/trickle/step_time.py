@@ -20,6 +20,8 @@ from thinwire.cli.advise_model import PAYLOAD_SHARE
 from thinwire.harness.network import link_bytes_sent
 from thinwire.harness.training_loop import TrainingLoop
 
+_MOST_STEPS = 500  # which charges the longer jobs too much for starting and ending
+
 
 def computing(results, name):
     """The shapes of a job's parameters, and the seconds of a step by the number of machines."""
@@ -48,9 +50,10 @@ def on_link(results, name, machines, slowness):
     if (key := (name, machines, slowness, "on link")) not in results:
         shapes, seconds = computing(results, name)
         step, values = seconds[str(machines)], sum(torch.Size(each).numel() for each in shapes)
+        steps = min(ALL_JOBS[name][1], _MOST_STEPS)
         plain_bits = 64 * values * (machines - 1) / machines / PAYLOAD_SHARE
         [results[key]] = on_links(
-            *("benchmarks.trickle.step_time:race", shapes, step, ALL_JOBS[name][1]),
+            *("benchmarks.trickle.step_time:race", shapes, step, steps),
             mbit=plain_bits / (slowness * step) / 1e6,
             machines=machines,
             round_trip=ROUND_TRIP * step,
@@ -91,23 +94,26 @@ def race(shapes, step, steps):
         hook, busy = start(model), []
         for number in range(steps):
             busy.append(module.step(model, number, pause))
-            if hook and number % (steps // 5) == steps // 5 - 1:
-                paces.append([hook.stats()[key] for key in ("every", "bits")])
+            if hook and number % (steps // 7) == steps // 14:
+                paces.append([hook.stats()[key] for key in ("bits", "every")])
         if hook:
             hook.sync()
         seconds = time.perf_counter() - began
         return seconds, link_bytes_sent() - sent, hook, sorted(paces), statistics.median(busy)
 
-    pause = max(step - run(HOOKS["no-op"], 10, 0)[-1], 0)
-    run(lambda model: tw.register(model, "trickle"), 5, pause)  # loads the kernels
-    idle = run(HOOKS["no-op"], steps // 2, pause)[0] * steps / (steps // 2)
+    pause = max(step - run(HOOKS["no-op"], 14, 0)[-1], 0)
+    for bits in (0.03, 2.5, 4.5):  # loads the kernels, with too few values to take the link's time
+        replica = DistributedDataParallel(nn.Linear(64, 16, bias=False), init_sync=False)
+        hook = tw.register(replica, tw.Trickle(bits * (dist.get_world_size() - 1), 1))
+        replica(torch.ones(64)).sum().backward()
+        hook.sync()
+    idle = run(HOOKS["no-op"], steps // 4, pause)[0] * steps / (steps // 4)
     seconds, sent, hook, paces, _ = run(lambda model: tw.register(model, "trickle"), steps, pause)
-    stats, (every, _) = hook.stats(), paces[2]
-    per_step = stats["bytes_sent"] / stats["bytes_plain"] * 64 * (1 - 1 / dist.get_world_size())
+    stats, (bits, every) = hook.stats(), paces[len(paces) // 2]
     yield {
         "multiple": seconds / idle,
         "saving": stats["bytes_plain"] / sent,
-        "bits": float(f"{per_step:.2g}"),
+        "bits": float(f"{1.01 * bits:.3g}"),  # rounded up, so that the same code fits
         "every": every,
         "working": stats["coding_seconds"] / idle,
         "waiting": stats["waiting_seconds"] / idle,

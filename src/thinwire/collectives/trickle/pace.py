@@ -15,14 +15,21 @@ from thinwire.codecs.trickle import Trickle
 TIMINGS = np.dtype([(name, "<f4") for name in ("bits", "transfer", "step", "work", "latency")])
 
 _BUSY_SHARE = 0.85  # of the time between exchanges; the rest absorbs jitter
-_WORK_SHARE = 0.045
+# Each step between exchanges makes training about this much longer, as their news is older.
+_COST_OF_A_STEP = 0.0125
 _LATENCIES_PER_PERIOD = 3
 _LONGEST_PERIOD = 64
 _FIRST_PERIOD = 2
 # Bits per value in one message. Thinner ones spend too much on positions, and richer gain nothing.
 _THINNEST, _RICHEST = 0.06, 4.5
+# Between these, choosing the largest values takes longer than the bits are worth.
+_RICHEST_SPARSE, _THINNEST_DENSE = 0.85, 2.2
 _FIRST_BITS = 0.03
-_GROWTH = 8  # over the largest message timed so far, as short ones overrate a link
+# A shaped link lets a burst pass at once, so a message that arrives early overrates it. Until one
+# is late, they may be this much larger than any timed so far.
+_FIRST_GROWTH = 3
+# After that, the estimate of the link rises by this much more with each exchange in which it could.
+_ACCELERATION = 0.004
 _SIZES_PER_DOUBLING = 8  # each size needs a plan
 
 
@@ -35,13 +42,15 @@ class Pacer:
     def __init__(self, settings: Trickle, peers: int) -> None:
         self._settings, self._peers = settings, peers
         self._samples: deque[tuple[float, float, float, float]] = deque(maxlen=3)
-        self._latency = math.inf
+        self._latency = self._rate = math.inf  # the rate is in bits per value and second
+        self._rises: int | None = None
         self.is_fixed = settings.bits is not None and settings.every is not None
         self.pace = self._with(settings.every or _FIRST_PERIOD, _FIRST_BITS)
 
     def _with(self, every: int, bits: float) -> Pace:
         if self._settings.bits is not None:
             return Pace(self._settings.bits * every / self._peers, every)
+        bits = _RICHEST_SPARSE if _RICHEST_SPARSE < bits < _THINNEST_DENSE else bits
         rung = math.floor(math.log2(max(bits, 1e-6)) * _SIZES_PER_DOUBLING)
         return Pace(min(2 ** (rung / _SIZES_PER_DOUBLING), _RICHEST), every)
 
@@ -54,23 +63,31 @@ class Pacer:
             return
         self._latency = min(self._latency, transfer, *latencies)
         self._samples.append((bits, transfer, step, max(works)))
+        if self._rises is None and transfer > self.pace.every * step:
+            self._rises, self._rate = 0, bits / max(transfer - self._latency, transfer / 2)
         self.pace = self._fitting()
 
-    def _fitting(self) -> Pace:
-        sizes, transfers, steps, works = zip(*self._samples, strict=True)
-        step, latency = statistics.median_low(steps), self._latency
-        rate = statistics.median_high(
-            size / max(each - latency, each / _GROWTH)
-            for size, each in zip(sizes, transfers, strict=True)
+    def _estimate_rate(self) -> float:
+        seen = statistics.median_high(
+            bits / max(seconds - self._latency, seconds / _FIRST_GROWTH)
+            for bits, seconds, *_ in self._samples
         )
+        if self._rises is not None:
+            self._rises = self._rises + 1 if seen > self._rate else 0
+            seen = min(seen, self._rate * (1 + _ACCELERATION * self._rises))
+        self._rate = seen
+        return seen
+
+    def _fitting(self) -> Pace:
+        sizes, _, steps, works = zip(*self._samples, strict=True)
+        step, latency, rate = statistics.median_low(steps), self._latency, self._estimate_rate()
         thinnest = (_THINNEST / rate + latency) / (_BUSY_SHARE * step)
         if self._settings.bits is not None:
             thinnest = _THINNEST * self._peers / self._settings.bits
         # The first exchanges compile kernels and make plans.
         work = min(works) if len(works) == self._samples.maxlen else 0
-        shortest = max(
-            thinnest, work / (_WORK_SHARE * step), _LATENCIES_PER_PERIOD * latency / step
-        )
+        cheapest = math.sqrt(work / step / _COST_OF_A_STEP)
+        shortest = max(thinnest, cheapest, _LATENCIES_PER_PERIOD * latency / step)
         every = self._settings.every or min(max(math.ceil(shortest), 1), _LONGEST_PERIOD)
         seconds = max(_BUSY_SHARE * every * step - latency, latency / 2)
-        return self._with(every, min(rate * seconds, _GROWTH * max(sizes)))
+        return self._with(every, min(rate * seconds, _FIRST_GROWTH * max(sizes)))

@@ -65,7 +65,8 @@ class Replica:
 
     def _advance(self, weights: Sequence[Buffer], rests: bool, step_seconds: float | None) -> None:
         """Land what is in flight. Without `step_seconds`, start nothing new."""
-        began, courier, timed_bits = time.perf_counter(), self._courier, self._pace.bits
+        began, courier = time.perf_counter(), self._courier
+        timed_bits = self._own is not None and self.point.format(self._pace.bits).bits
         landing, rule = None, Rule.of(self._pace, courier.machines, self._settings)
         if self._own is not None:
             landing = Landing(courier.collect(), self._own, self._pace.bits, self._exchanges)

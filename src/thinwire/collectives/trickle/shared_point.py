@@ -27,6 +27,7 @@ from thinwire.collectives.trickle.pace import Pace
 _LONGEST_SEGMENT = 1 << 18
 # Values that are decoded together: what stays in the cache, or on a GPU what hides the launches.
 _HOST_WAVE, _GPU_WAVE = 1 << 19, 1 << 24
+_DENSE_CODECS = Uncompressed(), Masked(4), Masked(2)
 _DENSE_FROM = 0.5  # bits per value and step to one peer, from which little is left unsent
 # Of a step of the shared point, in the largest magnitude sent. The gain makes up for machines that
 # send different entries; where they agree it would overshoot, and diverge.
@@ -72,13 +73,12 @@ class Format:
 
     def __init__(self, segments: Array, waves: Sequence[_Wave], header: int, bits: float) -> None:
         room, segments = bits * segments["count"].sum() / 8, segments.copy()
-        self.codec: Codec = Uncompressed()
-        if bits < 32:
-            is_rich = Masked(4).sizes(segments, FLOAT32).sum() <= room
-            self.codec = Masked(4) if is_rich else Ternary.within(segments, room)
+        fitting = (each for each in _DENSE_CODECS if each.sizes(segments, FLOAT32).sum() <= room)
+        self.codec: Codec = next(fitting, None) or Ternary.within(segments, room)
         segments["nbytes"] = self.codec.sizes(segments, FLOAT32)
         segments["offset"] = header + starts_of(segments["nbytes"])
         self.segments, self.nbytes = segments, header + int(segments["nbytes"].sum())
+        self.bits = 8 * self.nbytes / int(segments["count"].sum())
         self.layouts = [Layout(segments[wave.segments], FLOAT32) for wave in waves]
 
 

@@ -188,7 +188,7 @@ class TrickleHook(Hook):
             "bytes_saved": plain - sent,
             "coding_seconds": replica.coding_seconds,
             "waiting_seconds": replica.waiting_seconds,
-            "bits": bits * peers / every,
+            "bits": form.bits * peers / every,
             "every": every,
             "tensors": {
                 name: {"codec": str(form.codec), "bits": each, "noise": None}
