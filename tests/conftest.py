@@ -19,6 +19,7 @@ _LONGEST_FIRST = (
     "codecs/test_conformance.py",
     "arrays/test_reduce",
     "pytorch/",
+    "trickle/",
     "collectives/",
     "arrays/",
 )

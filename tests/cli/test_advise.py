@@ -52,7 +52,9 @@ def test_the_break_even_link_divides_gain_from_loss(parameters):
 @pytest.mark.parametrize(
     ("link", "answer"),
     [
-        (32e6, r"will help: .* 4\.31x as fast, .* below 9\d\d Mbit/s\.$"),
+        (32e6, r"will help: .* 4\.31x as fast, .* below 9\d\d Mbit/s\. Choose"),
+        (320e6, r"will help: .* 1\.40x as fast, .* below 9\d\d Mbit/s\.$"),
+        (3.2e6, r'Choose tw.register\(model, "trickle"\).* 100 times as long .* about \d+\.\dx'),
         (1e9, r"will not help: coding .* fp16 hook is the better choice here, at 1\.11x\.$"),
         (32e9, r"will not help: waiting for the link is 1\.0% of a step\.$"),
     ],

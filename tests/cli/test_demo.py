@@ -18,9 +18,9 @@ COMMAND = [sys.executable, "-m", "thinwire"]
 
 
 def figures(output, label):
-    """The plain and thinwire figures in one row of the table."""
+    """The figures of plain DDP, thinwire and Trickle in one row of the table."""
     row = re.search(rf"^ *{re.escape(label)} .*", output, re.MULTILINE)[0]
-    return [float(number) for number in re.findall(r"\d+\.\d+", row)[:2]]
+    return [float(number) for number in re.findall(r"\d+\.\d+", row)]
 
 
 @needs_shaping
@@ -30,12 +30,14 @@ def test_the_demo_measures_a_real_link_and_saves_its_chart(tmp_path):
     output = subprocess.check_output(command, cwd=tmp_path, text=True)
     assert "real 100 Mbit/s link" in output
     assert "computed" not in output
-    plain_loss, thin_loss = figures(output, "Held-out loss")
+    plain_loss, thin_loss, trickle_loss = figures(output, "Held-out loss")
     assert plain_loss < 4  # guessing gives ln(128) = 4.85
     assert thin_loss == pytest.approx(plain_loss, rel=0.01)
-    plain_sent, thin_sent = figures(output, "Sent per rank")
+    plain_sent, thin_sent, trickle_sent = figures(output, "Sent per rank")
     assert plain_sent > 80  # 80 times the model's 1 MB, plus headers
     assert 0 < thin_sent < plain_sent / 5
+    assert trickle_loss == pytest.approx(plain_loss, rel=0.1)
+    assert 0 < trickle_sent < thin_sent
     assert figures(output, "Training time")[0] >= 6.4
     assert (tmp_path / "thinwire-demo.png").read_bytes().startswith(b"\x89PNG")
 

@@ -1,3 +1,4 @@
+import os
 import socket
 
 import pytest
@@ -21,6 +22,16 @@ def test_a_link_limits_both_directions_counts_its_bytes_and_leaves_the_host_alon
     assert min(receiving_seconds, sending_seconds) >= 2 * nbytes * 8 / (mbit * 1e6)
     assert 2 * nbytes < sent < 2.4 * nbytes
     assert acknowledgements < 0.2 * nbytes
+
+
+@needs_shaping
+@pytest.mark.skipif(not os.access("/dev/net/tun", os.W_OK), reason="latency needs /dev/net/tun")
+def test_a_link_can_have_a_latency():
+    with (
+        shaped_machines(2, 100, round_trip=0.1) as machines,
+        run_ranks(machines, "support.cli:send_to_rank_0_then_back", 1) as reports,
+    ):
+        assert min(seconds for seconds, _ in reports) >= 0.1
 
 
 @needs_shaping

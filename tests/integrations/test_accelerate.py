@@ -1,13 +1,18 @@
+import copy
 import functools
+import itertools
 
 import pytest
 import torch
+from support.ddp import assert_same_on_all_ranks
 from support.frameworks import (
     FEEDBACK,
     SAVED_AT,
     STEPS,
+    TRICKLE,
     check_alone,
     check_resuming,
+    check_trickle,
     launch,
     launch_on_gpus,
     residual_units,
@@ -45,7 +50,27 @@ def train(codec, folder, resume_from, scaler=None, optimizer_class=torch.optim.A
                 accelerator.backward((model(inputs) - inputs).square().mean())
                 optimizer.step()
                 optimizer.zero_grad()
+    accelerator.wait_for_everyone()
     return weights(model), hook
+
+
+def check_trickle_in_evaluation():
+    from accelerate import Accelerator
+
+    from thinwire.integrations.accelerate import register
+
+    accelerator, model = Accelerator(cpu=True), network()
+    loader = torch.utils.data.DataLoader(torch.randn(32, 64), 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    hook = register(accelerator, model, TRICKLE)
+    for inputs in itertools.chain(loader, loader):
+        accelerator.backward(model(inputs).square().mean())
+        optimizer.step()
+    assert len({*hook.everyones(weights(model).sum().item())}) == 2
+    model.eval()
+    for _ in copy.deepcopy(loader), *loader:
+        assert_same_on_all_ranks(weights(model).double())
 
 
 def check_two_models(folder):
@@ -111,6 +136,8 @@ def check_sparse_codec():
 def test_two_processes_then_one(tmp_path):
     def on_two(folder):
         check_resuming(train, folder)
+        check_trickle(train, folder / "trickle")
+        check_trickle_in_evaluation()
         check_two_models(folder / "two models")
         check_starting_over(folder / "retried")
         check_sparse_codec()

@@ -5,12 +5,15 @@ import importlib
 import pytest
 import torch
 import torch.distributed as dist
+from support.ddp import assert_same_on_all_ranks
 from support.frameworks import (
     FEEDBACK,
     SAVED_AT,
     STEPS,
+    TRICKLE,
     check_alone,
     check_resuming,
+    check_trickle,
     launch,
     launch_on_gpus,
     residual_units,
@@ -65,11 +68,31 @@ def train(codec, folder, resume_from, package="lightning", sharded=False, **opti
     return weights(module), ours and ours[0].hook
 
 
+def check_trickle_in_evaluation():
+    import lightning.pytorch as pl
+
+    from thinwire.integrations.lightning import ThinwireCallback
+
+    module, evaluated = make_module(pl), []
+    module.validation_step = lambda _: evaluated.append(weights(module).double())
+    trainer = pl.Trainer(
+        **{"accelerator": "cpu", "devices": 2, "strategy": "ddp", "max_steps": 4},
+        **{"val_check_interval": 2, "logger": False, "enable_checkpointing": False},
+        callbacks=[ThinwireCallback(TRICKLE)],
+        enable_progress_bar=False,
+    )
+    trainer.fit(module, DataLoader(torch.randn(32, 64), 4), DataLoader(torch.randn(2, 64)))
+    assert len(evaluated) == 3  # with the check before training
+    assert_same_on_all_ranks(torch.cat(evaluated))
+
+
 def test_two_processes(tmp_path):
     def check(folder):
         from lightning.pytorch.plugins import MixedPrecision
 
         check_resuming(train, folder)
+        check_trickle(train, folder / "trickle")
+        check_trickle_in_evaluation()
         check_resuming(functools.partial(train, sharded=True), folder / "sharded")
         precision = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 128))
         _, hook = train(FEEDBACK, folder / "scaled", None, plugins=precision)

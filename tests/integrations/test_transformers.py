@@ -2,12 +2,15 @@ import functools
 
 import pytest
 import torch
+from support.ddp import assert_same_on_all_ranks
 from support.frameworks import (
     FEEDBACK,
     SAVED_AT,
     STEPS,
+    TRICKLE,
     check_alone,
     check_resuming,
+    check_trickle,
     launch,
     launch_on_gpus,
     residual_units,
@@ -47,11 +50,25 @@ def train(codec, folder, resume_from, cpu=True):
     return weights(trainer.model), callback and callback.hook
 
 
+def check_trickle_in_evaluation(folder):
+    from thinwire.integrations.transformers import register
+
+    trainer, evaluated = make_trainer(folder), []
+    trainer.args.eval_strategy, trainer.args.eval_steps = "steps", 2
+    trainer.evaluate = lambda **_: evaluated.append(weights(trainer.model).double()) or {}
+    register(trainer, TRICKLE)
+    trainer.train()
+    assert len(evaluated) == STEPS // 2
+    assert_same_on_all_ranks(torch.cat(evaluated))
+
+
 def test_two_processes(tmp_path):
     def check(folder):
         from thinwire.integrations.transformers import register
 
         check_resuming(train, folder)
+        check_trickle(train, folder / "trickle")
+        check_trickle_in_evaluation(folder / "evaluated")
         trainer = make_trainer(folder / "scaled")
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", 128)  # as on a GPU with fp16
         callback = register(trainer, FEEDBACK, sparse_codec="onebit")

@@ -10,6 +10,7 @@ from thinwire._kernels.layout import SOURCE, Blend, Layout, segment_table
 from thinwire._kernels.matrices import Matrices
 from thinwire.arrays.interop import dtype_of
 from thinwire.codecs import wire
+from thinwire.collectives.trickle.shared_point import Landing, Rule, SharedPoint
 
 # Between them, these take every branch that is settled while compiling.
 PACKETS = [
@@ -50,8 +51,18 @@ def use_every_kernel(place):
     devices.device_of(x).idle_segments(x, layout)
     devices.device_of(x).try_kernel()
     use_low_rank_kernels(place)
+    use_trickles_kernels(place)
     tw.mix_hash(torch.arange(9, device=place), 5)
     tw.index_hash(torch.arange(9, device=place, dtype=torch.int32), 5)
+
+
+def use_trickles_kernels(place):
+    for dtype in (torch.bfloat16, torch.float64):
+        weights = [torch.randn(41 * 999, dtype=dtype, device=place)]
+        point, rule = SharedPoint(weights, 0, 0), Rule(1, 1, 1)
+        point.advance(weights, None, rule, 0.1)
+    messages = np.zeros((2, point.format(0.1).nbytes), np.uint8)
+    point.advance(weights, Landing(messages, 0, 0.1, 0), rule)
 
 
 def use_low_rank_kernels(place):

@@ -11,11 +11,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from support.ddp import assert_same_on_all_ranks
 from support.gpu import INTERPRETED
 from support.ranks import run_ranks
 from torch.distributed.tensor import DTensor
 
 FEEDBACK = "rotated:bits=4,ef=vanilla"
+TRICKLE = "trickle:bits=0.5,every=1"
 STEPS, SAVED_AT = 6, 3
 FIRST_GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
 
@@ -82,6 +84,18 @@ def check_resuming(train, folder):
         train("rotated:bits=2,ef=vanilla", folder / "scratch", folder / FEEDBACK)
     back_to_plain, _ = train(False, folder / "scratch", folder / FEEDBACK)
     assert back_to_plain.isfinite().all()
+
+
+def check_trickle(train, folder):
+    """It ends with equal weights, and its checkpoint resumes."""
+    for resume_from in (None, folder / "first"):
+        trained, hook = train(
+            TRICKLE, folder / ("scratch" if resume_from else "first"), resume_from
+        )
+        assert_same_on_all_ranks(trained.double())
+        assert hook.stats()["steps"] == STEPS
+        assert hook.stats()["bytes_plain"] > 10 * hook.stats()["bytes_sent"] > 0
+        dist.barrier()
 
 
 def check_alone(train, folder):

@@ -36,7 +36,7 @@ def demo(
         Path, typer.Option(dir_okay=False, help="Where to save the chart of loss against time.")
     ] = Path("thinwire-demo.png"),
 ) -> None:
-    """Train a small model over a slow link, with plain DDP and with thinwire, and compare."""
+    """Train a small model over a slow link, with plain DDP, thinwire and Trickle, and compare."""
     from thinwire.cli.demo import run_demo
     from thinwire.codecs.wrappers import codec_or_mode
 

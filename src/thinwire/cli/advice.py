@@ -23,6 +23,8 @@ from thinwire.errors import ThinwireError
 
 # A smaller gain is lost in the error of the prediction.
 _WORTHWHILE = 1.05
+# The steps that Trickle needs differ by about this much between jobs.
+_WORTH_MORE_STEPS = 1.3
 
 _count = functools.partial(show, units={"k": 1e3, "M": 1e6, "B": 1e9, "T": 1e12})
 _time = functools.partial(show, units={" ms": 1e-3, " s": 1})
@@ -84,7 +86,7 @@ def _predictions(setting: Setting, costs: Mapping[str, Cost]) -> Table:
 
 
 def verdict(setting: Setting, costs: Mapping[str, Cost]) -> str:
-    """Whether to use the default codec, in a few sentences."""
+    """Whether to use the default codec or Trickle, in a few sentences."""
     plain, fp16, default = (setting.step_seconds(costs[name]) for name in (PLAIN, FP16, DEFAULT))
     limit = _speed(setting.break_even(costs[DEFAULT], costs[PLAIN]))
     if plain / default >= _WORTHWHILE:
@@ -102,4 +104,18 @@ def verdict(setting: Setting, costs: Mapping[str, Cost]) -> str:
         )
     if min(plain, default) / fp16 >= _WORTHWHILE:
         answer += f" PyTorch's fp16 hook is the better choice here, at {plain / fp16:.2f}x."
-    return answer
+    return answer + _on_trickle(setting, min(plain, fp16, default))
+
+
+def _on_trickle(setting: Setting, best_step: float) -> str:
+    """Nothing, unless it should reach the loss clearly sooner than exchanging gradients."""
+    multiple = setting.trickle_multiple()
+    gain = best_step / (multiple * setting.compute_seconds)
+    if gain < _WORTH_MORE_STEPS:
+        return ""
+    return (
+        ' Choose tw.register(model, "trickle"), which never waits for the link. Plain DDP\'s '
+        f"traffic takes {setting.slowness:,.0f} times as long as the computing here. Trickle needs "
+        f"more steps, roughly {multiple:.1f}x, and still reaches the loss about {gain:,.1f}x as "
+        "soon as the best of plain DDP, fp16 and the default."
+    )

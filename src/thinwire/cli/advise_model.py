@@ -60,6 +60,16 @@ class Setting:
         hidden = early * min(traffic, _BACKWARD_SHARE * self.compute_seconds)
         return self.compute_seconds + cost.call_seconds + coding + traffic - hidden
 
+    @property
+    def slowness(self) -> float:
+        """The time of plain DDP's traffic over the time of computing."""
+        return 8 * self.payload_bytes(Cost(32)) / (self.link * PAYLOAD_SHARE * self.compute_seconds)
+
+    def trickle_multiple(self) -> float:
+        """Trickle's time to plain DDP's loss over that on a perfect link, as benchmarked."""
+        decades = math.log10(max(self.slowness, 10))
+        return (1.05 + 0.15 * decades) ** math.log2(self.workers)
+
     def break_even(self, cost: Cost, plain: Cost) -> float:
         """The link, in bit/s, above which `cost` gives a slower step than `plain`."""
 

@@ -8,17 +8,18 @@ import rich.progress
 from rich.console import Console
 
 from thinwire import extras
-from thinwire.cli.results import PLAIN, THINWIRE, Progress, comparison, save_chart
+from thinwire.cli.results import RUNNERS, TRICKLE, Progress, comparison, save_chart
 from thinwire.harness.network import ShapingError, shaped_machines, this_machine
 from thinwire.harness.ranks import run_ranks
 
 
 def run_demo(steps: int, mbit: int, codec: str | None, picture: Path) -> None:
-    """Train with plain DDP, then with thinwire, and print the two side by side."""
+    """Train with plain DDP, with thinwire and with Trickle, and print the three side by side."""
     console = Console(markup=False, highlight=False)
     console.print(
         "Two processes train a small transformer on Python's language reference,\n"
-        f"for {steps} steps with plain DDP, then again with tw.register(model).\n"
+        f"for {steps} steps with plain DDP, then with tw.register(model),\n"
+        'and then with tw.register(model, "trickle").\n'
     )
     with ExitStack() as stack:
         try:
@@ -32,7 +33,8 @@ def run_demo(steps: int, mbit: int, codec: str | None, picture: Path) -> None:
             console.print(
                 f"No slow link can be built here ({error}).\n"
                 "Times are computed, not measured: the measured time without a slow link,\n"
-                f"plus the time that the gradients' bytes would take at {mbit} Mbit/s.\n",
+                f"plus the time that the gradients' bytes would take at {mbit} Mbit/s.\n"
+                "Trickle sends while it computes, so it gets the longer of the two.\n",
                 style="yellow",
             )
         reports = stack.enter_context(
@@ -43,7 +45,7 @@ def run_demo(steps: int, mbit: int, codec: str | None, picture: Path) -> None:
         runs = _follow(reports, steps, console)
 
     time_label = "Training time" if shaped else "Training time (computed)"
-    console.print(comparison(runs[PLAIN][-1], runs[THINWIRE][-1], time_label))
+    console.print(comparison([run[-1] for run in runs.values()], time_label))
     if not extras.is_installed("matplotlib"):
         console.print(extras.advice("matplotlib", "A chart of loss against time"), soft_wrap=True)
     else:
@@ -52,12 +54,16 @@ def run_demo(steps: int, mbit: int, codec: str | None, picture: Path) -> None:
 
 
 def _with_link_time(report: Progress, mbit: int) -> Progress:
-    return report._replace(seconds=report.seconds + report.bytes_sent * 8 / (mbit * 1e6))
+    traffic = report.bytes_sent * 8 / (mbit * 1e6)
+    is_hidden = report.name == TRICKLE
+    return report._replace(
+        seconds=max(report.seconds, traffic) if is_hidden else report.seconds + traffic
+    )
 
 
 def _follow(reports: Iterable[Progress], steps: int, console: Console) -> dict[str, list[Progress]]:
     """Show progress bars; return the reports with a fresh loss, by run."""
-    runs: dict[str, list[Progress]] = {PLAIN: [], THINWIRE: []}
+    runs: dict[str, list[Progress]] = {name: [] for name in RUNNERS}
     with rich.progress.Progress(
         "{task.description}",
         rich.progress.BarColumn(bar_width=30),

@@ -1,4 +1,4 @@
-"""What each rank of the demo does: the same run twice, with plain DDP and with thinwire."""
+"""What each rank of the demo does: the same run with plain DDP, thinwire and Trickle."""
 
 import time
 from collections.abc import Iterator
@@ -6,25 +6,29 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 import thinwire as tw
-from thinwire.cli.results import PLAIN, THINWIRE, Progress
+from thinwire.cli.results import PLAIN, RUNNERS, THINWIRE, TRICKLE, Progress
 from thinwire.harness.network import link_bytes_sent
 from thinwire.harness.text_job import text_job
 from thinwire.harness.training_loop import TrainingLoop
 
 _EVALUATIONS = 15
+_TRICKLES = [tw.Trickle(bits, every=1) for bits in (0.1, 2.5, 4.5)]  # one for each of its codes
 
 
 def race(steps: int, codec: str | None, shaped: bool) -> Iterator[Progress]:
     """Report after every step. The clock runs during training steps only."""
     job = text_job(width=96, layers=2, batch=32)
 
-    rehearsal = TrainingLoop(job, steps)  # compiles the kernels, if this is their first use
-    tw.register(rehearsal.model, codec)
-    rehearsal.step()
+    for each in (codec, *_TRICKLES):  # compiles the kernels, if this is their first use
+        rehearsal = TrainingLoop(job, steps)
+        rehearsed = tw.register(rehearsal.model, each)
+        rehearsal.step()
+        rehearsed.sync()
 
-    for name in (PLAIN, THINWIRE):
+    codecs = {THINWIRE: codec, TRICKLE: "trickle"}
+    for name in RUNNERS:
         training = TrainingLoop(job, steps)
-        hook = tw.register(training.model, codec) if name == THINWIRE else None
+        hook = None if name == PLAIN else tw.register(training.model, codecs[name])
         # On two ranks, a plain all-reduce sends each gradient once.
         gradient_bytes = sum(parameter.nbytes for parameter in training.model.parameters())
         seconds, sent, loss = 0.0, 0, training.held_out_loss()
@@ -33,7 +37,10 @@ def race(steps: int, codec: str | None, shaped: bool) -> Iterator[Progress]:
             sent_before = link_bytes_sent() if shaped else 0
             start = time.perf_counter()
             training.step()
-            dist.barrier()  # a rank can finish while its own bytes are still queued
+            if hook and step == steps:
+                hook.sync()
+            if name != TRICKLE:
+                dist.barrier()  # a rank can finish while its own bytes are still queued
             seconds += time.perf_counter() - start
             if shaped:
                 sent += link_bytes_sent() - sent_before

@@ -1,6 +1,6 @@
 """The demo's results, as a table and as a picture."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from rich.table import Column, Table
 
 from thinwire.errors import ThinwireError
 
-PLAIN, THINWIRE = "plain DDP", "thinwire"
+PLAIN, THINWIRE, TRICKLE = RUNNERS = "plain DDP", "thinwire", "Trickle"
 
 
 class Progress(NamedTuple):
@@ -23,24 +23,30 @@ class Progress(NamedTuple):
     fresh: bool
 
 
-def comparison(plain: Progress, thin: Progress, time_label: str) -> Table:
-    """The two runs' final loss, bytes and time, side by side."""
-    columns = (Column(name, justify="right") for name in (PLAIN, THINWIRE))
-    table = Table("", *columns, Column(style="bold"), box=box.SIMPLE_HEAD)
-    table.add_row(
+def comparison(results: Sequence[Progress], time_label: str) -> Table:
+    """The runs' final loss, bytes and time side by side, each against the first."""
+    plain, *others = results
+    columns = (Column(run.name, justify="right") for run in results)
+    table = Table("", *columns, box=box.SIMPLE_HEAD)
+
+    def add(label: str, figures: Iterable[str], gains: Iterable[str]) -> None:
+        table.add_row(label, *figures)
+        table.add_row("", "", *gains, style="bold")
+
+    add(
         "Held-out loss",
-        *(f"{run.loss:.3f}" for run in (plain, thin)),
-        f"{thin.loss / plain.loss - 1:+z.1%}",
+        (f"{run.loss:.3f}" for run in results),
+        (f"{run.loss / plain.loss - 1:+z.1%}" for run in others),
     )
-    table.add_row(
+    add(
         "Sent per rank",
-        *(f"{run.bytes_sent / 1e6:.1f} MB" for run in (plain, thin)),
-        _gain(plain.bytes_sent / thin.bytes_sent, "less", "more"),
+        (f"{run.bytes_sent / 1e6:.1f} MB" for run in results),
+        (_gain(plain.bytes_sent / run.bytes_sent, "less", "more") for run in others),
     )
-    table.add_row(
+    add(
         time_label,
-        *(f"{run.seconds:.1f} s" for run in (plain, thin)),
-        _gain(plain.seconds / thin.seconds, "faster", "slower"),
+        (f"{run.seconds:.1f} s" for run in results),
+        (_gain(plain.seconds / run.seconds, "faster", "slower") for run in others),
     )
     return table
 
@@ -57,7 +63,7 @@ def save_chart(
 
     figure = Figure(figsize=(7.5, 4), dpi=120, layout="constrained")
     axes = figure.subplots()
-    for name, colour in ((PLAIN, "#777777"), (THINWIRE, "#0b6fd6")):
+    for name, colour in zip(RUNNERS, ("#777777", "#0b6fd6", "#d9730d"), strict=True):
         run, last = runs[name], runs[name][-1]
         axes.plot(
             [point.seconds for point in run],

@@ -1,7 +1,10 @@
 """Hugging Face's Accelerate."""
 
+import functools
 from collections.abc import Callable
-from weakref import WeakKeyDictionary, proxy
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary, proxy, ref
 
 from thinwire import extras
 
@@ -13,10 +16,12 @@ from torch import nn
 from thinwire.codecs.wrappers import CodecLike
 from thinwire.integrations.checkpoints import load_from, save_to
 from thinwire.integrations.common import optimizers_of
-from thinwire.private_names import require_private
+from thinwire.private_names import private, require_private
 from thinwire.pytorch.fsdp import FSDPHook
 from thinwire.pytorch.hook import Hook
 from thinwire.pytorch.register import register as register_model
+from thinwire.pytorch.trickle.fsdp import FSDPTrickle
+from thinwire.pytorch.trickle.hook import TrickleHook
 
 # Each accelerator's hooks, by their models. A model that is freed takes its hook along.
 _registered: WeakKeyDictionary[Accelerator, WeakKeyDictionary[nn.Module, Hook]] = (
@@ -34,7 +39,9 @@ def register(
     """Compress the gradients of `model`, as `accelerator.prepare` returned it.
 
     Call it once the optimizer is prepared too, and before `load_state`. From then on `save_state`
-    and `load_state` include the hook.
+    and `load_state` include the hook. Under Trickle, all ranks get the same weights in
+    `save_state`, `wait_for_everyone` and `end_training`, and when a prepared loader starts while
+    the model is in eval mode.
     """
     if not isinstance(accelerator, Accelerator):
         raise TypeError(f"expected an Accelerator first, not {type(accelerator).__name__}")
@@ -58,6 +65,40 @@ def register(
 
         accelerator.register_save_state_pre_hook(lambda _, __, folder: for_each(save_to, folder))
         accelerator.register_load_state_pre_hook(lambda _, folder: for_each(load_from, folder))
+    if isinstance(hook, TrickleHook):
+        _sync_at_meetings(accelerator, ref(known[-1]), ref(hook))
     # An FSDP model and its hook hold each other, so a plain value would keep its own key alive.
-    _registered[accelerator][known[-1]] = proxy(hook) if isinstance(hook, FSDPHook) else hook
+    holds_model = isinstance(hook, FSDPHook | FSDPTrickle)
+    _registered[accelerator][known[-1]] = proxy(hook) if holds_model else hook
     return hook
+
+
+def _sync_at_meetings(accelerator: Accelerator, model: ref[nn.Module], hook: ref[Hook]) -> None:
+    """At calls that every rank makes, and that are followed by saving or evaluating."""
+
+    def sync_before(owner: Any, name: str, if_training: bool = True) -> None:
+        setattr(owner, name, _SyncFirst(getattr(owner, name), model, hook, if_training))
+
+    for name in ("save_state", "wait_for_everyone", "end_training"):
+        sync_before(accelerator, name)
+    for loader in private(accelerator, "_dataloaders"):
+        sync_before(loader, "begin", if_training=False)
+
+
+@dataclass
+class _SyncFirst:
+    """Stands in for a method. Its copy is the method itself."""
+
+    method: Callable[..., Any]
+    model: ref[nn.Module]
+    hook: ref[Hook]
+    if_training: bool
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        model, hook = self.model(), self.hook()
+        if hook and model is not None and (self.if_training or not model.training):
+            hook.sync()
+        return self.method(*arguments, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.method,)

@@ -50,6 +50,10 @@ class LateHook:
             self._model = weakref.ref(model)
         return self.hook
 
+    def _sync(self) -> None:
+        if self.hook is not None:
+            self.hook.sync()
+
     def __getstate__(self) -> dict[str, Any]:
         """A hook belongs to its process, and trainers pickle callbacks to start others."""
         return {**vars(self), "hook": None, "_model": None}

@@ -24,12 +24,22 @@ class LightningEvents(LateHook):
             restore(hook, dict(enumerate(self._loaded)).get)
             self._loaded = None
 
+    def on_validation_start(self, trainer: Any, module: nn.Module) -> None:
+        """Give all ranks the same weights before they are evaluated."""
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._sync()
+
+    def on_train_end(self, trainer: Any, module: nn.Module) -> None:
+        """And at the end."""
+        self._sync()
+
     def on_save_checkpoint(
         self, trainer: Any, module: nn.Module, checkpoint: dict[str, Any]
     ) -> None:
         """Only rank 0 writes, so it collects the states."""
         if self.hook is None:
             return
+        self._sync()  # the checkpoint's weights are views of the module's
         state, is_own = self.hook.state_dict(), isinstance(self.hook.codec, Stateful)
         checkpoint[_KEY] = collect(self.hook, state) if is_own else [state]
 

@@ -13,6 +13,7 @@ from thinwire.codecs.wrappers import CodecLike
 from thinwire.integrations.checkpoints import load_from, save_to
 from thinwire.integrations.common import LateHook
 from thinwire.private_names import private
+from thinwire.pytorch.trickle.hook import TrickleHook
 
 
 class ThinwireCallback(LateHook, TrainerCallback):
@@ -45,9 +46,23 @@ class ThinwireCallback(LateHook, TrainerCallback):
                 "first train(); use eval_on_start=True instead."
             )
             raise
+        if isinstance(hook, TrickleHook):
+            # That is a round trip in each step, for a mean of gradients that is not taken.
+            trainer.args.average_tokens_across_devices = False
         if self._resumed_from is not None:
             load_from(hook, self._resumed_from)
             self._resumed_from = None
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Give all ranks the same weights before they are evaluated or saved."""
+        if control.should_evaluate or control.should_save or control.should_training_stop:
+            self._sync()
+
+    on_epoch_end = on_step_end
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        """And at the end, if a later callback has stopped the training."""
+        self._sync()
 
     def _save(self, output_dir: str) -> None:
         self._save_optimizer(output_dir)

@@ -25,11 +25,11 @@ _THINNEST, _RICHEST = 0.06, 4.5
 # Between these, choosing the largest values takes longer than the bits are worth.
 _RICHEST_SPARSE, _THINNEST_DENSE = 0.85, 2.2
 _FIRST_BITS = 0.03
-# A shaped link lets a burst pass at once, so a message that arrives early overrates it. Until one
-# is late, they may be this much larger than any timed so far.
-_FIRST_GROWTH = 3
+# A shaped link lets a burst pass at once, so a message that arrives early overrates it. Until
+# some are late, they may be this much larger than any timed so far. One could be late by chance.
+_FIRST_GROWTH, _LATE_AT_THE_LIMIT = 3, 2
 # After that, the estimate of the link rises by this much more with each exchange in which it could.
-_ACCELERATION = 0.004
+_ACCELERATION = 0.0005
 _SIZES_PER_DOUBLING = 8  # each size needs a plan
 
 
@@ -43,7 +43,7 @@ class Pacer:
         self._settings, self._peers = settings, peers
         self._samples: deque[tuple[float, float, float, float]] = deque(maxlen=3)
         self._latency = self._rate = math.inf  # the rate is in bits per value and second
-        self._rises: int | None = None
+        self._late = self._rises = 0
         self.is_fixed = settings.bits is not None and settings.every is not None
         self.pace = self._with(settings.every or _FIRST_PERIOD, _FIRST_BITS)
 
@@ -63,16 +63,18 @@ class Pacer:
             return
         self._latency = min(self._latency, transfer, *latencies)
         self._samples.append((bits, transfer, step, max(works)))
-        if self._rises is None and transfer > self.pace.every * step:
-            self._rises, self._rate = 0, bits / max(transfer - self._latency, transfer / 2)
         self.pace = self._fitting()
 
-    def _estimate_rate(self) -> float:
-        seen = statistics.median_high(
+    def _estimate_rate(self, step: float) -> float:
+        rates = [
             bits / max(seconds - self._latency, seconds / _FIRST_GROWTH)
             for bits, seconds, *_ in self._samples
-        )
-        if self._rises is not None:
+        ]
+        if self._late < _LATE_AT_THE_LIMIT:  # still growing, so only the latest message tells
+            seen = rates[-1]
+            self._late += self._samples[-1][1] > self.pace.every * step
+        else:
+            seen = statistics.median_high(rates)
             self._rises = self._rises + 1 if seen > self._rate else 0
             seen = min(seen, self._rate * (1 + _ACCELERATION * self._rises))
         self._rate = seen
@@ -80,7 +82,8 @@ class Pacer:
 
     def _fitting(self) -> Pace:
         sizes, _, steps, works = zip(*self._samples, strict=True)
-        step, latency, rate = statistics.median_low(steps), self._latency, self._estimate_rate()
+        step, latency = statistics.median_low(steps), self._latency
+        rate = self._estimate_rate(step)
         thinnest = (_THINNEST / rate + latency) / (_BUSY_SHARE * step)
         if self._settings.bits is not None:
             thinnest = _THINNEST * self._peers / self._settings.bits

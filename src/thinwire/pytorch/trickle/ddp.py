@@ -75,6 +75,11 @@ class DDPTrickle(TrickleHook):
         return self._model._join_config.enable and len(self._active) > 1
 
     def _on_forward(self) -> None:
+        if self._model._join_config.enable and self._model._join_config.throw_on_early_termination:
+            raise ValueError(
+                "under Trickle no machine learns at once that another has run out of data; "
+                "leave out throw_on_early_termination"
+            )
         # A rank that has run out of data sees no forward pass, so all wait for the gradients.
         if not (self._has_begun and self._may_lose_ranks):
             super()._on_forward()
@@ -108,20 +113,13 @@ class DDPTrickle(TrickleHook):
 
     def _join_hook(self, options: dict[str, Any]) -> Any:
         """At its end `join()` gives all ranks the same weights, so it must here too."""
-        model = self._model
-        hook = DistributedDataParallel.join_hook(model, **options)
-        if model._join_config.enable:
-            if model._join_config.throw_on_early_termination:
-                raise ValueError(
-                    "under Trickle no machine learns at once that another has run out of data; "
-                    "leave out throw_on_early_termination"
-                )
-            self._has_begun = self._has_begun or self._begin(rests=False)
-            at_home = hook.post_hook
+        self._has_begun = self._has_begun or self._begin(rests=False)  # a rank may have no data
+        hook: Any = DistributedDataParallel.join_hook(self._model, **options)
+        at_home = hook.post_hook
 
-            def post_hook(is_last_joiner: bool) -> None:
-                at_home(is_last_joiner)
-                self.sync()
+        def post_hook(is_last_joiner: bool) -> None:
+            at_home(is_last_joiner)
+            self.sync()
 
-            hook.post_hook = post_hook
+        hook.post_hook = post_hook
         return hook
