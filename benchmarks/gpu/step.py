@@ -33,12 +33,19 @@ HOOKS = {
     "LowRank(16)": (2, tw.LowRank(16)),
     "OneBit with feedback": (2, tw.ErrorFeedback(tw.OneBit())),
     "TopK(0.01) with feedback": (2, tw.ErrorFeedback(tw.TopK(0.01))),
+    # Near what it would choose on 100 Mbit/s. A mirror has no timings to choose from.
+    "Trickle, 2 machines": (2, tw.Trickle(bits=0.08, every=2)),
 }
 
 
 class Mirror(torch_transport.StagedTransport):
     def gather_on_device(self, message):
         return bytearray(message) * self.size
+
+    def start_aside(self, sends, receives):
+        for peer, message in receives.items():
+            message[...] = sends[peer]
+        return lambda: None
 
     def launch(self, peers, call, arriving, leaving, *options):
         """Uneven replies are left as they lie: their buffer has just held payloads like them."""

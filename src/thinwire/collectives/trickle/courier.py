@@ -33,7 +33,7 @@ class Courier:
     def start(self, message: Array | None, nbytes: int) -> None:
         """Only the rank that `sends` has a message."""
         self._messages = messages = np.empty((self.machines, nbytes), BYTE)
-        if self.sends:
+        if message is not None:
             messages[self.machine] = message
             sends = dict.fromkeys(self._peers, messages[self.machine])
             receives = {peer: messages[machine] for peer, machine in self._peers.items()}

@@ -65,7 +65,7 @@ class _Wave(NamedTuple):
     device: Device
     segments: slice
     pieces: list[tuple[int, slice, slice]]  # a tensor, a part of it, and where that is in the wave
-    count: int
+    length: int
 
 
 class Format:
@@ -99,8 +99,8 @@ class SharedPoint:
         )
         self._first_segments = np.flatnonzero(self._segments["position"] == 0)
         self._waves, self._momentum = self._cut_into_waves(), momentum
-        self.velocity = [w.device.zeros(w.count, FLOAT32) for w in self._waves if momentum]
-        longest = {wave.device: wave.count for wave in sorted(self._waves, key=lambda w: w.count)}
+        self.velocity = [w.device.zeros(w.length, FLOAT32) for w in self._waves if momentum]
+        longest = {wave.device: wave.length for wave in sorted(self._waves, key=lambda w: w.length)}
         self._scratch = {each: each.empty((2, count), FLOAT32) for each, count in longest.items()}
         make = functools.partial(Format, self._segments, self._waves, header_bytes)
         self.format = functools.lru_cache(maxsize=16)(make)

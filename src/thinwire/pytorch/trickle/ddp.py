@@ -49,7 +49,8 @@ class DDPTrickle(TrickleHook):
         self._home = self._connect(groups, self._all, model.device)
         self._active = [True] * self._home.size()  # under `join()`, the ranks that still have data
         # The reducer holds this hook from C++, where the garbage collector would miss a cycle.
-        self._model, me = weakref.proxy(model), weakref.proxy(self)
+        self._model: Any = weakref.proxy(model)
+        me = weakref.proxy(self)
         model._update_process_group(self._home)
         ddp_model.install(model, self._on_bucket)
         model.register_forward_pre_hook(Call(self._on_forward))
