@@ -42,6 +42,9 @@ class Mirror(torch_transport.StagedTransport):
     def gather_on_device(self, message):
         return bytearray(message) * self.size
 
+    def start(self, sends, receives):
+        return lambda: None
+
     def start_aside(self, sends, receives):
         for peer, message in receives.items():
             message[...] = sends[peer]

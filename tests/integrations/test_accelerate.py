@@ -54,8 +54,9 @@ def train(codec, folder, resume_from, scaler=None, optimizer_class=torch.optim.A
     return weights(model), hook
 
 
-def check_trickle_in_evaluation():
+def check_trickle_in_evaluation(folder):
     from accelerate import Accelerator
+    from safetensors.torch import load_file
 
     from thinwire.integrations.accelerate import register
 
@@ -68,9 +69,21 @@ def check_trickle_in_evaluation():
         accelerator.backward(model(inputs).square().mean())
         optimizer.step()
     assert len({*hook.everyones(weights(model).sum().item())}) == 2
+    own = weights(model)
+    if accelerator.is_main_process:
+        accelerator.save_state(folder)
     model.eval()
     for _ in copy.deepcopy(loader), *loader:
         assert_same_on_all_ranks(weights(model).double())
+    shown = weights(model)
+    saved = load_file(folder / "model.safetensors")
+    assert torch.equal(saved["0.weight"], model.module[0].weight)
+    hook.sync()
+    assert (weights(model) - own).norm() < (shown - own).norm()
+    accelerator.load_state(folder)
+    accelerator.backward(model(inputs).square().mean())
+    accelerator.wait_for_everyone()
+    assert_same_on_all_ranks(weights(model).double())
 
 
 def check_two_models(folder):
@@ -137,7 +150,7 @@ def test_two_processes_then_one(tmp_path):
     def on_two(folder):
         check_resuming(train, folder)
         check_trickle(train, folder / "trickle")
-        check_trickle_in_evaluation()
+        check_trickle_in_evaluation(folder / "evaluated")
         check_two_models(folder / "two models")
         check_starting_over(folder / "retried")
         check_sparse_codec()

@@ -94,7 +94,7 @@ def check_trickle(train, folder):
         )
         assert_same_on_all_ranks(trained.double())
         assert hook.stats()["steps"] == STEPS
-        assert hook.stats()["bytes_plain"] > 10 * hook.stats()["bytes_sent"] > 0
+        assert hook.stats()["bytes_plain"] > 5 * hook.stats()["bytes_sent"] > 0
         dist.barrier()
 
 

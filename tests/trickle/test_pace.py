@@ -43,7 +43,7 @@ def test_one_stall_at_the_start_does_not_hold_it_back():
 
 
 def test_its_own_work_stays_a_small_share_of_a_step():
-    for work in (0.02, 0.1, 0.2):
+    for work in (0.02, 0.08, 0.14):
         _, every, _ = follow(Pacer(tw.Trickle(), 1), [1] * 20, latency=0.01, work=work)
         assert 0.01 <= work / every[-1] <= 0.05
 

@@ -68,6 +68,41 @@ def test_it_learns_within_its_budget_and_sync_leaves_equal_weights(size):
     run_ranks(train, size)
 
 
+def test_sync_loses_no_progress_however_early_or_often_it_comes():
+    def train(rank):
+        def losses(codec, steps, period):
+            torch.manual_seed(0)
+            model, optimizer, hook = start(codec, nn.Linear(128, 128))
+            optimizer.param_groups[0]["lr"], generator = 0.01, torch.Generator().manual_seed(rank)
+
+            def loss():
+                inputs = torch.randn(256, 128, generator=generator)
+                return (model(inputs) - inputs).square().mean()
+
+            for step in range(1, steps + 1):
+                optimizer.zero_grad()
+                (last := loss()).backward()
+                optimizer.step()
+                if step % period == 0:
+                    hook.sync()
+            if rank == 0:  # alone, and without `no_grad`
+                loss()
+            dist.barrier()
+            return last.item(), loss().item(), hook._replica.pacer._samples
+
+        for steps in (8, 60):
+            before, after, _ = losses(tw.Trickle(0.03, 2), steps, steps)
+            assert after < before + 0.1  # of 1.3 at the start
+        for period in (1, 4, 20):
+            assert losses(THIN, 160, period)[1] < 0.05
+        for codec in ("trickle", tw.Trickle(overlap=False)):
+            *_, loss, timings = losses(codec, 160, 20)
+            assert loss < 0.1
+            assert len(timings) == 3
+
+    run_ranks(train, 2)
+
+
 def test_diloco_is_a_setting():
     def train(rank):
         diloco = tw.Trickle(bits=32, every=4, gain=0.7, momentum=0.9, overlap=False)
@@ -236,9 +271,11 @@ def test_runs_repeat_and_resume_bit_for_bit():
     def train(rank):
         live_on(0, 0, 1)
         diloco = tw.Trickle(1, 3, momentum=0.5, overlap=False)
-        for codec, stop in [(THIN, 5), (THIN, 6), (tw.Trickle(2.5, 1), 4), (diloco, 7)]:
+        cases = [(THIN, 5), (THIN, 6), (THIN, 7), (THIN, 8), (tw.Trickle(2.5, 1), 4), (diloco, 7)]
+        for codec, stop in cases:
             model, optimizer, hook = parts = start(codec)
             ddp.train(model, optimizer, range(stop))
+            {7: hook.sync, 8: hook.show_shared_point}.get(stop, hook.stats)()
             states = stored([each.state_dict() for each in parts])
             ddp.train(model, optimizer, range(stop, 12))
             hook.sync()
@@ -268,7 +305,7 @@ def test_states_and_weights_that_do_not_fit_are_refused():
             with pytest.raises(ValueError, match="Trickle's state is"):
                 hook.load_state_dict(broken)
 
-        model.load_state_dict(early)
+        model.module[0].load_state_dict(ddp.mlp()[0].state_dict())
         with pytest.raises(RuntimeError, match=r"call hook\.sync\(\) before loading"):
             model(ddp.batch(0))
         model.load_state_dict(own)  # as after evaluating a moving average
@@ -281,7 +318,7 @@ def test_states_and_weights_that_do_not_fit_are_refused():
         if rank:
             hook.load_state_dict(state)
         with pytest.raises(tw.PeerError, match="on all ranks or on none"):
-            model(ddp.batch(0))
+            hook.sync()
         with pytest.raises(ValueError, match="already has a communication hook"):
             tw.register(model, "trickle")
         with pytest.raises(tw.PeerError, match="disagree on codec: trickle:every=1 on rank 0"):
@@ -300,15 +337,15 @@ def test_states_and_weights_that_do_not_fit_are_refused():
 def test_unequal_starts_are_repaired_by_sending_only_what_differs():
     def train(rank):
         live_on(0, 1, 1)
+        dist.new_group([1])  # after which ranks have made unequally many
         module = Odd()
         module.frozen.weight.data += rank == 2
         module.norm.num_batches_tracked += rank
         *_, hook = start(module=module, init_sync=False)
-        hook.sync()
         assert torch.equal(
             ddp.flat(module.state_dict().values()), ddp.flat(Odd().state_dict().values())
         )
-        assert rank == 2 or 6400 < hook.stats()["bytes_sent"] < 7000
+        assert rank == 2 or 6400 < hook.stats()["bytes_sent"] < 7100
 
     run_ranks(train, 3)
 

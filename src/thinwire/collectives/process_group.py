@@ -40,6 +40,7 @@ class _Shared:
     doubt: str = ""  # a mismatch of transports that threads may explain
     device: torch.device | None = None
     subgroups: dict[Teams, Any] = field(default_factory=dict)  # this rank's, for each division
+    homes: dict[tuple[Teams, str], Any] = field(default_factory=dict)  # likewise, by backend
 
 
 _shared: weakref.WeakKeyDictionary[Any, _Shared] = weakref.WeakKeyDictionary()
@@ -56,6 +57,21 @@ def timeout_of(process_group: Any, place: torch.device) -> timedelta:
     options = getattr(private(process_group, "_get_backend")(place), "options", None)
     limit = None if options is None else private(options, "_timeout")
     return limit or timedelta(seconds=check_timeout(None))
+
+
+def subgroup_of(
+    process_group: Any, own: list[int], everyones: list[list[int]], place: torch.device
+) -> Any:
+    """A process group of the global ranks `own`, given those of each rank that calls this now."""
+    backend, limit = dist.get_backend_config(process_group), timeout_of(process_group, place)
+    if len(everyones) < dist.get_world_size():
+        # This way hangs unless the members have made equally many groups before.
+        return dist.new_group(own, limit, backend, use_local_synchronization=True)
+    teams = tuple(sorted({tuple(each) for each in everyones}))
+    made = _shared.setdefault(dist.group.WORLD, _Shared()).homes
+    if (teams, backend) not in made:
+        made[teams, backend] = dist.new_subgroups_by_enumeration(teams, limit, backend)[0]
+    return made[teams, backend]
 
 
 class TorchTransport(Transport):

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary, proxy, ref
+from weakref import WeakKeyDictionary, WeakMethod, proxy, ref
 
 from thinwire import extras
 
@@ -39,9 +39,8 @@ def register(
     """Compress the gradients of `model`, as `accelerator.prepare` returned it.
 
     Call it once the optimizer is prepared too, and before `load_state`. From then on `save_state`
-    and `load_state` include the hook. Under Trickle, all ranks get the same weights in
-    `save_state`, `wait_for_everyone` and `end_training`, and when a prepared loader starts while
-    the model is in eval mode.
+    and `load_state` include the hook. Under Trickle, `wait_for_everyone` and `end_training` call
+    `hook.sync()`. `save_state`, and a prepared loader in eval mode, get the shared weights too.
     """
     if not isinstance(accelerator, Accelerator):
         raise TypeError(f"expected an Accelerator first, not {type(accelerator).__name__}")
@@ -66,38 +65,39 @@ def register(
         accelerator.register_save_state_pre_hook(lambda _, __, folder: for_each(save_to, folder))
         accelerator.register_load_state_pre_hook(lambda _, folder: for_each(load_from, folder))
     if isinstance(hook, TrickleHook):
-        _sync_at_meetings(accelerator, ref(known[-1]), ref(hook))
+        _share_weights(accelerator, ref(known[-1]), hook)
     # An FSDP model and its hook hold each other, so a plain value would keep its own key alive.
     holds_model = isinstance(hook, FSDPHook | FSDPTrickle)
     _registered[accelerator][known[-1]] = proxy(hook) if holds_model else hook
     return hook
 
 
-def _sync_at_meetings(accelerator: Accelerator, model: ref[nn.Module], hook: ref[Hook]) -> None:
-    """At calls that every rank makes, and that are followed by saving or evaluating."""
+def _share_weights(accelerator: Accelerator, model: ref[nn.Module], hook: TrickleHook) -> None:
+    """Scripts may save or evaluate on one rank alone, so only barriers can wait for the others."""
 
-    def sync_before(owner: Any, name: str, if_training: bool = True) -> None:
-        setattr(owner, name, _SyncFirst(getattr(owner, name), model, hook, if_training))
+    def before(owner: Any, name: str, first: Callable[[], None], if_training: bool = True) -> None:
+        setattr(owner, name, _Preceded(getattr(owner, name), WeakMethod(first), model, if_training))
 
-    for name in ("save_state", "wait_for_everyone", "end_training"):
-        sync_before(accelerator, name)
+    before(accelerator, "wait_for_everyone", hook.sync)
+    before(accelerator, "end_training", hook.sync)
+    before(accelerator, "save_state", hook.show_shared_point)
     for loader in private(accelerator, "_dataloaders"):
-        sync_before(loader, "begin", if_training=False)
+        before(loader, "begin", hook.show_shared_point, if_training=False)
 
 
 @dataclass
-class _SyncFirst:
-    """Stands in for a method. Its copy is the method itself."""
+class _Preceded:
+    """Stands in for a method, and calls another `first`. Its copy is the method itself."""
 
     method: Callable[..., Any]
+    first: WeakMethod[Callable[[], None]]
     model: ref[nn.Module]
-    hook: ref[Hook]
     if_training: bool
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        model, hook = self.model(), self.hook()
-        if hook and model is not None and (self.if_training or not model.training):
-            hook.sync()
+        model, first = self.model(), self.first()
+        if first and model is not None and (self.if_training or not model.training):
+            first()
         return self.method(*arguments, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:

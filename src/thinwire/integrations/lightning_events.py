@@ -29,9 +29,11 @@ class LightningEvents(LateHook):
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._sync()
 
-    def on_train_end(self, trainer: Any, module: nn.Module) -> None:
-        """And at the end."""
+    def on_train_epoch_end(self, trainer: Any, module: nn.Module) -> None:
+        """And before other callbacks end the training, as they may replace the weights."""
         self._sync()
+
+    on_train_end = on_train_epoch_end
 
     def on_save_checkpoint(
         self, trainer: Any, module: nn.Module, checkpoint: dict[str, Any]

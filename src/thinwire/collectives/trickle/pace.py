@@ -16,7 +16,9 @@ TIMINGS = np.dtype([(name, "<f4") for name in ("bits", "transfer", "step", "work
 
 _BUSY_SHARE = 0.85  # of the time between exchanges; the rest absorbs jitter
 # Each step between exchanges makes training about this much longer, as their news is older.
-_COST_OF_A_STEP = 0.0125
+_COST_OF_A_STEP = 0.05
+# Even so, its own work gets no more than this share of the time where so short a period does that.
+_WORK_SHARE, _SHORT_PERIOD = 0.045, 3
 _LATENCIES_PER_PERIOD = 3
 _LONGEST_PERIOD = 64
 _FIRST_PERIOD = 2
@@ -59,7 +61,7 @@ class Pacer:
         (bits, *_), transfers, steps, works, latencies = zip(*timings.tolist(), strict=True)
         # The last machine to send waits for nothing but the link, and sets the others' pace.
         transfer, step = min(transfers), max(steps)
-        if self.is_fixed or not (transfer > 0 and step > 0):
+        if self.is_fixed or not min(bits, transfer, step) > 0:
             return
         self._latency = min(self._latency, transfer, *latencies)
         self._samples.append((bits, transfer, step, max(works)))
@@ -89,7 +91,9 @@ class Pacer:
             thinnest = _THINNEST * self._peers / self._settings.bits
         # The first exchanges compile kernels and make plans.
         work = min(works) if len(works) == self._samples.maxlen else 0
-        cheapest = math.sqrt(work / step / _COST_OF_A_STEP)
+        cheapest = max(
+            math.sqrt(work / step / _COST_OF_A_STEP), min(work / step / _WORK_SHARE, _SHORT_PERIOD)
+        )
         shortest = max(thinnest, cheapest, _LATENCIES_PER_PERIOD * latency / step)
         every = self._settings.every or min(max(math.ceil(shortest), 1), _LONGEST_PERIOD)
         seconds = max(_BUSY_SHARE * every * step - latency, latency / 2)

@@ -47,7 +47,8 @@ class Rule(NamedTuple):
         bits = pace.bits / pace.every
         thinness = 1 - min(max(bits / _DENSE_FROM, pace.bits / DIGIT_BITS), 1)
         # Adam divides by the noise of one machine's batch, and so takes shorter steps than in DDP.
-        dense_gain, thin_gain = min(machines, 4) ** 0.25, 1.25 * machines
+        # But the older a dense message is, the more a gain overshoots.
+        dense_gain, thin_gain = min(machines, 4) ** (0.5 / max(pace.every, 2)), 1.25 * machines
         gain = settings.gain or dense_gain ** (1 - thinness) * thin_gain**thinness
         return cls(gain, thinness, (1 - 0.5 * bits * thinness**2) ** pace.every)
 

@@ -81,9 +81,12 @@ class DDPTrickle(TrickleHook):
                 "under Trickle no machine learns at once that another has run out of data; "
                 "leave out throw_on_early_termination"
             )
+        super()._on_forward()
+
+    def _between_steps(self) -> None:
         # A rank that has run out of data sees no forward pass, so all wait for the gradients.
-        if not (self._has_begun and self._may_lose_ranks):
-            super()._on_forward()
+        if not self._may_lose_ranks:
+            super()._between_steps()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_bucket(self, state: None, bucket: GradBucket) -> Future[Tensor]:
@@ -95,26 +98,28 @@ class DDPTrickle(TrickleHook):
                 dist.all_reduce(active, group=self._home)
                 self._active = active.bool().tolist()
             if bucket.is_last():
-                self._count_step(self._catch_up)
+                super()._between_steps()
             if not self._model._divide_by_initial_world_size:
                 ranks = sum(self._active)
-        self._has_stepped |= bucket.is_last()
+        if bucket.is_last():
+            self._on_backward()
         if len(self._active) == 1:
             (future := Future[Tensor]()).set_result(buffer)
             return future
         work = dist.all_reduce(buffer.div_(ranks), group=self._home, async_op=True)
         return work.get_future().then(lambda done: done.value()[0])
 
-    def _catch_up(self) -> None:
-        """Ranks without data have taken no steps, and one of them may speak for the machine."""
+    def _exchange(self) -> None:
+        # Ranks without data have taken no steps, and one of them may speak for the machine.
         if not all(self._active):
             weights, model = [each.data for each in self._parameters], self._model
             source = self._active.index(True)
             model._distributed_broadcast_coalesced(weights, model.broadcast_bucket_size, source)
+        super()._exchange()
 
     def _join_hook(self, options: dict[str, Any]) -> Any:
         """At its end `join()` gives all ranks the same weights, so it must here too."""
-        self._has_begun = self._has_begun or self._begin(rests=False)  # a rank may have no data
+        self._begin(rests=False)  # a rank may have no data
         hook: Any = DistributedDataParallel.join_hook(self._model, **options)
         at_home = hook.post_hook
 

@@ -1,10 +1,12 @@
 """Trickle under HSDP. FSDP averages among the replicas of one machine, and each shard trickles."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor
 
+from thinwire._kernels.dtypes import Buffer
 from thinwire.codecs.trickle import Trickle
 from thinwire.collectives import torch_transport
 from thinwire.collectives.agreement import FailTogether, agree
@@ -51,9 +53,9 @@ class FSDPTrickle(TrickleHook):
         return [each._local_tensor for each in tensors]
 
     def _on_backward(self) -> None:
-        units = self._sharded.units
-        self._has_stepped |= any(unit.is_reduced and unit.reaches_replicas for unit in units)
+        if any(unit.is_reduced and unit.reaches_replicas for unit in self._sharded.units):
+            super()._on_backward()
 
-    def sync(self) -> None:
+    def _changing_weights(self) -> AbstractContextManager[list[Buffer]]:
         self._sharded.reshard()  # whole parameters that were gathered earlier would be stale
-        super().sync()
+        return super()._changing_weights()

@@ -2,13 +2,16 @@
 
 A step is a backward pass that plain PyTorch would have exchanged: all ranks take equally many,
 whatever their optimizers skip. It is counted when the next forward pass begins, by when every
-optimizer has had its turn.
+optimizer has had its turn. Only a backward pass begins a run, as one rank may evaluate alone.
 """
 
 import functools
+import struct
 import time
 import weakref
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -18,13 +21,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from thinwire._kernels.capture import refuse_capture
+from thinwire._kernels.dtypes import Buffer
 from thinwire.arrays import interop
 from thinwire.arrays.uncompiled import uncompiled
 from thinwire.codecs.trickle import Trickle
 from thinwire.collectives.agreement import agree
 from thinwire.collectives.equalise import digests_of, equalise
 from thinwire.collectives.mean import Peers, homes_of
-from thinwire.collectives.process_group import timeout_of
+from thinwire.collectives.process_group import subgroup_of
 from thinwire.collectives.transport import Metered
 from thinwire.collectives.trickle.courier import Courier
 from thinwire.collectives.trickle.replica import Replica
@@ -33,6 +37,8 @@ from thinwire.pytorch.hook import Hook
 from thinwire.pytorch.optimizer_sync import in_backward
 from thinwire.pytorch.optimizers import Optimizers
 from thinwire.pytorch.trickle.flat_tensors import FlatTensors
+
+_START = struct.Struct("<I?d")  # a checksum of a rank's state, whether it rests, its landed bits
 
 
 class TrickleHook(Hook):
@@ -44,7 +50,7 @@ class TrickleHook(Hook):
         self._weights = FlatTensors(functools.partial(self._own_parts, self._parameters))
         trained = set(self._parameters)
         self._frozen = {n: each for n, each in module.named_parameters() if each not in trained}
-        self._has_stepped = self._has_compared_frozen = False
+        self._has_stepped = False
         self._before_loading: bytes | None = None  # the weights' digests
 
     @staticmethod
@@ -65,14 +71,14 @@ class TrickleHook(Hook):
             self._replica = Replica(self._trickle, self._courier, weights)
         size, nbytes = self._transport.size, sum(each.nbytes for each in weights)
         self._plain_bytes = 2 * nbytes * (size - 1) // size
-        self._module.register_load_state_dict_pre_hook(Call(self._on_loading))
+        self._equalise(self._own_parts([*self._parameters, *self._frozen.values()]))
+        self._equalise(self._shared_tensors())
+        for module in self._module.modules():
+            if [*module.parameters(recurse=False)]:
+                module.register_load_state_dict_pre_hook(Call(self._on_loading))
         ranks = dist.get_process_group_ranks(replicas)
-        return dist.new_group(
-            [ranks[each] for each in self._homes[self._courier.machine]],
-            timeout_of(replicas, place),
-            dist.get_backend_config(replicas),
-            use_local_synchronization=True,
-        )
+        home = [ranks[each] for each in self._homes[self._courier.machine]]
+        return subgroup_of(replicas, home, self.everyones(home), place)
 
     def follow(self, scaler: Any, optimizer: Any) -> None:
         for each in Optimizers(optimizer, self._parameters).each:
@@ -84,43 +90,70 @@ class TrickleHook(Hook):
 
     @uncompiled
     def sync(self) -> None:
-        self._engine.steps += self._has_stepped
-        self._engine.traffic.plain += self._has_stepped * self._plain_bytes
-        self._has_stepped = False
-        if self._has_begun or self._begin(rests=True):
+        self._begin(rests=True)
+        if self._replica.is_running:
             self._check_weights()
-            with self._weights.opened() as weights:
+            self._add_step()
+            with self._changing_weights() as weights:
                 self._replica.rest(weights)
-            self._equalise(self._shared_tensors())
+        self._equalise(self._shared_tensors())
         self._has_begun = False
+
+    @uncompiled
+    def show_shared_point(self) -> None:
+        """Hold it in place of this rank's weights until the next step. One rank may do so alone."""
+        if self._replica.is_running:
+            self._check_weights()
+            with self._changing_weights() as weights:
+                self._replica.show_point(weights)
+
+    def _changing_weights(self) -> AbstractContextManager[list[Buffer]]:
+        """For changes that the next forward pass must see."""
+        return self._weights.opened()
 
     def _on_forward(self) -> None:
         if torch.is_grad_enabled() and not in_backward():
             refuse_capture(self._place, "thinwire's hook")
-            self._has_begun = self._has_begun or self._begin(rests=False)
-            self._count_step()
-
-    def _count_step(self, before_exchange: Callable[[], None] = lambda: None) -> None:
-        if self._before_loading is not None:
-            self._check_weights()
-        if self._has_stepped:
-            self._has_stepped = False
-            self._engine.steps += 1
-            self._engine.traffic.plain += self._plain_bytes
-            if self._replica.count_step():
+            if self._before_loading is not None:
                 self._check_weights()
-                before_exchange()
-                with self._weights.opened() as weights:
-                    self._replica.exchange(weights)
+            if self._replica.shows_point:
+                with self._changing_weights() as weights:
+                    self._replica.take_back(weights)
+            self._between_steps()
 
-    def _begin(self, rests: bool) -> bool:
-        """Go on from a loaded state, or else from rank 0's weights. Say whether any rank trains."""
+    def _on_backward(self) -> None:
+        """When a step's gradients are complete."""
+        self._begin(rests=False)
+        self._has_stepped = True
+
+    def _between_steps(self) -> None:
+        if self._has_stepped:
+            self._begin(rests=False)
+            if self._add_step():
+                self._exchange()
+
+    def _add_step(self) -> bool:
+        """Say whether an exchange is due."""
+        has_stepped, self._has_stepped = self._has_stepped, False
+        self._engine.steps += has_stepped
+        self._engine.traffic.plain += has_stepped * self._plain_bytes
+        return has_stepped and self._replica.count_step()
+
+    def _exchange(self) -> None:
+        self._check_weights()
+        with self._weights.opened() as weights:
+            self._replica.exchange(weights)
+
+    def _begin(self, rests: bool) -> None:
+        """Go on from a loaded state, or else from rank 0's weights, unless all ranks rest."""
+        if self._has_begun:
+            return
         replica = self._replica
-        point = replica.point.values if replica.is_running else ()
-        landmarks = repr(replica.landmarks()).encode() + digests_of(point)
-        mark = digests_of([np.frombuffer(landmarks, np.uint8)])
-        marks = np.frombuffer(self._transport.gather(mark + bytes([rests])), "u8,?")
-        if len(set(marks["f0"])) > 1:
+        own = zlib.crc32(repr(replica.landmarks()).encode()), rests, replica.landed_bits
+        marks, resting, bits = zip(
+            *_START.iter_unpack(self._transport.gather(_START.pack(*own))), strict=True
+        )
+        if len(set(marks)) > 1:
             raise PeerError(
                 "ranks disagree on Trickle's shared point, as their states are from different "
                 "steps or runs; load the hook's state on all ranks or on none"
@@ -128,15 +161,12 @@ class TrickleHook(Hook):
         began = time.perf_counter()  # that gather has brought the ranks together
         self._transport.gather(b"\0")
         replica.latency = time.perf_counter() - began
-        if replica.is_running:
-            return True
-        frozen = () if self._has_compared_frozen else self._frozen.values()
-        self._equalise([*self._own_parts([*self._parameters, *frozen]), *self._shared_tensors()])
-        self._has_compared_frozen = True
-        if not marks["f1"].all():
-            with self._weights.opened() as weights:
-                replica.begin(weights)
-        return replica.is_running
+        if not replica.is_running:
+            self._equalise(self._own_parts(self._parameters))
+            if not all(resting):
+                with self._weights.opened() as weights:
+                    replica.begin(weights, min(bits))
+        self._has_begun = replica.is_running
 
     def _equalise(self, tensors: Iterable[Tensor]) -> None:
         with FlatTensors(lambda: tensors).opened() as buffers:
@@ -208,13 +238,13 @@ class TrickleHook(Hook):
     def _load_own_state(self, choices: Mapping[str, Any]) -> None:
         try:
             state: Any = tree_map_only(Tensor, interop.as_numpy, choices.get("trickle", {}))
-            if (state.get("running") or state.get("velocity")) and (
-                state["holds"] != self._whereabouts()
-            ):
-                raise ValueError(
-                    "Trickle's state is of other shards or another memory format; let each rank "
-                    "load its own, or call hook.sync() before saving"
-                )
+            if state and state["holds"] != self._whereabouts():
+                if state["running"] or state["velocity"]:
+                    raise ValueError(
+                        "Trickle's state is of other shards or another memory format; let each "
+                        "rank load its own, or call hook.sync() before saving"
+                    )
+                state["aside"] = None
             self._replica.load_state_dict(state)
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"Trickle's state is malformed: {error!r}") from None
