@@ -3,6 +3,7 @@
 The ranks sleep in place of computing, as the link's latency takes a process of its own.
 """
 
+import os
 import statistics
 import time
 
@@ -32,7 +33,7 @@ def computing(results, name):
 
 def time_alone(name):
     job, seconds = ALL_JOBS[name][0](), {}
-    for machines in (2, 4, 8, 16):
+    for machines in (2, 4):
         share = type(job)(**vars(job) | {"batch": job.batch // machines})
         training, times = TrainingLoop(share, 100), []
         HOOKS["no-op"](training.model)
@@ -50,6 +51,8 @@ def on_link(results, name, machines, slowness):
     if (key := (name, machines, slowness, "on link")) not in results:
         shapes, seconds = computing(results, name)
         step, values = seconds[str(machines)], sum(torch.Size(each).numel() for each in shapes)
+        # All ranks do their own work at the same moment, so with too few cores it takes longer.
+        step *= max(machines / os.cpu_count(), 1)
         steps = min(ALL_JOBS[name][1], _MOST_STEPS)
         plain_bits = 64 * values * (machines - 1) / machines / PAYLOAD_SHARE
         [results[key]] = on_links(
