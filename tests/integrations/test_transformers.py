@@ -55,7 +55,13 @@ def check_trickle_in_evaluation(folder):
 
     trainer, evaluated = make_trainer(folder), []
     trainer.args.eval_strategy, trainer.args.eval_steps = "steps", 2
-    trainer.evaluate = lambda **_: evaluated.append(weights(trainer.model).double()) or {}
+
+    def evaluate(**_):
+        evaluated.append(weights(trainer.model).double())
+        trainer.control.should_evaluate = False
+        return {}
+
+    trainer.evaluate = evaluate
     register(trainer, TRICKLE)
     trainer.train()
     assert len(evaluated) == STEPS // 2

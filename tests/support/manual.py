@@ -76,6 +76,7 @@ def run_in_a_script(code, folder):
     if "trainer" not in names:
         model(ddp.batch(0))["loss"].backward()
         torch.optim.SGD(model.parameters(), 0.1).step()
+        hook.sync()
     assert hook.stats()["bytes_sent"] > 0
     ddp.assert_same_on_all_ranks(weights(model).double())
 
