@@ -15,6 +15,7 @@ from support import ddp, frameworks
 from support.ranks import as_nccl, run_ranks
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import thinwire as tw
@@ -319,6 +320,12 @@ def test_states_and_weights_that_do_not_fit_are_refused():
             hook.load_state_dict(state)
         with pytest.raises(tw.PeerError, match="on all ranks or on none"):
             hook.sync()
+        with pytest.raises(ValueError, match="whole optimizer"):
+            start(
+                optimizer=lambda weights, lr: ZeroRedundancyOptimizer(
+                    weights, torch.optim.SGD, lr=lr
+                )
+            )
         with pytest.raises(ValueError, match="already has a communication hook"):
             tw.register(model, "trickle")
         with pytest.raises(tw.PeerError, match="disagree on codec: trickle:every=1 on rank 0"):

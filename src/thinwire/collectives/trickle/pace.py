@@ -17,7 +17,7 @@ TIMINGS = np.dtype([(name, "<f4") for name in ("bits", "transfer", "step", "work
 _BUSY_SHARE = 0.85  # of the time between exchanges; the rest absorbs jitter
 # Each step between exchanges makes training about this much longer, as their news is older.
 _COST_OF_A_STEP = 0.05
-# Even so, its own work gets no more than this share of the time where so short a period does that.
+# Trickle's own work is held to this share of the time, if so short a period is enough for that.
 _WORK_SHARE, _SHORT_PERIOD = 0.045, 3
 _LATENCIES_PER_PERIOD = 3
 _LONGEST_PERIOD = 64
@@ -91,10 +91,12 @@ class Pacer:
             thinnest = _THINNEST * self._peers / self._settings.bits
         # The first exchanges compile kernels and make plans.
         work = min(works) if len(works) == self._samples.maxlen else 0
-        cheapest = max(
-            math.sqrt(work / step / _COST_OF_A_STEP), min(work / step / _WORK_SHARE, _SHORT_PERIOD)
+        shortest = max(
+            thinnest,
+            _LATENCIES_PER_PERIOD * latency / step,
+            math.sqrt(work / step / _COST_OF_A_STEP),
+            min(work / step / _WORK_SHARE, _SHORT_PERIOD),
         )
-        shortest = max(thinnest, cheapest, _LATENCIES_PER_PERIOD * latency / step)
         every = self._settings.every or min(max(math.ceil(shortest), 1), _LONGEST_PERIOD)
         seconds = max(_BUSY_SHARE * every * step - latency, latency / 2)
         return self._with(every, min(rate * seconds, _FIRST_GROWTH * max(sizes)))

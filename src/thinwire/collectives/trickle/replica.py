@@ -212,8 +212,10 @@ class Replica:
 
     def landmarks(self) -> list[Any]:
         """What must be the same on all machines before they go on from a loaded state."""
-        flight = [*self._pace, self._exchanges, self._own is None, self.landed_bits]
-        return [*flight, digests_of(self.point.values)] if self.is_running else []
+        if not self.is_running:
+            return [vars(self.pacer)]
+        flight = *self._pace, self._exchanges, self._own is None, self.landed_bits
+        return [vars(self.pacer), *flight, digests_of(self.point.values)]
 
 
 def _headers(messages: Array) -> Array:
