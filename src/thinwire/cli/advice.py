@@ -116,6 +116,6 @@ def _on_trickle(setting: Setting, best_step: float) -> str:
     return (
         ' Choose tw.register(model, "trickle"), which never waits for the link. Plain DDP\'s '
         f"traffic takes {setting.slowness:,.0f} times as long as the computing here. Trickle needs "
-        f"more steps, roughly {multiple:.1f}x, and still reaches the loss about {gain:,.1f}x as "
-        "soon as the best of plain DDP, fp16 and the default."
+        f"more steps, and roughly {multiple:.1f}x the time of a perfect link. It still reaches the "
+        f"loss about {gain:,.1f}x as soon as the best of plain DDP, fp16 and the default."
     )

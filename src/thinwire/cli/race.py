@@ -12,6 +12,7 @@ from thinwire.harness.text_job import text_job
 from thinwire.harness.training_loop import TrainingLoop
 
 _EVALUATIONS = 15
+_SETTLING_STEPS = 24  # by which the default has used its codes
 _TRICKLES = [tw.Trickle(bits, every=1) for bits in (0.1, 2.5, 4.5)]  # one for each of its codes
 
 
@@ -19,10 +20,12 @@ def race(steps: int, codec: str | None, shaped: bool) -> Iterator[Progress]:
     """Report after every step. The clock runs during training steps only."""
     job = text_job(width=96, layers=2, batch=32)
 
-    for each in (codec, *_TRICKLES):  # compiles the kernels, if this is their first use
+    # This compiles the kernels, if it is their first use.
+    for each, count in [(codec, min(steps, _SETTLING_STEPS)), *((each, 1) for each in _TRICKLES)]:
         rehearsal = TrainingLoop(job, steps)
         rehearsed = tw.register(rehearsal.model, each)
-        rehearsal.step()
+        for _ in range(count):
+            rehearsal.step()
         rehearsed.sync()
 
     codecs = {THINWIRE: codec, TRICKLE: "trickle"}
