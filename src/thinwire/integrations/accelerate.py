@@ -76,6 +76,7 @@ def _share_weights(accelerator: Accelerator, model: ref[nn.Module], hook: Trickl
     """Scripts may save or evaluate on one rank alone, so only barriers can wait for the others."""
 
     def before(owner: Any, name: str, first: Callable[[], None], if_training: bool = True) -> None:
+        """Have a method call `first`; unless `if_training`, only with the model in eval mode."""
         setattr(owner, name, _Preceded(getattr(owner, name), WeakMethod(first), model, if_training))
 
     before(accelerator, "wait_for_everyone", hook.sync)

@@ -4,8 +4,10 @@ import torch
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from thinwire._kernels.gpu.kernel import BLOCK, Kernel
+from thinwire._kernels.gpu.kernel import Kernel
 from thinwire._kernels.gpu.numbers import any_true, is_finite, load, rounded, widened
+
+_BLOCK = tl.constexpr(1024)  # more float64 values would not fit the registers
 
 
 @Kernel
@@ -20,7 +22,7 @@ def _land_kernel(
     count: tl.int64,
 ) -> None:
     DTYPE: constexpr = weights.dtype.element_ty
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    at = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     exists, rule = at < count, rules + 4 * row
     before = load(shared + at, exists)
     lead = widened(load(weights + at, exists)) - widened(rounded(before, DTYPE))
@@ -48,7 +50,7 @@ def land(
     rules: torch.Tensor,
     row: int,
 ) -> torch.Tensor:
-    blocks = -(-(count := weights.shape[0]) // BLOCK.value)
+    blocks = -(-(count := weights.shape[0]) // _BLOCK.value)
     finite = weights.new_empty(blocks, dtype=torch.bool)
     _land_kernel(blocks, weights, shared, mean, own, rules, finite, row, count)
     return finite
