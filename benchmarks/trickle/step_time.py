@@ -3,6 +3,7 @@
 The ranks sleep in place of computing, as the link's latency takes a process of its own.
 """
 
+import dataclasses
 import os
 import statistics
 import time
@@ -34,7 +35,7 @@ def computing(results, name):
 def time_alone(name):
     job, seconds = ALL_JOBS[name][0](), {}
     for machines in (2, 4):
-        share = type(job)(**vars(job) | {"batch": job.batch // machines})
+        share = dataclasses.replace(job, batch=job.batch // machines)
         training, times = TrainingLoop(share, 100), []
         HOOKS["no-op"](training.model)
         with muon_in_float32():
@@ -118,6 +119,4 @@ def race(shapes, step, steps):
         "saving": stats["bytes_plain"] / sent,
         "bits": float(f"{1.01 * bits:.3g}"),  # rounded up, so that the same code fits
         "every": every,
-        "working": stats["coding_seconds"] / idle,
-        "waiting": stats["waiting_seconds"] / idle,
     }

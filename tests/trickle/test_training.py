@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import ddp, frameworks
+from support.nccl_jobs import on_machines
 from support.ranks import as_nccl, run_ranks
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -21,10 +22,6 @@ from torch.nn.parallel import DistributedDataParallel
 import thinwire as tw
 
 THIN = tw.Trickle(bits=0.15, every=2)
-
-
-def live_on(*machines):
-    os.environ["THINWIRE_MACHINE"] = str(machines[dist.get_rank()])
 
 
 def everyones(tensor):
@@ -224,7 +221,7 @@ def test_skipped_steps_accumulation_and_the_users_own_collectives():
 
 def test_ranks_on_one_machine_average_exactly_and_only_its_first_sends():
     def train(rank):
-        live_on(0, 1, 0)
+        on_machines((0, 1, 0))
         model, optimizer, hook = start(gradient_as_bucket_view=True, bucket_cap_mb=0.01)
         ddp.loss_of(model(ddp.batch(0))).backward()
         alone = ddp.mlp()
@@ -245,7 +242,7 @@ def test_ranks_on_one_machine_average_exactly_and_only_its_first_sends():
 
 def test_join_takes_uneven_data_inside_and_between_machines():
     def train(rank):
-        live_on(0, 0, 1)
+        on_machines((0, 0, 1))
         model, optimizer, _ = start(module=nn.Sequential(nn.BatchNorm1d(40), ddp.mlp()))
         first = held_out(model.module)
         for steps in [(3, 60, 0), (0, 5, 9), (7, 2, 4)]:
@@ -270,7 +267,7 @@ def stored(value):
 
 def test_runs_repeat_and_resume_bit_for_bit():
     def train(rank):
-        live_on(0, 0, 1)
+        on_machines((0, 0, 1))
         diloco = tw.Trickle(1, 3, momentum=0.5, overlap=False)
         cases = [(THIN, 5), (THIN, 6), (THIN, 7), (THIN, 8), (tw.Trickle(2.5, 1), 4), (diloco, 7)]
         for codec, stop in cases:
@@ -343,7 +340,7 @@ def test_states_and_weights_that_do_not_fit_are_refused():
 
 def test_unequal_starts_are_repaired_by_sending_only_what_differs():
     def train(rank):
-        live_on(0, 1, 1)
+        on_machines((0, 1, 1))
         dist.new_group([1])  # after which ranks have made unequally many
         module = Odd()
         module.frozen.weight.data += rank == 2
@@ -391,7 +388,7 @@ def test_waves_and_nccl_change_no_bit():
             hook.sync()
             return ddp.weights(model)
 
-        live_on(0, 0, 1)
+        on_machines((0, 0, 1))
         expected = result()
         with as_nccl(), mock.patch("thinwire.collectives.trickle.shared_point._HOST_WAVE", 1):
             assert torch.equal(result(), expected)
@@ -419,7 +416,7 @@ def test_hsdp():
         return model, torch.optim.Adam(model.parameters(), 3e-3)
 
     def train(rank):
-        live_on(0, 0, 1, 1)
+        on_machines((0, 0, 1, 1))
         for shape in [(2, 2), (4, 1)]:
             model, optimizer = sharded(*shape)
             hook, first = tw.register(model, THIN, optimizer=optimizer), held_out(model)

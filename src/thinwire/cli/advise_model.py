@@ -49,12 +49,15 @@ class Setting:
         """What one worker sends in a step, in plain DDP's ring as in thinwire."""
         return 2 * (self.workers - 1) / self.workers * self.parameters * cost.bits / 8
 
+    def _traffic_seconds(self, cost: Cost) -> float:
+        return 8 * self.payload_bytes(cost) / (self.link * PAYLOAD_SHARE)
+
     def step_seconds(self, cost: Cost) -> float:
         """Computing, coding, and the traffic that the backward pass does not hide."""
         # Two workers swap payloads. Among more, each encodes its share of the mean as well.
         encodings = 1 + (self.workers > 2) / self.workers
         coding = encodings * cost.encode_seconds + 2 * cost.decode_seconds
-        traffic = 8 * self.payload_bytes(cost) / (self.link * PAYLOAD_SHARE)
+        traffic = self._traffic_seconds(cost)
         # Every bucket but the last can travel while later ones are computed.
         early = 1 - 1 / math.ceil(self.parameters / _BUCKET_VALUES)
         hidden = early * min(traffic, _BACKWARD_SHARE * self.compute_seconds)
@@ -63,7 +66,7 @@ class Setting:
     @property
     def slowness(self) -> float:
         """The time of plain DDP's traffic over the time of computing."""
-        return 8 * self.payload_bytes(Cost(32)) / (self.link * PAYLOAD_SHARE * self.compute_seconds)
+        return self._traffic_seconds(Cost(32)) / self.compute_seconds
 
     def trickle_multiple(self) -> float:
         """Trickle's time to plain DDP's loss over that on a perfect link, as benchmarked."""

@@ -23,13 +23,11 @@ from thinwire._kernels.dtypes import FLOAT32, Array, Buffer, DType
 from thinwire.arrays import interop
 from thinwire.codecs.plan import Run
 from thinwire.codecs.wrappers import CodecLike
-from thinwire.collectives import torch_transport
 from thinwire.collectives.agreement import FailTogether, agree
 from thinwire.collectives.bundles import Bundle, Sharded
 from thinwire.collectives.group import Group
 from thinwire.collectives.holdings import View
 from thinwire.collectives.mean import Peers, quantisations
-from thinwire.collectives.transport import Alone
 from thinwire.pytorch.fsdp_units import Shard, ShardedModel, Unit
 from thinwire.pytorch.hook import Hook
 
@@ -39,11 +37,8 @@ class FSDPHook(Hook):
         self, model: nn.Module, codec: CodecLike | None, scaler: Any, optimizer: Any
     ) -> None:
         self._sharded = sharded = ShardedModel(model)
-        place, open_transport = sharded.units[0].device, torch_transport.open_transport
-        self._transports = shards, replicas = [
-            Alone() if each is None else open_transport(each, None, "register").for_place(place)
-            for each in sharded.units[0].process_groups
-        ]
+        place = sharded.units[0].device
+        self._transports = shards, replicas = sharded.open_transports()
         # A failure spreads among the shards, and from them to all replicas.
         with FailTogether(replicas, reveal=True):
             with FailTogether(shards, reveal=True):

@@ -17,7 +17,9 @@ from torch.distributed.fsdp import FSDPModule
 
 from thinwire._kernels.dtypes import FLOATS
 from thinwire.arrays import interop
+from thinwire.collectives import torch_transport
 from thinwire.collectives.bundles import Split
+from thinwire.collectives.transport import Alone, Transport
 from thinwire.errors import PeerError
 from thinwire.private_names import private, require_private
 
@@ -216,6 +218,16 @@ class ShardedModel:
                     self.parameters[name.replace("_orig_mod.", "")] = parameter
         if not self.units:
             raise ValueError("fully_shard manages none of this model's parameters")
+
+    def open_transports(self) -> list[Transport]:
+        """Among the shards, and among the replicas. Nothing is sent yet."""
+        first, open_transport = self.units[0], torch_transport.open_transport
+        return [
+            Alone()
+            if each is None
+            else open_transport(each, None, "register").for_place(first.device)
+            for each in first.process_groups
+        ]
 
     def reshard(self) -> None:
         for module in self._modules:

@@ -8,11 +8,9 @@ from torch import Tensor
 
 from thinwire._kernels.dtypes import Buffer
 from thinwire.codecs.trickle import Trickle
-from thinwire.collectives import torch_transport
 from thinwire.collectives.agreement import FailTogether, agree
 from thinwire.collectives.group import Group
 from thinwire.collectives.mean import Peers
-from thinwire.collectives.transport import Alone
 from thinwire.pytorch.fsdp_units import ShardedModel
 from thinwire.pytorch.trickle.hook import Call, TrickleHook
 
@@ -20,11 +18,7 @@ from thinwire.pytorch.trickle.hook import Call, TrickleHook
 class FSDPTrickle(TrickleHook):
     def __init__(self, sharded: ShardedModel, codec: Trickle, optimizer: Any) -> None:
         self._sharded, first = sharded, sharded.units[0]
-        shards, replicas = (
-            Alone() if each is None else torch_transport.open_transport(each, None, "register")
-            for each in first.process_groups
-        )
-        shards, replicas = shards.for_place(first.device), replicas.for_place(first.device)
+        shards, replicas = sharded.open_transports()
         # A failure spreads among the shards, and from them to all replicas.
         with FailTogether(replicas, reveal=True):
             with FailTogether(shards, reveal=True):
