@@ -20,7 +20,7 @@ class DiLoCo(NamedTuple):
     keeps: float = 0.0  # the share of a replica's own weights that survives a fragment's update
 
     @classmethod
-    def streaming(cls, slowness, fragments=8, **outer):
+    def streaming(cls, slowness, fragments, **outer):
         """The shortest period at which equal fragments never wait for the link."""
         delay = int(-(-(slowness / fragments + ROUND_TRIP) // 1))
         return cls(fragments * (delay + 1), fragments, delay, **outer)

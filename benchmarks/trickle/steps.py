@@ -17,6 +17,7 @@ from thinwire.harness.training_loop import TrainingLoop
 
 PLAIN, ALONE = "plain", "alone"
 LONGEST = 4.0  # times plain DDP's steps
+_MOST_FRAGMENTS = 8
 _OUTER_STEPS = ((1.0, 0.0), (0.8, 0.5), (0.7, 0.8))
 
 
@@ -86,7 +87,9 @@ class Runs:
 
     def best_diloco(self, slowness):
         """Its settings, the multiple of the time with no traffic, and its gap at equal steps."""
-        shares = DiLoCo.streaming(slowness).shares(self._job.model())
+        model = self._job.model()
+        parts = min(len([*model.parameters()]), _MOST_FRAGMENTS)
+        shares = DiLoCo.streaming(slowness, parts).shares(model)
         slope = self.gaps(PLAIN, 0.5)[1] / math.log(2)
 
         def time(method, is_synced, stretch):
@@ -98,12 +101,12 @@ class Runs:
             return min((time(method, i, each), i, method) for i, each in enumerate(stretches))
 
         outer = _OUTER_STEPS if slowness < self._steps / 2 else _OUTER_STEPS[:1]
-        tries = [DiLoCo.streaming(slowness, outer_rate=a, outer_momentum=b) for a, b in outer]
+        tries = [DiLoCo.streaming(slowness, parts, outer_rate=a, outer_momentum=b) for a, b in outer]
         best = min(map(guess, tries))
         best = min(best, guess(best[2]._replace(keeps=0.5)))
         # A period that is twice as long loses less to the delay, and a shorter one waits.
         method = best[2]
-        period = 2 * method.period if slowness < 50 else method.period // 16 * 8
+        period = 2 * method.period if slowness < 50 else method.period // (2 * parts) * parts
         delay = min(method.delay, period // method.fragments - 1)
         _, is_synced, method = min(best, guess(method._replace(period=period, delay=delay)))
         multiple = time(method, is_synced, self.stretch(method, is_synced))
