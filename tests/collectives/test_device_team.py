@@ -47,7 +47,7 @@ def backend_calls():
 def test_a_machine_uses_the_backends_collectives_and_a_few_buffers_again_and_again():
     def run(rank):
         nccl_jobs.on_machines((0, 0, 1, 1))
-        with as_nccl():
+        with as_nccl(), ddp.with_round_trip(0):
             model, hook = ddp.hooked(ddp.mlp(40, *[64] * 25), bucket_cap_mb=0.01)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         ddp.train(model, optimizer, range(1))

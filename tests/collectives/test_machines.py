@@ -32,9 +32,9 @@ def test_named_machines_still_share_the_hosts_cores():
 def test_a_network_namespace_is_another_machine_on_the_same_host():
     if sys.platform != "linux" or subprocess.run(["unshare", "-rn", "true"]).returncode:
         pytest.skip("needs user namespaces")
-    program = "from thinwire.collectives import machines; print(machines._whereabouts())"
+    program = "from thinwire.collectives import machines; print(machines.whereabouts())"
     printed = subprocess.check_output(["unshare", "-rn", sys.executable, "-c", program], text=True)
-    host, network, _ = machines._whereabouts()
+    host, network, _ = machines.whereabouts()
     assert repr(host) in printed
     assert repr(network) not in printed
 

@@ -1,6 +1,7 @@
 import copy
 import functools
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,9 @@ from support.frameworks import (
     TRICKLE,
     check_alone,
     check_resuming,
+    check_start_and_metrics,
     check_trickle,
+    far_apart,
     launch,
     launch_on_gpus,
     residual_units,
@@ -86,6 +89,25 @@ def check_trickle_in_evaluation(folder):
     assert_same_on_all_ranks(weights(model).double())
 
 
+def check_across_sites(folder):
+    from accelerate import Accelerator
+
+    from thinwire.integrations.accelerate import register
+
+    torch.manual_seed(0)
+    accelerator, module = Accelerator(cpu=True), network()
+    accelerator.trackers = [tracker := mock.Mock()]
+    with far_apart(module) as repaired:
+        hook = register(accelerator, model := accelerator.prepare(module))
+    for inputs in torch.randn(3, 8, 64):
+        accelerator.backward(model(inputs).square().mean())
+    accelerator.log({"loss": 1.0}, step=3)
+    if accelerator.is_main_process:
+        [logged] = tracker.log.call_args.args
+        assert (logged["loss"], tracker.log.call_args.kwargs) == (1.0, {"step": 3})
+        check_start_and_metrics(hook, repaired, logged)
+
+
 def check_two_models(folder):
     from accelerate import Accelerator
 
@@ -149,6 +171,7 @@ def check_sparse_codec():
 def test_two_processes_then_one(tmp_path):
     def on_two(folder):
         check_resuming(train, folder)
+        check_across_sites(folder / "sites")
         check_trickle(train, folder / "trickle")
         check_trickle_in_evaluation(folder / "evaluated")
         check_two_models(folder / "two models")

@@ -13,7 +13,9 @@ from support.frameworks import (
     TRICKLE,
     check_alone,
     check_resuming,
+    check_start_and_metrics,
     check_trickle,
+    far_apart,
     launch,
     launch_on_gpus,
     residual_units,
@@ -86,11 +88,33 @@ def check_trickle_in_evaluation():
     assert_same_on_all_ranks(torch.cat(evaluated))
 
 
+def check_across_sites(folder):
+    import lightning.pytorch as pl
+
+    from thinwire.integrations.lightning import ThinwireCallback
+
+    module, callback, logger = make_module(pl), ThinwireCallback(), pl.loggers.CSVLogger(folder)
+    module.test_step, logged = lambda _: None, []
+    logger.log_metrics = lambda metrics, step: logged.append((step, metrics))
+    trainer = pl.Trainer(
+        **{"accelerator": "cpu", "devices": 2, "strategy": "ddp", "max_steps": 4},
+        **{"logger": logger, "log_every_n_steps": 2, "accumulate_grad_batches": 2},
+        **{"callbacks": [callback], "enable_checkpointing": False, "enable_progress_bar": False},
+    )
+    with far_apart(module) as repaired:
+        trainer.fit(module, examples := DataLoader(torch.randn(64, 64), 4))
+        trainer.test(module, examples, verbose=False)
+    assert "setup" not in vars(trainer.strategy)
+    assert [step for step, _ in logged] == [1, 3]
+    check_start_and_metrics(callback.hook, repaired, logged[-1][1])
+
+
 def test_two_processes(tmp_path):
     def check(folder):
         from lightning.pytorch.plugins import MixedPrecision
 
         check_resuming(train, folder)
+        check_across_sites(folder / "sites")
         check_trickle(train, folder / "trickle")
         check_trickle_in_evaluation()
         check_resuming(functools.partial(train, sharded=True), folder / "sharded")

@@ -10,7 +10,9 @@ from support.frameworks import (
     TRICKLE,
     check_alone,
     check_resuming,
+    check_start_and_metrics,
     check_trickle,
+    far_apart,
     launch,
     launch_on_gpus,
     residual_units,
@@ -68,11 +70,27 @@ def check_trickle_in_evaluation(folder):
     assert_same_on_all_ranks(torch.cat(evaluated))
 
 
+def check_across_sites(folder):
+    from transformers import TrainerCallback
+
+    from thinwire.integrations.transformers import register
+
+    trainer, logger, logged = make_trainer(folder), TrainerCallback(), {}
+    logger.on_log = lambda *_, logs, **__: logged.update(logs)
+    trainer.add_callback(logger)
+    trainer.args.logging_steps = 2
+    with far_apart(trainer.model) as repaired:
+        callback = register(trainer)
+        trainer.train()
+    check_start_and_metrics(callback.hook, repaired, logged)
+
+
 def test_two_processes(tmp_path):
     def check(folder):
         from thinwire.integrations.transformers import register
 
         check_resuming(train, folder)
+        check_across_sites(folder / "sites")
         check_trickle(train, folder / "trickle")
         check_trickle_in_evaluation(folder / "evaluated")
         trainer = make_trainer(folder / "scaled")

@@ -27,10 +27,10 @@ def simulate(hook, speed):
     speed = speed if dist.get_rank() == 0 else 2 * speed  # ranks measure different things
 
     def now():
-        stats = hook.stats()
-        coded = stats["bytes_saved"] > now.saved
-        now.seconds += coded * CODING_SECONDS + (stats["bytes_sent"] - now.sent) / speed
-        now.sent, now.saved = stats["bytes_sent"], stats["bytes_saved"]
+        so_far = ddp.exchanged(hook)
+        coded = so_far.plain - so_far.sent > now.saved
+        now.seconds += coded * CODING_SECONDS + (so_far.sent - now.sent) / speed
+        now.sent, now.saved = so_far.sent, so_far.plain - so_far.sent
         return now.seconds
 
     now.sent = now.saved = now.seconds = 0
@@ -81,7 +81,10 @@ def test_without_compression_it_is_plain_ddp_and_a_checkpoint_keeps_the_choice()
         for each in model, plain:
             ddp.train(each, torch.optim.SGD(each.parameters(), 0.1), range(3))
         assert choices(resumed) == choices(hook) == [(31, "none")]
-        assert (resumed.stats()["codec"], resumed.stats()["bytes_saved"]) == ("none", 0)
+        before, after = map(ddp.exchanged, (hook, resumed))
+        assert resumed.stats()["codec"] == "none"
+        assert after.sent - before.sent == after.plain - before.plain > 0
+        assert resumed.stats()["traffic"]["probes"] == {"sent": 2 * 3 * 2**18, "plain": 0}
         assert torch.equal(ddp.weights(model), ddp.weights(plain))
         for malformed in 5, [[1, True]], [[1, True, 0.0]], [["1", True, 1.0]]:
             with pytest.raises(ValueError, match="choices in the hook's state are malformed"):

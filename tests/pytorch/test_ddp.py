@@ -57,8 +57,10 @@ def test_messages_follow_buckets_and_start_during_backward():
     def check(rank):
         model, hook = ddp.hooked(ddp.mlp(40, *[40] * 30), bucket_cap_mb=0.05)
         ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(3))
-        events, start = [], hook._transport.start
-        hook._transport.start = lambda *buffers: events.append("message") or start(*buffers)
+        events, start = [], hook._transport.start_shortened
+        hook._transport.start_shortened = lambda *buffers: (
+            events.append("message") or start(*buffers)
+        )
         model.module[0].weight.register_hook(lambda _: events.append("last gradient"))
         ddp.loss_of(model(ddp.batch(3))).backward()
         return events, len(model.reducer._get_zeros_like_grad_buckets())

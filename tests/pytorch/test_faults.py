@@ -58,13 +58,13 @@ def test_a_long_run_with_uneven_delays_stays_in_step_and_does_not_grow(codec):
     def check(rank):
         model, hook = ddp.hooked(ddp.mlp(40, 40, 40, 40), codec, bucket_cap_mb=0.005)
         optimizer, delays = torch.optim.SGD(model.parameters(), 0.1), random.Random(rank)
-        start = hook._transport.start
+        start = hook._transport.start_shortened
 
         def slow_start(*buffers):
             time.sleep(0.005 * (delays.random() < 0.01))
             return start(*buffers)
 
-        hook._transport.start = slow_start
+        hook._transport.start_shortened = slow_start
         ddp.train(model, optimizer, range(1400))
         tracemalloc.start()
         ddp.train(model, optimizer, range(100))  # now whatever a step replaces is traced

@@ -7,6 +7,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from support.ddp import exchanged
 from support.ranks import run_ranks
 from torch import nn
 from torch.distributed._composable.replicate_with_fsdp import replicate
@@ -235,10 +236,9 @@ def test_default_codec(shape, codec, limit):
             assert error(ours[name], exact[name]) < 1e-6, name
         assert torch.equal(ours["table.weight"].any(dim=1), exact["table.weight"].any(dim=1))
         assert not ours["table.weight"][60:].any()
-        steps, plain, sent = (
-            hook.stats()[key] - before[key] for key in ("steps", "bytes_plain", "bytes_sent")
-        )
-        assert steps == 1
+        now, earlier = (each["traffic"]["exchanges"] for each in (hook.stats(), before))
+        plain, sent = (now[key] - earlier[key] for key in ("plain", "sent"))
+        assert hook.stats()["steps"] - before["steps"] == 1
         assert plain > (3.5 if codec else 2.5) * sent > 0
         return ours["first.weight"]
 
@@ -256,7 +256,7 @@ def test_low_rank_factors_deliver_the_gradient_over_time(shape):
             once(model)
         exact, ours = gradients(plain), gradients(model)
         assert all(error(ours[name] / 40, exact[name]) < 0.1 for name in exact)
-        assert hook.stats()["bytes_plain"] > 3.5 * hook.stats()["bytes_sent"]
+        assert exchanged(hook).plain > 3.5 * exchanged(hook).sent
 
     on_mesh(check, shape)
 
@@ -285,7 +285,14 @@ def test_only_traffic_between_machines_is_compressed(machines):
             once(plain), once(model)
             exact, ours = gradients(plain), gradients(model)
             assert all(error(ours[name], exact[name]) < 0.2 for name in exact)
-            sent.append(hook.stats()["bytes_sent"] / sum(each.nbytes for each in exact.values()))
+            nbytes = sum(each.nbytes for each in exact.values())
+            sent.append(exchanged(hook).sent / nbytes)
+            # Weights are gathered once or twice, and two ranks share a link on average.
+            gathered = hook.stats()["traffic"]["weights"]["sent"] / nbytes
+            if mesh.ndim == 1:
+                assert 3 / 4 / 2 <= gathered < 2.1 * 3 / 4 / 2
+            elif machines == "aabb":
+                assert gathered == 0
         return sent
 
     flat, hybrid = zip(*run_ranks(check, 4), strict=True)
@@ -389,7 +396,7 @@ def test_each_of_several_roots_travels_only_with_its_own_backward_pass():
         for root in 0, 1, 0:
             model[root](x).sum().backward()
         model[2](checkpoint(model[1], model[0](x), use_reentrant=True)).sum().backward()
-        assert hook.stats()["bytes_plain"] == 6 * 72 * 4 // 2
+        assert exchanged(hook).plain == 6 * 72 * 4 // 2
         next_hook.load_state_dict(hook.state_dict())
         resumed[1](x).sum().backward()
         assert gradients(resumed).keys() == {"1.weight", "1.bias"}

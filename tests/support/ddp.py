@@ -1,6 +1,8 @@
 """Small DDP jobs for the hook's tests. Everything here runs inside a rank."""
 
 import itertools
+from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -34,6 +36,16 @@ def loss_of(output):
 def hooked(module, codec=None, **options):
     model = DistributedDataParallel(module, **options)
     return model, tw.register(model, codec)
+
+
+def exchanged(hook):
+    """The bytes `plain` and `sent`, of gradients alone."""
+    return SimpleNamespace(**hook.stats()["traffic"]["exchanges"])
+
+
+def with_round_trip(seconds):
+    """Hooks that are made in here find their machines this far apart."""
+    return mock.patch("thinwire.pytorch.hook.round_trip", return_value=seconds)
 
 
 def train(model, optimizer, steps, inputs=batch):

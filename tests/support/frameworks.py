@@ -4,6 +4,7 @@ The frameworks take seconds to import, so tests import them inside their ranks, 
 checks in few launches.
 """
 
+import contextlib
 import os
 import warnings
 from unittest import mock
@@ -68,15 +69,14 @@ def check_resuming(train, folder):
     for codec in (None, FEEDBACK):
         unbroken, hook = train(codec, folder / str(codec), None)
         # In so few steps the default stays at 16 bits, and looks at its noise in some of them.
-        assert hook.stats()["bytes_plain"] > (3 if codec else 1.2) * hook.stats()["bytes_sent"] > 0
+        exchanges = hook.stats()["traffic"]["exchanges"]
+        assert exchanges["plain"] > (3 if codec else 1.2) * exchanges["sent"] > 0
         assert 0 < (unbroken - plain).norm() < 0.05 * plain.norm()
         dist.barrier()
         resumed, resumed_hook = train(codec, folder / "scratch", folder / str(codec))
         assert torch.equal(resumed, unbroken)
         assert resumed_hook.stats()["steps"] == hook.stats()["steps"]
-        assert 2 * resumed_hook.stats()["bytes_plain"] == hook.stats()["bytes_plain"]
-        # The halves differ by their looks at the noise.
-        assert 0.3 < resumed_hook.stats()["bytes_sent"] / hook.stats()["bytes_sent"] < 0.6
+        assert resumed_hook.stats()["traffic"] == hook.stats()["traffic"]
 
     _, fresh = train(FEEDBACK, folder / "scratch", folder / "plain")
     assert 2 * fresh.stats()["steps"] == hook.stats()["steps"]
@@ -96,6 +96,28 @@ def check_trickle(train, folder):
         assert hook.stats()["steps"] == STEPS
         assert hook.stats()["bytes_plain"] > 5 * hook.stats()["bytes_sent"] > 0
         dist.barrier()
+
+
+@contextlib.contextmanager
+def far_apart(model):
+    """Each rank is a machine, and rank 1's last parameter is off. DDP may send no whole tensors."""
+    *_, last = model.parameters()
+    last.data += dist.get_rank()
+    broadcast = mock.Mock(side_effect=AssertionError("DDP sent the model"))
+    with (
+        mock.patch.dict(os.environ, THINWIRE_MACHINE=str(dist.get_rank())),
+        mock.patch.object(dist, "_broadcast_coalesced", broadcast),
+    ):
+        yield last.nbytes * (dist.get_rank() == 0)
+    assert_same_on_all_ranks(weights(model).double())
+
+
+def check_start_and_metrics(hook, repaired, logged):
+    assert hook.stats()["traffic"]["start-up"]["sent"] == repaired
+    assert not any("init_sync" in each for each in hook.stats()["left_out"])
+    assert logged["thinwire/bytes_sent"] == hook.stats()["bytes_sent"] > repaired
+    assert logged["thinwire/waiting_seconds"] > 0
+    assert 0 <= logged["thinwire/noise"] < 0.1
 
 
 def check_alone(train, folder):

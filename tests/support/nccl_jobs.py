@@ -50,7 +50,7 @@ def _train(model, hook, place):
         model(gradients(step, place, rows)).backward()
         parts = [getattr(each.grad, "_local_tensor", each.grad) for each in model.parameters()]
         results.append(torch.cat([part.flatten() for part in parts]).cpu().numpy())
-        sent.append(hook.stats()["bytes_sent"])
+        sent.append(hook.stats()["traffic"]["exchanges"]["sent"])
     return np.stack(results), np.diff(sent)
 
 

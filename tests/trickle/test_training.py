@@ -349,7 +349,7 @@ def test_unequal_starts_are_repaired_by_sending_only_what_differs():
         assert torch.equal(
             ddp.flat(module.state_dict().values()), ddp.flat(Odd().state_dict().values())
         )
-        assert rank == 2 or 6400 < hook.stats()["bytes_sent"] < 7100
+        assert hook.stats()["bytes_sent"] == (6400 + 8 if rank == 0 else 0)
 
     run_ranks(train, 3)
 

@@ -33,6 +33,7 @@ class Run:
     held: dict[object, Any] = field(default_factory=dict)  # what stages leave for later ones
     messages: dict[object, Callable[[], None]] = field(default_factory=dict)  # waits, by sender
     waiting_seconds: float = 0.0
+    is_far: bool = False  # whether its latest messages cross a slow link
 
     def wait(self, sender: object) -> None:
         """Wait for the messages that `sender` has started."""

@@ -49,7 +49,7 @@ class Whole(Bundle):
 
     def plain_bytes(self, routers: Sequence[Router]) -> int:
         count = sum(math.prod(each.shape) for each in self.placed)
-        return routers[0].plain_bytes(2 * count * self._dtype.itemsize)
+        return routers[0].peers.plain_bytes(2 * count * self._dtype.itemsize)
 
 
 class Split(NamedTuple):
@@ -144,5 +144,6 @@ class Sharded(Bundle):
     def plain_bytes(self, routers: Sequence[Router]) -> int:
         whole, own = np.multiply(self._counts, self._dtype.itemsize).tolist()
         return (
-            routers[0].plain_bytes(whole) + routers[1].plain_bytes(2 * own) * self._reaches_replicas
+            routers[0].peers.plain_bytes(whole)
+            + routers[1].peers.plain_bytes(2 * own) * self._reaches_replicas
         )

@@ -13,6 +13,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,9 +40,11 @@ class _Planned(NamedTuple):
     plain_bytes: int
 
 
-class _Flight(NamedTuple):
+@dataclass(slots=True)
+class _Flight:
     run: Run
     stages: deque[list[Action]]  # that are still to come
+    due: int = 0  # the values that must have been started before it is worth waiting for
 
 
 class Engine:
@@ -56,6 +59,9 @@ class Engine:
         self.policy, self._describe, self._ends_early = policy, describe, False
         self.state, self.steps, self.traffic = State(), 0, Traffic()
         self.coding_seconds = self.waiting_seconds = 0.0
+        # Values that take as long to compute as a message to arrive; the same on all ranks. Until
+        # so many more have been started, waiting for a message would only hold up the next.
+        self.lag = self._started = 0
         self._first_seed = (policy.recipe.codec.seed or 0) << 32
         self._flights: list[_Flight] = []
         self._left_behind: list[_Flight] = []
@@ -98,6 +104,7 @@ class Engine:
             self._repeats, self._first_plan = plan is self._first_plan, plan
         run = Run(values, out, self.seed, self._step, is_first and self._checks_seed)
         flight = _Flight(run, deque(plan.stages))
+        self._started += len(values)
         if then:
             flight.stages[-1] = [*flight.stages[-1], then]
         self._advance(flight)
@@ -119,7 +126,7 @@ class Engine:
     def advance(self) -> None:
         """Take what is in flight one stage further, so that the link stays busy."""
         for flight in self._flights:
-            if len(flight.stages) > (not self._ends_early):
+            if len(flight.stages) > (not self._ends_early) and flight.due <= self._started:
                 self._advance(flight)
 
     def _advance(self, flight: _Flight) -> None:
@@ -128,7 +135,7 @@ class Engine:
             action(run)
         self.coding_seconds += time.perf_counter() - began - run.waiting_seconds
         self.waiting_seconds += run.waiting_seconds
-        run.waiting_seconds = 0.0
+        run.waiting_seconds, flight.due = 0.0, self._started + self.lag * run.is_far
         if not flight.stages:
             run.values = run.out = None
 

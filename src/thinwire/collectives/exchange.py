@@ -21,6 +21,7 @@ from thinwire.codecs.plan import Plan, Run
 from thinwire.codecs.recipe import UNCOMPRESSED, Policy, Recipe
 from thinwire.collectives.boxes import Box, Parts, Ring
 from thinwire.collectives.team import Team
+from thinwire.collectives.transport import Wait
 from thinwire.errors import PeerError
 
 # A message begins with zeros, which `squeeze` needs, and with its seed: under another, its payload
@@ -123,10 +124,13 @@ class Exchange:
             seed = coded.seed_of(self._team.me, run)
             coded.recipe.encode(run.values, coded.layout, messages, seed, run.step)
 
+    def _note(self, run: Run, started: Wait) -> None:
+        run.messages[self], run.is_far = started, self._team.is_far
+
     def _send_to_backend(self, run: Run) -> None:
         box = run.held[self] = self._ring.take(device_of(run.values), self._outbox)
         self._encode(run, box.whole)
-        run.messages[self] = self._team.average(box, self._dtype)
+        self._note(run, self._team.average(box, self._dtype))
 
     def _take_from_backend(self, run: Run) -> None:
         run.wait(self)
@@ -147,7 +151,7 @@ class Exchange:
             header = _HEADER.pack(run.seed)
             messages[device.table(self._header_places)] = device.put(np.frombuffer(header, BYTE))
         run.held[self] = inbox, outbox, header
-        run.messages[self] = self._team.deal(outbox, inbox) if outbox else self._team.share(inbox)
+        self._note(run, self._team.deal(outbox, inbox) if outbox else self._team.share(inbox))
 
     def _receive(self, run: Run) -> Box:
         """Every rank's payload for this rank's portion."""
@@ -198,13 +202,13 @@ class Exchange:
             else:
                 note(codec.reply(*arguments, replies.own, seed))
         self._ring.give_back(inbox)
-        run.messages[self] = self._team.share(replies)
+        self._note(run, self._team.share(replies))
 
     def _send_own(self, run: Run) -> None:
         replies = self._blank_replies(run)
         for coded in self._own:
             coded.reply.codec.encode(run.out, coded.layout, replies.own, coded.reply_seed(run))
-        run.messages[self] = self._team.share(replies)
+        self._note(run, self._team.share(replies))
 
     def _blank_replies(self, run: Run) -> Box:
         replies = run.held[self] = self._ring.take(device_of(run.out), self._outbox)

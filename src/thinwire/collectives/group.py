@@ -112,7 +112,8 @@ class Group:
         preferred = self._transport_for(x)
         if threading.current_thread() is not threading.main_thread():
             preferred = self.transport  # NCCL has no tags to keep this group apart from the others
-        return self._mean(preferred, self._machines_for("mean"), x, self._kept(codec), seed, key)
+        preferred.expect_messages(machines := self._machines_for("mean"))
+        return self._mean(preferred, machines, x, self._kept(codec), seed, key)
 
     @uncompiled
     def sparse_mean(

@@ -1,12 +1,13 @@
 """Messages over a backend of torch.distributed that sends from host memory."""
 
 import contextlib
+import functools
 import os
 import struct
 import sys
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,15 +16,32 @@ from thinwire._kernels.dtypes import Array
 from thinwire.collectives import relay
 from thinwire.collectives.agreement import name_ranks
 from thinwire.collectives.process_group import OPENERS, TorchTransport, backends_of
+from thinwire.collectives.standing import LONGEST_MESSAGE, StandingReceives
 from thinwire.collectives.transport import Transport, Wait
 from thinwire.errors import PeerError
+from thinwire.private_names import private
 
 _GREETING = struct.Struct("<BQ?")  # a transport's opener and number, and whether there are threads
+_MOST_MACHINES = 16  # for standing receives, which take memory for each peer
+_record_calls = private(torch.autograd, "_enable_record_function")
 
 
 def _tensor(buffer: Array) -> torch.Tensor:
     # PyTorch has no read-only tensors, and warns.
     return torch.from_numpy(buffer if buffer.flags.writeable else buffer.copy())
+
+
+def _unprofiled(call: Callable[..., Any], *arguments: Any) -> Any:
+    """For messages that outlast a step. PyTorch crashes if one outlasts the profile that saw it."""
+    _record_calls(False)
+    try:
+        return call(*arguments)
+    finally:
+        _record_calls(True)
+
+
+def _receive(group: Any, peer: int, tag: int, buffer: Array) -> Any:
+    return group.recv([_tensor(buffer)], peer, tag)
 
 
 class HostTransport(TorchTransport):
@@ -32,6 +50,7 @@ class HostTransport(TorchTransport):
     def __init__(self, process_group: Any, timeout: float | None, opener: str) -> None:
         super().__init__(process_group, timeout, opener)
         self._is_checked = False
+        self._standing: dict[int, StandingReceives] = {}  # by peer
         self.beside: dict[str, Transport] = {}  # for kinds of device with a backend of their own
         # Gloo's TCP transport does, and it is the default on Linux alone.
         self.takes_short_messages = (
@@ -43,36 +62,69 @@ class HostTransport(TorchTransport):
     def for_place(self, place: torch.device) -> Transport:
         return self.beside[place.type].for_place(place) if place.type in self.beside else self
 
+    def expect_messages(self, machines: Sequence[int]) -> None:
+        if self.takes_short_messages and max(machines) < _MOST_MACHINES and not self.receives_ahead:
+            self.receives_ahead = True
+            for peer in self.peers:
+                if machines[peer] != machines[self.rank]:
+                    where = self.group, peer, self._standing_tag
+                    post = functools.partial(_unprofiled, _receive, *where)
+                    self._standing[peer] = StandingReceives(post)
+
+    def _stands_ready(self, peer: int, nbytes: int) -> bool:
+        return self.receives_ahead and nbytes <= LONGEST_MESSAGE and peer in self._standing
+
     def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
+        return self.start_shortened(sends, receives, {})
+
+    def start_aside(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
+        return _unprofiled(self.start, sends, receives)
+
+    def start_shortened(
+        self, sends: Mapping[int, Array], receives: Mapping[int, Array], lengths: Mapping[int, int]
+    ) -> Wait:
         self._check_usable()
-        pending = self._post(sends, receives)
+        pending = self._post(sends, receives, lengths)
 
         def wait() -> None:
             while pending:
                 self._check_usable()
                 peer, work = pending[0]
+                self._begin_waiting([peer])
                 try:
                     work.wait(self._timeout)
                 except RuntimeError as error:
                     raise self._break([peer], error, pending) from None
                 pending.popleft()
+            self.awaited = None
 
         return wait
 
     def _post(
-        self, sends: Mapping[int, Array], receives: Mapping[int, Array]
+        self, sends: Mapping[int, Array], receives: Mapping[int, Array], lengths: Mapping[int, int]
     ) -> deque[tuple[int, Any]]:
         pending: deque[tuple[int, Any]] = deque()
         lost = None
         # With no core to spare, gloo's own thread may be waiting for this one's core. If it took
         # over during a post, it would spin on the post's lock for milliseconds.
         os.sched_yield()
+
+        def receive(peer: int, buffer: Array) -> Any:
+            if self._stands_ready(peer, buffer.size):
+                return self._standing[peer].take(buffer)
+            return _receive(self.group, peer, self._tag, buffer)
+
+        def send(peer: int, buffer: Array) -> Any:
+            is_expected = self._stands_ready(peer, lengths.get(peer, buffer.size))
+            tag = self._standing_tag if is_expected else self._tag
+            return self.group.send([_tensor(buffer)], peer, tag)
+
         # Gloo holds a message back until its receive is posted.
-        for post, buffers in (self.group.recv, receives), (self.group.send, sends):
+        for post, buffers in (receive, receives), (send, sends):
             for peer, buffer in buffers.items():
                 try:
                     if buffer.size:
-                        pending.append((peer, post([_tensor(buffer)], peer, self._tag)))
+                        pending.append((peer, post(peer, buffer)))
                 except RuntimeError as error:
                     lost = peer, error  # go on, or the living would wait for this rank instead
         if lost:
@@ -124,6 +176,6 @@ class HostTransport(TorchTransport):
             relayed.lost = self._lost[0]
             for sends, receives in rounds:
                 with contextlib.suppress(PeerError):
-                    self._abandoned.append(self._post(sends, receives))
+                    self._abandoned.append(self._post(sends, receives, {}))
             raise
         return relayed.joined()

@@ -14,7 +14,7 @@ from thinwire.collectives.transport import Transport
 
 def find_machines(transport: Transport, call: str) -> tuple[int, ...]:
     """Each rank's machine, numbered in order of first appearance. All ranks must make `call`."""
-    host, network, process = _whereabouts()
+    host, network, process = whereabouts()
     machine = transport.machine or os.environ.get("THINWIRE_MACHINE", "").strip() or network
     digests = b"".join(xxhash.xxh3_64_digest(os.fsencode(n)) for n in (host, machine, process))
     shared = agree_and_share(transport, {"call": call, "finding machines": True}, digests)
@@ -25,7 +25,7 @@ def find_machines(transport: Transport, call: str) -> tuple[int, ...]:
     return tuple(numbers.setdefault(name, len(numbers)) for name in machines.tolist())
 
 
-def _whereabouts() -> tuple[str, str, str]:
+def whereabouts() -> tuple[str, str, str]:
     """Names for this host, network namespace and process that no other host would give."""
     try:
         # Host names repeat, and containers change them; the boot id is the kernel's own.

@@ -56,6 +56,18 @@ class Peers(NamedTuple):
     machines: Sequence[int]
     are_near: bool = False  # so nothing between them is compressed or counted
 
+    @property
+    def ranks_per_link(self) -> float:
+        return len(self.machines) / (max(_as_counted(self.machines)) + 1)
+
+    def plain_bytes(self, nbytes: int) -> int:
+        """A rank's share of what its link carries in a plain reduce-scatter or all-gather.
+
+        Their ring leaves each machine once. An all-reduce is one of each.
+        """
+        ranks = self.transport.size
+        return 0 if self.are_near else int(nbytes * (ranks - 1) // ranks // self.ranks_per_link)
+
 
 class Router(NamedTuple):
     """Makes plans among `peers`, whose messages lie in the `ring` and count as `traffic`."""
@@ -78,11 +90,6 @@ class Router(NamedTuple):
             policy = Policy(policy.recipe.uncompressed(), policy.plain_below)
         request = Request(policy, dtype, placed, sizes, ranks, portions)
         return policy.recipe.plan(request, self._exchanges)
-
-    def plain_bytes(self, nbytes: int) -> int:
-        """What a rank sends in a plain reduce-scatter. An all-reduce is twice that."""
-        ranks = self.peers.transport.size
-        return 0 if self.peers.are_near else nbytes * (ranks - 1) // ranks
 
     def _exchanges(self, request: Request) -> Plan:
         homes = homes_of(self.peers.machines)

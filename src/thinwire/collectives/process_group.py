@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 
+from thinwire.collectives import lookout
 from thinwire.collectives.agreement import name_ranks
 from thinwire.collectives.transport import Transport, Wait, check_timeout
 from thinwire.errors import PeerError
@@ -85,6 +86,10 @@ class TorchTransport(Transport):
         self._name = OPENERS.index(opener), next(self._shared.numbers[opener, type(self)])
         serial = self._name[0] + len(OPENERS) * self._name[1]
         self._common_tag, self._tag = tags[0], tags[1 + serial % (len(tags) - 1)]
+        self._standing_tag = self._tag - len(tags)
+        self.awaited: lookout.Awaited | None = None
+        self.waits = 0
+        lookout.watch(self)
         self._lost: list[int] = []  # the ranks that broke the group
         self._abandoned: list[object] = []
 
@@ -94,12 +99,17 @@ class TorchTransport(Transport):
         work = self.group.allreduce([tensor])
 
         def wait() -> None:
+            self._begin_waiting(self.peers, work)
             try:
                 work.wait()
             except RuntimeError as error:
                 raise self._break(self.peers, error, work) from None
 
         return wait
+
+    def _begin_waiting(self, peers: list[int], queued: Any = None) -> None:
+        self.waits += 1
+        self.awaited = lookout.Awaited(peers, queued)
 
     @property
     def _failure(self) -> str:
@@ -112,5 +122,6 @@ class TorchTransport(Transport):
 
     def _break(self, peers: list[int], cause: object, unfinished: object) -> PeerError:
         self._abandoned.append(unfinished)  # the backend may yet use these buffers
+        self.awaited = None
         self._lost[:] = sorted(peers) or [self.rank]
         return PeerError(f"{self._failure} ({cause})")

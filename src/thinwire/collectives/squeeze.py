@@ -27,9 +27,10 @@ class Squeezed(Transport):
     def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
         distinct = {id(message): message for message in sends.values()}
         short = {key: squeeze(message) for key, message in distinct.items()}
+        lengths = {peer: len(message) for peer, message in sends.items()}
         sends = {peer: short[id(message)] for peer, message in sends.items()}
         self._count(sum(map(len, sends.values())))
-        arrived = self._inner.start(sends, receives)
+        arrived = self._inner.start_shortened(sends, receives, lengths)
 
         def wait() -> None:
             arrived()

@@ -28,6 +28,7 @@ class Team:
         # Each rank starts with its successor, so that none is swamped.
         self._others = [*range(self.me + 1, len(ranks)), *range(self.me)]
         self._peers, self._traffic = [ranks[i] for i in self._others], traffic
+        self.is_far = traffic is not None
 
     def padded(self, lengths: Array) -> Array:
         """The lengths in which messages of these lengths travel."""

@@ -76,7 +76,7 @@ class StagedTransport(TorchTransport):
     ) -> None:
         super().__init__(process_group, timeout, opener)
         require_private(process_group, "_get_backend")
-        self.kind, self._host = kind, host
+        self.kind, self._host, self._all_peers = kind, host, self.peers
         self._divisions: dict[Teams, tuple[Any, bool]] = {}
         if host:
             self._lost = host._lost
@@ -165,7 +165,7 @@ class StagedTransport(TorchTransport):
 
     def start_aside(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
         if self._host:
-            return self._host.start(sends, receives)
+            return self._host.start_aside(sends, receives)
         aside = functools.partial(torch.get_device_module(self.kind).stream, self._side_stream)
         with aside():
             arrived = self._start_staged(sends, receives)
@@ -228,6 +228,7 @@ class StagedTransport(TorchTransport):
         try:
             while queued.works:
                 self._check_usable()
+                self._begin_waiting(queued.peers or self._all_peers, queued.works[-1])
                 queued.works[-1].wait(limit)
                 queued.works.pop()
         except RuntimeError as error:

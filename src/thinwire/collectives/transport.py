@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,6 +25,7 @@ class Transport(ABC):
     machine: str | None = None  # names this rank's machine, in place of what the system says
     reaches_devices = False  # sends straight from a GPU's memory
     takes_short_messages = False  # a message may be shorter than a buffer of one piece
+    receives_ahead = False  # see `expect_messages`; all ranks change it at the same point
 
     @abstractmethod
     def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
@@ -35,6 +36,15 @@ class Transport(ABC):
         progress while the caller computes; between two ranks, messages match in the order in
         which they were started. Waiting raises `PeerError` if a peer is gone or time runs out.
         """
+
+    def start_shortened(
+        self, sends: Mapping[int, Array], receives: Mapping[int, Array], lengths: Mapping[int, int]
+    ) -> Wait:
+        """`start`, for `sends` that may be shorter than the `lengths` that their peers expect."""
+        return self.start(sends, receives)
+
+    def expect_messages(self, machines: Sequence[int]) -> None:  # noqa: B027
+        """Spare later messages between machines any handshake. All ranks must call this."""
 
     def start_aside(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
         """`start`, for another thread to wait for. That holds up none of the caller's GPU work."""

@@ -17,6 +17,7 @@ from thinwire.codecs.wrappers import CodecLike
 from thinwire.integrations.checkpoints import load_from, save_to
 from thinwire.integrations.common import optimizers_of
 from thinwire.private_names import private, require_private
+from thinwire.pytorch.equalise import sending_only_differences
 from thinwire.pytorch.fsdp import FSDPHook
 from thinwire.pytorch.hook import Hook
 from thinwire.pytorch.register import register as register_model
@@ -29,6 +30,11 @@ _registered: WeakKeyDictionary[Accelerator, WeakKeyDictionary[nn.Module, Hook]] 
 )
 
 
+# `register` comes after `prepare`, by when DDP would have sent the whole model. The result is the
+# same, so a model that is never registered loses nothing.
+Accelerator.prepare_model = sending_only_differences()(Accelerator.prepare_model)
+
+
 def register(
     accelerator: Accelerator,
     model: nn.Module,
@@ -39,8 +45,9 @@ def register(
     """Compress the gradients of `model`, as `accelerator.prepare` returned it.
 
     Call it once the optimizer is prepared too, and before `load_state`. From then on `save_state`
-    and `load_state` include the hook. Under Trickle, `wait_for_everyone` and `end_training` call
-    `hook.sync()`. `save_state`, and a prepared loader in eval mode, get the shared weights too.
+    and `load_state` include the hook, and `log` its `metrics()`. Under Trickle, `wait_for_everyone`
+    and `end_training` call `hook.sync()`. `save_state`, and a prepared loader in eval mode, get
+    the shared weights too.
     """
     if not isinstance(accelerator, Accelerator):
         raise TypeError(f"expected an Accelerator first, not {type(accelerator).__name__}")
@@ -56,12 +63,15 @@ def register(
         hooks = _registered[accelerator] = WeakKeyDictionary()
         owner = proxy(accelerator)
 
-        def for_each(call: Callable[[Hook, str, str], None], folder: str) -> None:
+        def live() -> list[Hook]:
             """A script that starts over, as with a smaller batch, has freed its earlier models."""
-            live = [each for module, each in hooks.items() if module in owner._models]
-            for number, each in enumerate(live):
+            return [each for module, each in hooks.items() if module in owner._models]
+
+        def for_each(call: Callable[[Hook, str, str], None], folder: str) -> None:
+            for number, each in enumerate(live()):
                 call(each, folder, f"thinwire_{number}")
 
+        accelerator.log = _Logging(accelerator.log, live)
         accelerator.register_save_state_pre_hook(lambda _, __, folder: for_each(save_to, folder))
         accelerator.register_load_state_pre_hook(lambda _, folder: for_each(load_from, folder))
     if isinstance(hook, TrickleHook):
@@ -87,10 +97,32 @@ def _share_weights(accelerator: Accelerator, model: ref[nn.Module], hook: Trickl
 
 
 @dataclass
-class _Preceded:
-    """Stands in for a method, and calls another `first`. Its copy is the method itself."""
+class _StandIn:
+    """For a method. Its copy is the method itself."""
 
     method: Callable[..., Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.method,)
+
+
+@dataclass
+class _Logging(_StandIn):
+    """Adds the hooks' metrics to what is logged. Those of a second model get its number."""
+
+    hooks: Callable[[], list[Hook]]
+
+    def __call__(self, values: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+        for number, hook in enumerate(self.hooks()):
+            metrics = hook.metrics().items()
+            values = {f"{k}_{number}" if number else k: each for k, each in metrics} | {**values}
+        return self.method(values, *arguments, **options)
+
+
+@dataclass
+class _Preceded(_StandIn):
+    """Calls another method `first`."""
+
     first: WeakMethod[Callable[[], None]]
     model: ref[nn.Module]
     if_training: bool
@@ -100,6 +132,3 @@ class _Preceded:
         if first and model is not None and (self.if_training or not model.training):
             first()
         return self.method(*arguments, **options)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (self.method,)

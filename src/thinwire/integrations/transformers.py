@@ -9,11 +9,17 @@ extras.require("transformers", __name__)
 from torch import nn
 from transformers import Trainer, TrainerCallback
 
+import thinwire.integrations.accelerate  # noqa: F401  # which spares DDP its first broadcast
 from thinwire.codecs.wrappers import CodecLike
 from thinwire.integrations.checkpoints import load_from, save_to
 from thinwire.integrations.common import LateHook
 from thinwire.private_names import private
 from thinwire.pytorch.trickle.hook import TrickleHook
+
+_COUNTING_TOKENS = (
+    "Trainer's average_tokens_across_devices costs one in each step for every other rank; "
+    "if the ranks' batches have about equally many tokens, turn it off"
+)
 
 
 class ThinwireCallback(LateHook, TrainerCallback):
@@ -30,6 +36,8 @@ class ThinwireCallback(LateHook, TrainerCallback):
         self._load_optimizer = private(trainer, "_load_optimizer_and_scheduler")
         self._trainer._save_optimizer_and_scheduler = self._save
         self._trainer._load_optimizer_and_scheduler = self._load
+        # The trainer's loggers come before this callback, and so would miss what it added.
+        self._log_as_usual, self._trainer.log = trainer.log, self._log
 
     def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
         """Register the model, which the trainer has wrapped by now."""
@@ -49,6 +57,8 @@ class ThinwireCallback(LateHook, TrainerCallback):
         if isinstance(hook, TrickleHook):
             # That is a round trip in each step, for a mean of gradients that is not taken.
             trainer.args.average_tokens_across_devices = False
+        elif trainer.args.average_tokens_across_devices and trainer.model_accepts_loss_kwargs:
+            hook.ledger.mention(_COUNTING_TOKENS, trainer.args.process_index)
         if self._resumed_from is not None:
             load_from(hook, self._resumed_from)
             self._resumed_from = None
@@ -63,6 +73,11 @@ class ThinwireCallback(LateHook, TrainerCallback):
     def on_train_end(self, *args: Any, **kwargs: Any) -> None:
         """And at the end, if a later callback has stopped the training."""
         self._sync()
+
+    def _log(self, logs: dict[str, float], *arguments: Any, **options: Any) -> None:
+        if self.hook is not None and "loss" in logs:
+            logs.update(self.hook.metrics())
+        self._log_as_usual(logs, *arguments, **options)
 
     def _save(self, output_dir: str) -> None:
         self._save_optimizer(output_dir)

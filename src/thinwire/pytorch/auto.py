@@ -13,7 +13,7 @@ from thinwire.arrays import interop
 from thinwire.codecs.plan import Plan, Run
 from thinwire.codecs.recipe import UNCOMPRESSED, Policy
 from thinwire.collectives.bundles import Bundle
-from thinwire.collectives.link import least, link_speed
+from thinwire.collectives.link import least, link_speed, probe_bytes
 from thinwire.collectives.mean import Router
 from thinwire.collectives.process_group import TorchTransport
 from thinwire.collectives.transport import Transport
@@ -55,7 +55,7 @@ class AllReduce(Bundle):
         self._nbytes = nbytes
 
     def plain_bytes(self, routers: Sequence[Router]) -> int:
-        return routers[0].plain_bytes(2 * self._nbytes)
+        return routers[0].peers.plain_bytes(2 * self._nbytes)
 
     def plan(self, routers: Sequence[Router], policy: Policy) -> Plan:
         (peers, _, traffic), nbytes = routers[0], self.plain_bytes(routers)
@@ -74,6 +74,7 @@ class Auto:
     def __init__(self, transports: Sequence[Transport], place: torch.device) -> None:
         self._transports, self._place = [each for each in transports if each.size > 1], place
         self._probed_period: int | None = None  # a resumed run may be on another link
+        self.probed_bytes = 0
         self.resume([])
 
     def resume(self, choices: Sequence[Choice]) -> None:
@@ -129,6 +130,7 @@ class Auto:
         device = device_of(interop.as_buffer(torch.empty(0, device=self._place)))
         nbytes = int(np.clip(plain_bytes * _PROBE_SHARE, *_PROBE_BYTES))
         speeds = [link_speed(transport, device, nbytes) for transport in self._transports]
+        self.probed_bytes += probe_bytes(nbytes) * len(speeds)
         return float(self._agreed(speeds).min())
 
     def _now(self) -> float:

@@ -24,14 +24,18 @@ from thinwire.collectives.agreement import FailTogether, agree
 from thinwire.collectives.bundles import Bundle, Whole
 from thinwire.collectives.group import Group
 from thinwire.collectives.holdings import View
-from thinwire.collectives.mean import Peers, quantisations
+from thinwire.collectives.mean import Peers, homes_of, quantisations
 from thinwire.collectives.process_group import TorchTransport
 from thinwire.collectives.sparse_mean import row_codec
 from thinwire.pytorch import ddp_model
 from thinwire.pytorch.auto import AllReduce
+from thinwire.pytorch.ddp_extras import DDPExtras
+from thinwire.pytorch.ddp_unused import ReducersGroup
+from thinwire.pytorch.equalise import equalise
 from thinwire.pytorch.hook import Hook
 from thinwire.pytorch.optimizer_sync import in_backward
 from thinwire.pytorch.parameters import in_memory_order, real, trainable, view_of
+from thinwire.pytorch.report import Report
 
 
 class _Bucket(NamedTuple):
@@ -67,7 +71,13 @@ class DDPHook(Hook):
         options = {"sparse_codec": self._sparse_codec, **ddp_model.bucket_options(model)}
         agree(transport, self._settings() | options)
         machines = Group(transport).machines
-        self._engine.regroup([Peers(transport, machines)], ends_early=transport.reaches_devices)
+        self._join([peers := Peers(transport, machines)], ends_early=transport.reaches_devices)
+        everything = [*model._module_parameters, *ddp_model.shared_buffers(model)]
+        self.ledger.count_start(equalise(transport, homes_of(machines), everything))
+        if max(machines):
+            self._allow_for_latency(model.device)
+        self._extras = DDPExtras(model, peers, self.ledger)
+        self._extras.take_over(model)
         self._indices = {id(parameter): i for i, parameter in enumerate(self._parameters)}
         sparse = [self._indices.get(id(each), -1) for each in ddp_model.sparse_tables(model)]
         self._choice.connect(self._engine, model.device, quantisations(machines), True, sparse)
@@ -79,6 +89,13 @@ class DDPHook(Hook):
         # The reducer holds this hook from C++, where the garbage collector would miss a cycle.
         self._model = weakref.proxy(model)
         ddp_model.install(model, self._on_bucket)
+        self._usage: Report | None = None  # of the parameters, if DDP looks for unused ones
+        self._awaits_usage = False
+        if ddp_model.finds_unused(model) and transport.size > 1:
+            me = weakref.proxy(self)
+            self._usage = Report(self._engine, len(model.reducer._get_local_used_map()))
+            self._reducers_group = ReducersGroup(model.process_group, lambda x: me._on_usage(x))
+            model.reducer._update_process_group(self._reducers_group)
 
     def _whole(self, tensors: Sequence[int], dtype: DType) -> Whole:
         placed, start = [], 0
@@ -104,11 +121,27 @@ class DDPHook(Hook):
                 self._sparse.append((buffer, future := Future[Tensor]()))
             else:
                 future = self._start(self._bucket_of(bucket, buffer, index))
-            if is_last:
+            self._awaits_usage = is_last and self._usage is not None and self._sums_usage_next()
+            if ends := is_last and not self._awaits_usage:
                 self._end_step()
-        if is_last:
+        if ends:
             self._streams.join()
         return future
+
+    def _sums_usage_next(self) -> bool:
+        """A static graph does so once, and earlier. Ranks without data use the model's group."""
+        return not (self._model.static_graph or self._model._join_config.enable)
+
+    def _on_usage(self, used: Tensor) -> bool:
+        """End the step, if it waits for this. Mark the parameters that any rank has used."""
+        if not (self._usage and self._awaits_usage):
+            return False
+        self._awaits_usage = False
+        with self._streams.beside(self._model.device):
+            self._usage.send(used.to(self._model.device), lambda mean: used.copy_(mean > 0))
+            self._end_step()
+        self._streams.join()
+        return True
 
     def _begin_step(self) -> None:
         step, self._gain, self._started, self._sparse = self._next_step(), 1.0, [], []
@@ -116,6 +149,7 @@ class DDPHook(Hook):
 
     def _among_active(self, step: Step) -> Step:
         """A rank that has run out of data still owns values, but no longer steps its schedule."""
+        self._extras.note_join()
         if np.any(step.weight_decay):
             raise ValueError(
                 "under join(), 1-bit with Nesterov cannot keep its weight decay equal on all "

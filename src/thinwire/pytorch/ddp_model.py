@@ -1,6 +1,7 @@
 """What thinwire asks of a DistributedDataParallel model, and leaves in it."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -32,6 +33,17 @@ def shares_buffers(model: DistributedDataParallel) -> bool:
     return private(model, "forward_sync_buffers", "broadcast_buffers")
 
 
+def shared_buffers(model: DistributedDataParallel) -> list[torch.Tensor]:
+    """Those that DDP keeps the same on all ranks."""
+    named = model.module.named_buffers() if shares_buffers(model) else ()
+    return [each for name, each in named if name not in model.parameters_to_ignore]
+
+
+def finds_unused(model: DistributedDataParallel) -> bool:
+    """What the reducer was built to do. Scripts set the attribute later, to no effect."""
+    return bool(model._get_ddp_logging_data()["find_unused_parameters"])
+
+
 def sparse_tables(model: torch.nn.Module) -> list[torch.Tensor]:
     modules: Any = model.modules()
     return [
@@ -43,6 +55,7 @@ def check_supported(
     model: DistributedDataParallel, parameters: Mapping[str, torch.Tensor], has_momentum: bool
 ) -> None:
     require_private(model, *_PRIVATE_NAMES)
+    require_private(model.reducer, "_get_local_used_map", "_update_process_group")
     if has_hook(model) or model.mixed_precision:
         raise ValueError("this model already has a communication hook, and DDP allows only one")
     if model._use_python_reducer:
@@ -71,6 +84,22 @@ def install(model: DistributedDataParallel, on_bucket: Callable[..., Any]) -> No
     # Only the Python reducer reads this list, and it would stop the model being pickled.
     model._comm_hooks.clear()
     model.register_forward_pre_hook(_CopyWarning(is_copy=False))
+
+
+def override(model: DistributedDataParallel, **methods: Callable[..., Any]) -> None:
+    """Replace methods of this one model. A copy is plain, and among the model's present ranks."""
+    owner: Any = weakref.proxy(model)
+    group, names = model.process_group, {*methods, "__getstate__"}
+
+    def state_for_copy() -> dict[str, Any]:
+        present, owner.process_group = owner.process_group, group
+        try:
+            state = owner.__class__.__getstate__(owner)
+        finally:
+            owner.process_group = present
+        return {name: each for name, each in state.items() if name not in names}
+
+    vars(model).update(methods, __getstate__=state_for_copy)
 
 
 class _CopyWarning:

@@ -30,6 +30,12 @@ from thinwire.collectives.holdings import View
 from thinwire.collectives.mean import Peers, quantisations
 from thinwire.pytorch.fsdp_units import Shard, ShardedModel, Unit
 from thinwire.pytorch.hook import Hook
+from thinwire.pytorch.ledger import WEIGHTS
+
+_SHARDS_FAR_APART = (
+    "shards on several machines cost round trips for each unit, and gather its whole weights; "
+    "give fully_shard a 2-D mesh whose first axis runs over the machines"
+)
 
 
 class FSDPHook(Hook):
@@ -53,7 +59,11 @@ class FSDPHook(Hook):
         spread = self._anywhere(np.array([max(each) > 0 for each in machines]))
         are_near = bool(spread[1] and not spread[0])
         groups = Peers(shards, machines[0], are_near), Peers(replicas, machines[1])
-        self._engine.regroup(groups, ends_early=True)  # so that whole gradients do not pile up
+        self._join(groups, ends_early=True)  # so that whole gradients do not pile up
+        if spread.any():
+            self._allow_for_latency(place, may_lag=are_near)
+        if spread[0]:
+            self.ledger.mention(_SHARDS_FAR_APART, self._engine.placement()["rank"])
         # On unequal machines, some shards' replicas span more of them than others'.
         codings = int(self._anywhere(np.arange(2) < quantisations(machines[1])).sum())
         codings += shards.size > 1 and not are_near
@@ -66,7 +76,10 @@ class FSDPHook(Hook):
         self._used = np.zeros(len(self._parameters), bool)  # by this rank, and not yet delivered
         self._delivered = np.zeros_like(self._used)  # in this pass
         self._in_doubt: list[tuple[Shard, Tensor]] = []
-        sharded.install(self._on_unit, self._end_backward)
+        sharded.install(self._on_unit, self._end_backward, self._on_gather)
+
+    def _on_gather(self, nbytes: int) -> None:
+        self.ledger.count(WEIGHTS, self._engine.groups[0].plain_bytes(nbytes))
 
     def _bundle(self, unit: Unit, shards: list[Shard], dtype: DType, onward: bool) -> Sharded:
         place, sizes = (self._transports[0].rank, self._transports[0].size), [0] * len(self._used)

@@ -32,7 +32,7 @@ _PARAM_NAMES = (
 _GROUP_NAMES = (
     *("_all_reduce_hook", "_reduce_scatter_comm", "all_reduce_grads", "device", "fsdp_params"),
     *("gradient_divide_factor", "mesh_info", "post_backward", "pre_forward", "reduce_grads"),
-    *("unshard", "wait_for_unshard"),
+    *("_all_gather_result", "unshard", "wait_for_unshard"),
 )
 # Newer releases have these public methods, and so must have what is behind them.
 _CAN_ZERO_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
@@ -146,9 +146,23 @@ class Unit:
                 "set_custom_reduce_scatter, and give fully_shard a 2-D mesh if you need replicas"
             )
 
-    def install(self, on_forward: Callable[[int], None], reduce: Callable[["Unit"], None]) -> None:
-        """`reduce` takes the gradients whenever FSDP would, or learns that there will be none."""
+    def install(
+        self,
+        on_forward: Callable[[int], None],
+        reduce: Callable[["Unit"], None],
+        on_gather: Callable[[int], None],
+    ) -> None:
+        """`reduce` takes the gradients whenever FSDP would, or learns that there will be none.
+
+        `on_gather` is told the bytes of the whole weights, each time that they are gathered.
+        """
         group = self._group
+
+        def unshard(original: Callable[..., None], *arguments: Any, **options: Any) -> None:
+            earlier = group._all_gather_result
+            _naming_lost_peers(original, *arguments, **options)
+            if (gathered := group._all_gather_result) is not earlier:
+                on_gather(gathered.all_gather_output.nbytes)
 
         def pre_forward(original: Callable[..., Any], *arguments: Any) -> Any:
             self._open_calls += torch.is_grad_enabled()
@@ -167,7 +181,7 @@ class Unit:
                 group.reduce_scatter_unused_params = zeroes_unused
 
         _wrap(group, pre_forward=pre_forward, post_backward=post_backward)
-        _wrap(group, unshard=_naming_lost_peers, wait_for_unshard=_naming_lost_peers)
+        _wrap(group, unshard=unshard, wait_for_unshard=_naming_lost_peers)
 
     def replicate_among(self, replicas: Any) -> None:
         group = self._group
@@ -265,7 +279,12 @@ class ShardedModel:
                     dtype = interop.as_dtype(parameter.dtype)
                     interop.check_dtype(dtype, FLOATS, f"the dtype of {name}")
 
-    def install(self, reduce: Callable[[Unit], None], end_backward: Callable[[bool], None]) -> None:
+    def install(
+        self,
+        reduce: Callable[[Unit], None],
+        end_backward: Callable[[bool], None],
+        on_gather: Callable[[int], None],
+    ) -> None:
         """`end_backward` follows each root's backward pass, and is told if that failed."""
 
         def end(has_failed: bool, original: Callable[[], None]) -> None:
@@ -277,7 +296,7 @@ class ShardedModel:
                 unit.end_backward()
 
         for unit in self.units:
-            unit.install(self.called.setdefault, reduce)
+            unit.install(self.called.setdefault, reduce, on_gather)
         for state in self._states:
             _wrap(
                 state, **{name: functools.partial(end, i > 0) for i, name in enumerate(self._ends)}

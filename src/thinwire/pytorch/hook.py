@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from thinwire.arrays.interop import as_tensor
@@ -21,10 +22,12 @@ from thinwire.collectives.agreement import swap_json
 from thinwire.collectives.bundles import Bundle
 from thinwire.collectives.engine import Engine
 from thinwire.collectives.holdings import View
+from thinwire.collectives.link import FAR, least, round_trip
 from thinwire.collectives.mean import Peers
 from thinwire.collectives.transport import Alone
 from thinwire.errors import PeerError
 from thinwire.pytorch.choice import CodecChoice
+from thinwire.pytorch.ledger import EXCHANGES, PROBES, Ledger, checked_totals
 from thinwire.pytorch.optimizer_sync import OptimizerSync
 from thinwire.pytorch.parameters import trainable
 from thinwire.pytorch.streams import OneStream
@@ -32,6 +35,8 @@ from thinwire.pytorch.streams import OneStream
 _STATE_VERSION = 2
 _KEYS = ("codec", "parameters", "world size", "rank", "machines", "steps", "carried", "choices")
 _START = struct.Struct("<QI")  # a rank's steps, and a checksum of what it has learned
+# Values a second that no backward pass exceeds, with their coding.
+_HOST_PACE, _GPU_PACE = 4e8, 4e9
 
 
 class Hook:
@@ -52,6 +57,7 @@ class Hook:
         self._sync: OptimizerSync | None = None
         self._order: list[int] = []  # in which FSDP's units travel
         self._has_begun, self._plain_before = False, 0
+        self.ledger = Ledger()
 
     @property
     def codec(self) -> Codec | Stateful | Trickle:
@@ -63,29 +69,47 @@ class Hook:
 
     @uncompiled
     def stats(self) -> dict[str, Any]:
-        """This rank's totals.
+        """This rank's totals for the whole run, which go on from a loaded state.
 
-        `bytes_plain` is what a plain all-reduce would have sent, and `bytes_saved` that less
-        `bytes_sent`. Bytes that stay inside a machine count only if there is no other machine.
-        `steps` counts exchanges, and is the one figure that goes on from a loaded state, as do
-        the `choices` of "auto": the step and codec of each, and the link's speed that led to it.
-        `tensors` has each parameter's present `codec`, `bits` per value and measured `noise`.
+        `bytes_plain` is what would have been sent without thinwire, and `bytes_saved` that less
+        `bytes_sent`. `traffic` has both by kind, and `left_out` names what neither counts. Bytes
+        that stay inside a machine count only if there is no other machine. `steps` counts
+        exchanges, and `counted_steps` those that the totals cover. The `choices` of "auto" are the
+        step and codec of each, and the link's speed that led to it. `tensors` has each
+        parameter's present `codec`, `bits` per value and measured `noise`.
         """
-        engine = self._engine
         return {
             "codec": str(self.codec),
-            "steps": engine.steps,
-            "bytes_sent": engine.traffic.sent,
-            "bytes_plain": engine.traffic.plain,
-            "bytes_saved": engine.traffic.plain - engine.traffic.sent,
-            "coding_seconds": engine.coding_seconds,
-            "waiting_seconds": engine.waiting_seconds,
+            "steps": self._engine.steps,
+            **self.ledger.stats(self._live_totals()),
             "choices": [
                 {"step": step, "codec": "default" if on else "none", "link_mbit": speed * 8e-6}
                 for step, on, speed in self._choice.timed_choices()
             ],
             "tensors": self._choice.tensor_stats(),
         }
+
+    def _live_totals(self) -> dict[str, float]:
+        """As the `Ledger` needs them."""
+        engine, auto = self._engine, self._choice.auto
+        return {
+            "counted_steps": engine.steps,
+            "coding_seconds": engine.coding_seconds,
+            "waiting_seconds": engine.waiting_seconds,
+            f"{EXCHANGES} sent": engine.traffic.sent,
+            f"{PROBES} sent": auto.probed_bytes if auto else 0,
+            f"{EXCHANGES} plain": engine.traffic.plain,
+        }
+
+    @uncompiled
+    def metrics(self) -> dict[str, float]:
+        """The main figures of `stats`, for a logger. The noise is that of the noisiest tensor."""
+        totals = self.ledger.stats(self._live_totals())
+        figures = {name: totals[name] for name in ("bytes_sent", "bytes_plain", "waiting_seconds")}
+        noises = self._choice.watch.noise() if self._choice.watch else np.zeros(0)
+        if len(measured := noises[~np.isnan(noises)]):
+            figures["noise"] = measured.max()
+        return {f"thinwire/{name}": float(value) for name, value in figures.items()}
 
     @uncompiled
     def state_dict(self) -> dict[str, Any]:
@@ -103,7 +127,8 @@ class Hook:
         identity = {"codec": str(self._choice.asked), "parameters": self._shapes}
         # torch.distributed.checkpoint loads only the keys of a new hook's state, and needs them
         # all. To it a tuple is one value, so its contents may differ between runs and formats.
-        choices = (learned | {"order": [*self._order]} | self._own_state(),)
+        totals = self.ledger.state_dict(self._live_totals())
+        choices = (learned | {"order": [*self._order], "totals": totals} | self._own_state(),)
         return {"version": _STATE_VERSION, **identity, **state, "choices": choices}
 
     @uncompiled
@@ -123,8 +148,10 @@ class Hook:
         order = choices.get("order", self._order)
         if type(order) is not list or len({i for i in order if type(i) is int}) != len(order):
             raise ValueError("the order in the hook's state is malformed")
+        totals = checked_totals(choices.get("totals", {}))
         self._load_own_state(choices)
         self._engine.resume(steps, carried)
+        self.ledger.resume(totals, self._live_totals())
         self._order = [*order]
 
     def _own_state(self) -> dict[str, Any]:
@@ -192,6 +219,22 @@ class Hook:
         """As an `Engine` needs it."""
         return (), ()
 
+    def _join(self, groups: Sequence[Peers], ends_early: bool = False) -> None:
+        self._engine.regroup(groups, ends_early)
+        self._ranks_per_link = max(each.ranks_per_link for each in groups if not each.are_near)
+
+    def _allow_for_latency(self, place: torch.device, may_lag: bool = True) -> None:
+        """For gradients that cross between machines. All ranks must call this."""
+        groups = self._engine.groups
+        seconds = np.array([max(round_trip(t, 1) if max(m) else 0 for t, m, _ in groups)])
+        for transport, machines, _ in groups:
+            seconds = -least(transport, -seconds)
+            transport.expect_messages(machines)
+        self.ledger.round_trip = float(seconds[0])
+        if may_lag and seconds[0] >= FAR:  # it keeps more messages in flight, which takes memory
+            pace = _HOST_PACE if place.type == "cpu" else _GPU_PACE
+            self._engine.lag = int(seconds[0] / 2 * pace)
+
     def _check_same_start(self) -> None:
         """Ranks that start with different codecs would abort or hang before the check of seeds."""
         if self._has_begun:
@@ -225,7 +268,8 @@ class Hook:
         else:
             engine.settle()
         if crossed_all_links:
-            self._choice.after_finish(engine.steps, engine.traffic.plain - self._plain_before)
+            on_link = (engine.traffic.plain - self._plain_before) * self._ranks_per_link
+            self._choice.after_finish(engine.steps, int(on_link))
         self._plain_before = engine.traffic.plain
 
 

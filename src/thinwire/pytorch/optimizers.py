@@ -28,8 +28,12 @@ class Optimizers:
         if listed and not self.each:
             raise ValueError("optimizer holds none of this model's parameters")
 
+    def holds(self, parameter: torch.Tensor) -> bool:
+        """Whether it is one of the model's."""
+        return id(parameter) in self._indices
+
     def _holds_any(self, group: ParameterGroup) -> bool:
-        return any(id(parameter) in self._indices for parameter in group["params"])
+        return any(map(self.holds, group["params"]))
 
     def updates(self, optimizer: Optimizer) -> bool:
         """Whether `optimizer` holds any of the model's parameters."""
@@ -47,6 +51,11 @@ class Optimizers:
     def after_step(self, method: Callable[[Optimizer], None]) -> None:
         """Call `method`, while its object lives, when any optimizer updates the model."""
         _listeners()[self] = weakref.WeakMethod(method)
+
+
+def is_sharded(optimizer: Any) -> bool:
+    """By name, as importing PyTorch's distributed optimizers takes long, and warns."""
+    return any(each.__name__ == "ZeroRedundancyOptimizer" for each in type(optimizer).__mro__)
 
 
 @functools.cache

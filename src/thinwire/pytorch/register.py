@@ -35,7 +35,7 @@ def register(
     """Compress the gradients that `model` exchanges. Call it on every rank, before training.
 
     `model` is a `DistributedDataParallel` or a wrapper around one, or the root of a model under
-    `fully_shard`.
+    `fully_shard`. Under DDP all ranks get rank 0's weights, and only those that differ are sent.
 
     By default each tensor gets the fewest bits that its measured noise allows, which needs
     nothing else. "auto" does that only where it measures a gain. A codec with feedback or

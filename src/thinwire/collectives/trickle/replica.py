@@ -16,7 +16,7 @@ from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import BYTE, Array, Buffer
 from thinwire.arrays.interop import dtype_of
 from thinwire.codecs.trickle import LONGEST_PERIOD, Trickle
-from thinwire.collectives.equalise import digests_of
+from thinwire.collectives.digests import digests_of
 from thinwire.collectives.trickle.courier import Courier
 from thinwire.collectives.trickle.pace import TIMINGS, Pace, Pacer
 from thinwire.collectives.trickle.shared_point import Landing, Rule, SharedPoint

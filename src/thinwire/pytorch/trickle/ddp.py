@@ -23,11 +23,10 @@ from thinwire.collectives.group import Group
 from thinwire.collectives.mean import Peers
 from thinwire.private_names import require_private
 from thinwire.pytorch import ddp_model
+from thinwire.pytorch.ddp_extras import DDPExtras
 from thinwire.pytorch.optimizer_sync import in_backward
 from thinwire.pytorch.parameters import trainable
 from thinwire.pytorch.trickle.hook import Call, TrickleHook
-
-_REPLACED = ("join_hook", "__getstate__")
 
 
 class DDPTrickle(TrickleHook):
@@ -42,34 +41,22 @@ class DDPTrickle(TrickleHook):
             ddp_model.check_supported(model, named, has_momentum=False)
             require_private(model, "_update_process_group", "_distributed_broadcast_coalesced")
         agree(transport, self._settings())
-        self._ignored = model.parameters_to_ignore
-        self._frozen = {n: each for n, each in self._frozen.items() if n not in self._ignored}
-        self._shares_buffers = ddp_model.shares_buffers(model)
-        groups = [Peers(transport, Group(transport).machines)]
-        self._home = self._connect(groups, self._all, model.device)
-        self._active = [True] * self._home.size()  # under `join()`, the ranks that still have data
+        ignored = model.parameters_to_ignore
+        self._frozen = {n: each for n, each in self._frozen.items() if n not in ignored}
         # The reducer holds this hook from C++, where the garbage collector would miss a cycle.
         self._model: Any = weakref.proxy(model)
+        groups = [Peers(transport, Group(transport).machines)]
+        self._home = self._connect(groups, self._all, model.device)
+        self._extras = DDPExtras(model, groups[0], self.ledger)
+        self._active = [True] * self._home.size()  # under `join()`, the ranks that still have data
         me = weakref.proxy(self)
+        ddp_model.override(model, join_hook=lambda **options: me._join_hook(options))
         model._update_process_group(self._home)
         ddp_model.install(model, self._on_bucket)
         model.register_forward_pre_hook(Call(self._on_forward))
-        vars(model)["join_hook"] = lambda **options: me._join_hook(options)
-        vars(model)["__getstate__"] = lambda: me._state_for_copy()
 
     def _shared_tensors(self) -> Iterable[Tensor]:
-        named = self._module.named_buffers() if self._shares_buffers else ()
-        return [each for name, each in named if name not in self._ignored]
-
-    def _state_for_copy(self) -> dict[str, Any]:
-        """A copy is a plain DDP model among all ranks."""
-        model = self._model
-        model.process_group = self._all
-        try:
-            state = model.__class__.__getstate__(model)
-        finally:
-            model.process_group = self._home
-        return {name: each for name, each in state.items() if name not in _REPLACED}
+        return ddp_model.shared_buffers(self._model)
 
     @property
     def _may_lose_ranks(self) -> bool:

@@ -26,16 +26,17 @@ from thinwire.arrays import interop
 from thinwire.arrays.uncompiled import uncompiled
 from thinwire.codecs.trickle import Trickle
 from thinwire.collectives.agreement import agree
-from thinwire.collectives.equalise import digests_of, equalise
+from thinwire.collectives.digests import digests_of
 from thinwire.collectives.mean import Peers, homes_of
 from thinwire.collectives.process_group import subgroup_of
-from thinwire.collectives.transport import Metered
 from thinwire.collectives.trickle.courier import Courier
 from thinwire.collectives.trickle.replica import Replica
 from thinwire.errors import PeerError
+from thinwire.pytorch.equalise import equalise
 from thinwire.pytorch.hook import Hook
+from thinwire.pytorch.ledger import BUFFERS, EXCHANGES, START_UP
 from thinwire.pytorch.optimizer_sync import in_backward
-from thinwire.pytorch.optimizers import Optimizers
+from thinwire.pytorch.optimizers import Optimizers, is_sharded
 from thinwire.pytorch.trickle.flat_tensors import FlatTensors
 
 _START = struct.Struct("<I?d")  # a checksum of a rank's state, whether it rests, its landed bits
@@ -63,16 +64,16 @@ class TrickleHook(Hook):
 
     def _connect(self, groups: Sequence[Peers], replicas: Any, place: torch.device) -> Any:
         """The replicas are the last group. Return a process group of those on this machine."""
-        self._engine.regroup(groups)
+        self._join(groups)
         self._transport, self._homes = groups[-1].transport, homes_of(groups[-1].machines)
         self._place, self._courier = place, Courier(self._transport, self._homes)
         agree(self._transport, {"call": "register", "memory layouts": self._weights.layouts()})
         with self._weights.opened() as weights:
             self._replica = Replica(self._trickle, self._courier, weights)
         size, nbytes = self._transport.size, sum(each.nbytes for each in weights)
-        self._plain_bytes = 2 * nbytes * (size - 1) // size
-        self._equalise(self._own_parts([*self._parameters, *self._frozen.values()]))
-        self._equalise(self._shared_tensors())
+        self._plain_bytes = 2 * nbytes * (size - 1) // size * self._courier.sends
+        everything = self._own_parts([*self._parameters, *self._frozen.values()])
+        self.ledger.count_start(self._equalise([*everything, *self._shared_tensors()]))
         for module in self._module.modules():
             if [*module.parameters(recurse=False)]:
                 module.register_load_state_dict_pre_hook(Call(self._on_loading))
@@ -82,7 +83,7 @@ class TrickleHook(Hook):
 
     def follow(self, scaler: Any, optimizer: Any) -> None:
         for each in Optimizers(optimizer, self._parameters).each:
-            if type(each).__name__ == "ZeroRedundancyOptimizer":
+            if is_sharded(each):
                 raise ValueError(
                     "ZeroRedundancyOptimizer sends the weights over the link at every step; "
                     "under Trickle give each rank a whole optimizer, or shard with HSDP"
@@ -96,7 +97,7 @@ class TrickleHook(Hook):
             self._add_step()
             with self._changing_weights() as weights:
                 self._replica.rest(weights)
-        self._equalise(self._shared_tensors())
+        self.ledger.count(BUFFERS, self._equalise(self._shared_tensors()))
         self._has_begun = False
 
     @uncompiled
@@ -162,17 +163,14 @@ class TrickleHook(Hook):
         self._transport.gather(b"\0")
         replica.latency = time.perf_counter() - began
         if not replica.is_running:
-            self._equalise(self._own_parts(self._parameters))
+            self.ledger.count(START_UP, self._equalise(self._own_parts(self._parameters)))
             if not all(resting):
                 with self._weights.opened() as weights:
                     replica.begin(weights, min(bits))
         self._has_begun = replica.is_running
 
-    def _equalise(self, tensors: Iterable[Tensor]) -> None:
-        with FlatTensors(lambda: tensors).opened() as buffers:
-            if buffers:
-                equalise(metered := Metered(self._transport), self._homes, buffers)
-                self._engine.traffic.sent += metered.bytes_sent
+    def _equalise(self, tensors: Iterable[Tensor]) -> int:
+        return equalise(self._transport, self._homes, tensors)
 
     def _digests(self) -> bytes:
         with self._weights.opened() as weights:
@@ -204,26 +202,30 @@ class TrickleHook(Hook):
         The first rank of each machine does all its sending.
         """
         stats, replica = super().stats(), self._replica
-        (bits, every), sent = replica.pacer.pace, stats["bytes_sent"] + self._courier.bytes_sent
+        bits, every = replica.pacer.pace
         form, peers = replica.point.format(bits), self._courier.machines - 1
         per_step = 8 * peers / every * np.bincount(form.segments["tensor"], form.segments["nbytes"])
         sizes = np.bincount(form.segments["tensor"], form.segments["count"])
         parts = zip(self._shapes, self._own_parts(self._parameters), strict=True)
         names = [name for (name, _), part in parts if part.numel()]
-        plain = stats["bytes_plain"] + self._has_stepped * self._plain_bytes
         return stats | {
             "steps": stats["steps"] + self._has_stepped,
-            "bytes_sent": sent,
-            "bytes_plain": plain,
-            "bytes_saved": plain - sent,
-            "coding_seconds": replica.coding_seconds,
-            "waiting_seconds": replica.waiting_seconds,
             "bits": form.bits * peers / every,
             "every": every,
             "tensors": {
                 name: {"codec": str(form.codec), "bits": each, "noise": None}
                 for name, each in zip(names, (per_step / sizes).tolist(), strict=True)
             },
+        }
+
+    def _live_totals(self) -> dict[str, float]:
+        return {
+            "counted_steps": self._engine.steps + self._has_stepped,
+            "coding_seconds": self._replica.coding_seconds,
+            "waiting_seconds": self._replica.waiting_seconds,
+            f"{EXCHANGES} sent": self._courier.bytes_sent,
+            f"{EXCHANGES} plain": self._engine.traffic.plain
+            + self._has_stepped * self._plain_bytes,
         }
 
     def _whereabouts(self) -> list[Any]:

@@ -21,8 +21,8 @@ from torch import Tensor
 from thinwire._kernels.dtypes import Array
 from thinwire.codecs.plan import Placed
 from thinwire.collectives.engine import Engine
+from thinwire.pytorch.report import Report
 from thinwire.pytorch.watch.records import restored, saved
-from thinwire.pytorch.watch.report import Report
 from thinwire.pytorch.watch.sample import Sample
 
 # Steps from a report until it is read. A GPU has then finished it, or has more work queued.

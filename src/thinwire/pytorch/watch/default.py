@@ -19,11 +19,11 @@ from thinwire.codecs.minifloat import Minifloat
 from thinwire.codecs.recipe import Policy, Recipe
 from thinwire.codecs.rotated import Masked
 from thinwire.collectives.engine import Engine
+from thinwire.pytorch.report import Report
 from thinwire.pytorch.watch.accumulation import Accumulation
 from thinwire.pytorch.watch.base import Evidence, Watch
 from thinwire.pytorch.watch.optimizer_kinds import BY_ENTRY, OTHERWISE, UNSEEN, OptimizerKinds
 from thinwire.pytorch.watch.records import restored, saved
-from thinwire.pytorch.watch.report import Report
 
 # Each code, cheapest first, with its squared error on normal values, relative to their variance.
 _LADDER = {

@@ -1,4 +1,4 @@
-"""Averaging a few numbers over all ranks, to be read some steps later."""
+"""Averaging a few numbers over all ranks, beside the gradients."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from thinwire._kernels.dtypes import BFLOAT16, FLOAT32, Array, Buffer
-from thinwire.arrays.interop import as_buffer, as_numpy
+from thinwire.arrays.interop import as_buffer, as_numpy, as_tensor
 from thinwire.codecs.plan import Placed, Plan, Run
 from thinwire.codecs.recipe import UNCOMPRESSED, Policy
 from thinwire.collectives.bundles import Bundle
@@ -34,11 +34,16 @@ class Report(Bundle):
         request = policy, BFLOAT16, [Placed(0, 0, (self._count,))], [self._count]
         return functools.reduce(Plan.then, [each.plan(*request) for each in (first, *apart)])
 
-    def send(self, numbers: Tensor) -> None:
-        self._engine.start(self, as_buffer(numbers.bfloat16()), then=self._arrived)
+    def send(self, numbers: Tensor, then: Callable[[Tensor], object] | None = None) -> None:
+        """Their mean is for `then`, or else for `read`."""
 
-    def _arrived(self, run: Run) -> None:
-        self._unread = _start_download(run.out)
+        def arrived(run: Run) -> None:
+            if then:
+                then(as_tensor(run.out))
+            else:
+                self._unread = _start_download(run.out)
+
+        self._engine.start(self, as_buffer(numbers.bfloat16()), then=arrived)
 
     def read(self) -> Array | None:
         """The last mean, unless it has been read."""
