@@ -101,7 +101,9 @@ class Runs:
             return min((time(method, i, each), i, method) for i, each in enumerate(stretches))
 
         outer = _OUTER_STEPS if slowness < self._steps / 2 else _OUTER_STEPS[:1]
-        tries = [DiLoCo.streaming(slowness, parts, outer_rate=a, outer_momentum=b) for a, b in outer]
+        tries = [
+            DiLoCo.streaming(slowness, parts, outer_rate=a, outer_momentum=b) for a, b in outer
+        ]
         best = min(map(guess, tries))
         best = min(best, guess(best[2]._replace(keeps=0.5)))
         # A period that is twice as long loses less to the delay, and a shorter one waits.

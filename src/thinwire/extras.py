@@ -11,6 +11,7 @@ REQUIREMENTS = {
     "torch": [_TORCH],
     "triton": [_TORCH, "triton>=3.5"],  # each release of PyTorch pins one of Triton
     "mpi4py": ["mpi4py>=4.1"],
+    "psutil": ["psutil>=5.9"],
     "matplotlib": ["matplotlib>=3.8"],
     "accelerate": [_TORCH, "accelerate>=1.16"],
     "transformers": [_TORCH, "transformers>=5.27", "accelerate>=1.16"],

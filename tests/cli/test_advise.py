@@ -33,6 +33,16 @@ def test_a_step_is_computing_and_coding_and_traffic():
     assert among_four == pytest.approx(0.1 + 0.0325 + 1.5 / 8)
 
 
+@pytest.mark.parametrize(
+    ("workers", "means", "round_trips"),
+    [(2, 1, 0.5), (3, 1, 1), (8, 1, 1), (2, 2, 1), (4, 2, 2), (2, 0, 2), (3, 0, 4)],
+)
+def test_latency_adds_each_methods_round_trips(workers, means, round_trips):
+    near, cost = carrying(32e6, 10**5, workers=workers), Cost(4, means=means)
+    added = replace(near, round_trip=0.05).step_seconds(cost) - near.step_seconds(cost)
+    assert added == pytest.approx(0.05 * round_trips)
+
+
 def test_the_backward_pass_hides_all_buckets_but_the_last():
     values = 10 * 25 * 2**18
     quick, slow = (carrying(32 * values / wire, values, compute_seconds=3) for wire in (1, 100))
@@ -93,6 +103,14 @@ def test_the_bytes_predicted_for_an_embedding_are_those_that_the_hook_sends(widt
     assert 1000 * float(predicted) == pytest.approx(ranks.run_ranks(sent, 2)[0], rel=0.1)
 
 
+def test_on_a_distant_link_low_rank_is_slower_than_the_default_and_units_need_no_quotes():
+    options = "--parameters 100 k --step-time=20 ms --workers 2 --link 1 Gbps --latency 100 ms"
+    output = " ".join(CliRunner().invoke(app, ["advise", *options.split()]).output.split())
+    assert "20 ms of computing per step, 2 workers, 1 Gbit/s each, 100 ms round trip" in output
+    default, low_rank = re.findall(r"(?:bits=3\)|rank=16\S*) \S+ kB (\S+) ms", output)
+    assert 70 < float(default) < float(low_rank)
+
+
 def test_the_default_is_the_one_that_so_many_workers_get():
     result = CliRunner().invoke(app, [*JOB, "--workers", "8", "--link", "1Gbit"])
     assert "default (masked:bits=4)" in result.output
@@ -130,5 +148,5 @@ def test_the_measured_link_is_the_shaped_one():
         shaped_machines(2, mbit=4) as machines,
         run_ranks(machines, "support.cli:report_link") as reports,
     ):
-        (link,) = reports
+        [(link, _)] = reports
     assert 1e6 < link < 4.4e6  # a busy machine can only make it look slower

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from thinwire.cli.advise_units import bits_per_second, parameter_count, seconds, show
+from thinwire.cli.advise_units import bits_per_second, parameter_count, round_trip, seconds, show
 
 SPELLINGS = {
     (parameter_count, 1.3e9): "1.3B|1.3b| 1.3 B |1,3B|1.3bn|1.3 Billion|1300M|1.3G|1.3e9|1.3E+09",
@@ -13,6 +13,9 @@ SPELLINGS = {
     (seconds, 0.5): "2it/s|2 steps per second|0.5s/it|500 ms per step|0.5 secs|5e-1s",
     (seconds, 90): "1.5min|1.5 mins|1.5 minutes|90 seconds",
     (bits_per_second, 1e9): "1Gbit|1gbit|1 GBIT/S|1Gb/s|1gbps|1GbE|1 gigabit|1000 Mbps|125MB/s",
+    (bits_per_second, 8e8): "100 MBps|100MB/s|100 mB/s|100 mBps",
+    (round_trip, 0.05): "50ms|50 MS|0,05 s",
+    (round_trip, 0): "0|0ms|0.0 s",
     (bits_per_second, 1e8): "100 Mbps|100Mbits/sec|100 megabits per second|12.5 MByte/s|1e8 bps",
     (bits_per_second, 8 * 2**20): "1MiB/s|1024 KiB/s|8 Mibit/s",
 }
@@ -29,13 +32,15 @@ def test_every_spelling_gives_the_value(read, value):
     [
         (
             bits_per_second,
-            "100mb|100MB|100Mb|100mb/s|100MBps|100MBPS|100|100m",
+            "100mb|100MB|100Mb|100mb/s|100MBPS|100|100m",
             "100Mbit or 100MB/s",
         ),
         (bits_per_second, "1G|1 g|1GB|1G/s", "could be bits or bytes; write 1Gbit or 1GB/s"),
         (bits_per_second, "fast|1 parsec|-1Gbit||nan|1Gbit 2Gbit|1ibit", "cannot read"),
         (bits_per_second, "1e999Gbit|1bit/s", "outside the range"),
         (seconds, "250", "no unit; write 250ms or 250s"),
+        (round_trip, "50", "no unit; write 50ms or 50s"),
+        (round_trip, "2min", "outside the range"),
         (seconds, "1,200ms", "write 1200 or 1.200"),
         (seconds, "2m|1.2.3s|1 2s|2ss|inf s", "cannot read"),
         (seconds, "0s|0 it/s", "more than zero"),

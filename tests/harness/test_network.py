@@ -1,8 +1,7 @@
-import os
 import socket
 
 import pytest
-from support.cli import needs_shaping, refuse
+from support.cli import needs_latency, needs_shaping, refuse
 
 from thinwire.harness.network import ShapingError, shaped_machines
 from thinwire.harness.ranks import run_ranks
@@ -24,8 +23,7 @@ def test_a_link_limits_both_directions_counts_its_bytes_and_leaves_the_host_alon
     assert acknowledgements < 0.2 * nbytes
 
 
-@needs_shaping
-@pytest.mark.skipif(not os.access("/dev/net/tun", os.W_OK), reason="latency needs /dev/net/tun")
+@needs_latency
 def test_a_link_can_have_a_latency():
     with (
         shaped_machines(2, 100, round_trip=0.1) as machines,

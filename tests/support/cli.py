@@ -19,6 +19,11 @@ needs_shaping = pytest.mark.skipif(
     reason="this system gives no network namespace with a shaped link",
 )
 
+needs_latency = pytest.mark.skipif(
+    needs_shaping.args[0] or not os.access("/dev/net/tun", os.W_OK),
+    reason="latency needs a shaped link and /dev/net/tun",
+)
+
 
 def refuse(tool, folder, monkeypatch):
     """Shadow a tool with one that fails, as it does in a locked-down container."""

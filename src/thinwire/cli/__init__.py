@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
 import thinwire as tw
 from thinwire import extras
@@ -65,7 +67,24 @@ def _quantity(read: Callable[[str], float], metavar: str, meaning: str) -> Any:
     return typer.Option(parser=parse, metavar=metavar, help=meaning)
 
 
-@app.command()
+class _WithSpacedUnits(TyperCommand):
+    """Reads `--link 1 Gbps` as if it had been quoted."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        joined: list[str] = []
+        for word in args:
+            if (
+                re.match(r"[^\W\d]|/", word)
+                and joined
+                and re.match(r"(--[\w-]+=)?\.?\d", joined[-1])
+            ):
+                joined[-1] += f" {word}"
+            else:
+                joined.append(word)
+        return super().parse_args(ctx, joined)
+
+
+@app.command(cls=_WithSpacedUnits)
 def advise(
     parameters: Annotated[
         int, _quantity(advise_units.parameter_count, "COUNT", "Trained parameters: 350M, 1.3B.")
@@ -82,6 +101,10 @@ def advise(
         _quantity(
             advise_units.bits_per_second, "SPEED", "1Gbit, 100Mbps, 125MB/s; torchrun measures it."
         ),
+    ] = None,
+    latency: Annotated[
+        float | None,
+        _quantity(advise_units.round_trip, "TIME", "A round trip, as ping shows it: 50ms."),
     ] = None,
     device: Annotated[str, typer.Option(help="Where the gradients are, such as cuda.")] = "cpu",
     embedding: Annotated[
@@ -107,7 +130,27 @@ def advise(
     from thinwire.cli.advice import run_advise
 
     try:
-        run_advise(parameters, step_time, workers or ranks, link, device, table)
+        run_advise(parameters, step_time, workers or ranks, link, latency, device, table)
+    except tw.ThinwireError as error:
+        _fail(str(error))
+
+
+@app.command(cls=_WithSpacedUnits)
+def check(
+    timeout: Annotated[
+        float | None, _quantity(advise_units.seconds, "TIME", "For each other rank; 2min if unset.")
+    ] = None,
+) -> None:
+    """Under torchrun on each machine: why do they not train together yet, or how well will they?"""
+    if int(os.environ.get("WORLD_SIZE", 1)) < 2 or "MASTER_ADDR" not in os.environ:
+        _fail("run this on each machine as you would your script: torchrun ... -m thinwire check")
+    for package in "torch", "psutil":
+        if not extras.is_installed(package):
+            _fail(extras.advice(package, "check"))
+    from thinwire.cli.check.report import run_check
+
+    try:
+        raise typer.Exit(0 if run_check(timeout or 120) else 1)
     except tw.ThinwireError as error:
         _fail(str(error))
 

@@ -1,6 +1,6 @@
 """`thinwire advise`: will compression make this job faster?"""
 
-import functools
+import math
 from collections.abc import Mapping
 
 import torch
@@ -18,7 +18,7 @@ from thinwire.cli.advise_probes import (
     measure_costs,
     measure_link,
 )
-from thinwire.cli.advise_units import show
+from thinwire.cli.advise_units import show_bytes, show_count, show_speed, show_time
 from thinwire.errors import ThinwireError
 
 # A smaller gain is lost in the error of the prediction.
@@ -26,17 +26,13 @@ _WORTHWHILE = 1.05
 # The steps that Trickle needs differ by about this much between jobs.
 _WORTH_MORE_STEPS = 1.3
 
-_count = functools.partial(show, units={"k": 1e3, "M": 1e6, "B": 1e9, "T": 1e12})
-_time = functools.partial(show, units={" ms": 1e-3, " s": 1})
-_bytes = functools.partial(show, units={" kB": 1e3, " MB": 1e6, " GB": 1e9, " TB": 1e12})
-_speed = functools.partial(show, units={" kbit/s": 1e3, " Mbit/s": 1e6, " Gbit/s": 1e9})
-
 
 def run_advise(
     parameters: int,
     step_time: float,
     workers: int,
     link: float | None,
+    latency: float | None,
     device: str,
     embedding: Embedding | None,
 ) -> None:
@@ -48,22 +44,26 @@ def run_advise(
     console = Console(markup=False, highlight=False)
     if link is None:
         dist.init_process_group("gloo")
-        link, rank = measure_link(), dist.get_rank()
+        (link, measured), rank = measure_link(), dist.get_rank()
         dist.destroy_process_group()
         if rank:
             return
-        console.print(f"Measured the link between these ranks: {_speed(link)}.")
-    setting = Setting(parameters, step_time, workers, link)
+        found = f"{show_speed(link)}, with a round trip of {show_time(measured)}"
+        console.print(f"Measured the link between these ranks: {found}.")
+        latency = measured if latency is None else latency
+    on_host = torch.device(device).type == "cpu"
+    setting = Setting(parameters, step_time, workers, link, latency or 0, on_host)
+    away = "no latency (see --latency)" if latency is None else f"{show_time(latency)} round trip"
     console.print(
-        f"{_count(parameters)} parameters with float32 gradients, {_time(step_time)} of computing "
-        f"per step, {workers} workers, {_speed(link)} each."
+        f"{show_count(parameters)} parameters with float32 gradients, {show_time(step_time)} of "
+        f"computing per step, {workers} workers, {show_speed(link)} each, {away}."
     )
     with console.status("Timing the codecs; their first use compiles them"):
         costs = measure_costs(parameters, workers, device, embedding)
     console.print(_predictions(setting, costs))
     console.print(verdict(setting, costs), style="bold")
     console.print("\nCodecs with fewer bits than the default can need more steps to the same loss.")
-    if torch.device(device).type == "cpu":
+    if on_host:
         console.print("Coding was timed on this CPU. If you train on a GPU, pass --device cuda.")
 
 
@@ -75,11 +75,12 @@ def _predictions(setting: Setting, costs: Mapping[str, Cost]) -> Table:
     plain = setting.step_seconds(costs[PLAIN])
     for name, cost in costs.items():
         step = setting.step_seconds(cost)
-        against_plain = f"{plain / step:.2f}x", _speed(setting.break_even(cost, costs[PLAIN]))
+        even = setting.break_even(cost, costs[PLAIN])
+        against_plain = f"{plain / step:.2f}x", show_speed(even) if even < math.inf else "none"
         table.add_row(
             labels.get(name, name),
-            _bytes(setting.payload_bytes(cost)),
-            _time(step),
+            show_bytes(setting.payload_bytes(cost)),
+            show_time(step),
             *(() if name == PLAIN else against_plain),
         )
     return table
@@ -88,11 +89,12 @@ def _predictions(setting: Setting, costs: Mapping[str, Cost]) -> Table:
 def verdict(setting: Setting, costs: Mapping[str, Cost]) -> str:
     """Whether to use the default codec or Trickle, in a few sentences."""
     plain, fp16, default = (setting.step_seconds(costs[name]) for name in (PLAIN, FP16, DEFAULT))
-    limit = _speed(setting.break_even(costs[DEFAULT], costs[PLAIN]))
+    even = setting.break_even(costs[DEFAULT], costs[PLAIN])
+    limit = f" below {show_speed(even)}" if even < math.inf else " with this latency"
     if plain / default >= _WORTHWHILE:
         answer = (
             f"Compression will help: tw.register(model) makes a step {plain / default:.2f}x as "
-            f"fast, and gains on any link below {limit}."
+            f"fast, and gains on any link{limit}."
         )
     elif plain / setting.compute_seconds < _WORTHWHILE:
         share = 1 - setting.compute_seconds / plain
@@ -100,7 +102,7 @@ def verdict(setting: Setting, costs: Mapping[str, Cost]) -> str:
     else:
         answer = (
             "Compression with the default codec will not help: coding takes about as long as the "
-            f"traffic that it saves, or longer. It breaks even at {limit}."
+            f"traffic that it saves, or longer. It gains only on links{limit}."
         )
     if min(plain, default) / fp16 >= _WORTHWHILE:
         answer += f" PyTorch's fp16 hook is the better choice here, at {plain / fp16:.2f}x."

@@ -3,7 +3,9 @@
 import math
 import timeit
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 import thinwire as tw
@@ -14,8 +16,9 @@ from thinwire.cli.advise_model import PAYLOAD_SHARE, Cost, Embedding
 from thinwire.codecs import wire
 from thinwire.codecs.rotated import Masked
 from thinwire.codecs.wrappers import CodecLike
-from thinwire.collectives.link import link_speed
+from thinwire.collectives.link import least, link_speed, round_trip
 from thinwire.collectives.mean import quantisations
+from thinwire.collectives.relay import FAN_OUT
 from thinwire.collectives.squeeze import squeeze
 from thinwire.pytorch.watch.default import cheapest_codec
 
@@ -28,6 +31,7 @@ _LARGEST_SAMPLE = 1 << 22  # about a bucket
 # 0.5 ms longer with the fp16 hook, and 0.7 ms with thinwire's.
 _HOOK_SECONDS = 0.6e-3
 _PROBE_SECONDS = 0.25  # to outlast latency and a shaper's burst
+_PROBE_ROUND_TRIPS = 8
 _SMALLEST_PROBE, _LARGEST_PROBE = 1 << 16, 1 << 26
 
 
@@ -70,6 +74,7 @@ def measure_costs(
             if isinstance(codec, Masked)
             else seconds(lambda: tw.decode(packet, out=out)),
             _HOOK_SECONDS,
+            means=2 if isinstance(codec, tw.LowRank) else 1,
         )
 
     half = sample.half()
@@ -89,9 +94,21 @@ def _mean_of_two(packet: tw.Packet, out: torch.Tensor) -> Callable[[], object]:
     return lambda: packet.codec.decode(both, sources, layout, values)
 
 
-def measure_link() -> float:
-    """Each rank's link in bit/s, while all ranks send. They call this together."""
-    transport = tw.Group.torch().transport
-    roughly = link_speed(transport, HOST, _SMALLEST_PROBE)
-    nbytes = min(max(int(roughly * _PROBE_SECONDS), _SMALLEST_PROBE), _LARGEST_PROBE)
-    return 8 * link_speed(transport, HOST, nbytes) / PAYLOAD_SHARE
+class Link(NamedTuple):
+    speed: float  # each rank's in bit/s, while all ranks send
+    round_trip: float
+
+
+def measure_link(process_group: Any = None) -> Link:
+    """All ranks of a gloo group call this together."""
+    transport = tw.Group.torch(process_group).transport
+    # Many ranks pass their news on in rounds.
+    seconds = round_trip(transport) / math.ceil(math.log(transport.size, FAN_OUT))
+    latency = float(-least(transport, -np.array([seconds]))[0])
+    # TCP takes some round trips to find a link's speed, so probes grow until they outlast those.
+    enough, nbytes = max(_PROBE_SECONDS, _PROBE_ROUND_TRIPS * latency), _SMALLEST_PROBE
+    while True:
+        speed = link_speed(transport, HOST, nbytes)
+        if nbytes >= min(speed * enough / 2, _LARGEST_PROBE):
+            return Link(8 * speed / PAYLOAD_SHARE, latency)
+        nbytes = min(int(speed * enough), 16 * nbytes, _LARGEST_PROBE)

@@ -3,6 +3,7 @@
 No library of units fits: here `B` is a billion or a byte, and `1gb` must be refused, not guessed.
 """
 
+import functools
 import re
 import unicodedata
 from collections.abc import Mapping
@@ -64,6 +65,13 @@ def seconds(text: str) -> float:
     return _within(time, 1e-6, 1e6, text, "a microsecond to a million seconds")
 
 
+def round_trip(text: str) -> float:
+    """Read `50ms`, or `0`."""
+    if re.fullmatch(r"0+([.,]0*)? ?([m\u00b5\u03bcu]?s)?", text.strip().lower()):
+        return 0.0
+    return _within(seconds(text), 0, 60, text, "0 to 60 seconds")
+
+
 def bits_per_second(text: str) -> float:
     """Read `1Gbit`, `100 Mbps`, `10GbE` or `125MB/s`."""
     number, unit = _split(text, "1Gbit, 100 Mbps or 125MB/s")
@@ -85,7 +93,7 @@ def _bits_in(link: re.Match[str]) -> int | None:
         return 8 if unit.lower().startswith("byte") else 1
     if unit == "b":
         return 1 if rate == "ps" or (rate and not link["prefix"].islower()) else None
-    return 8 if rate.islower() and rate != "ps" else None
+    return 8 if rate.islower() else None
 
 
 def _ambiguous(text: str, number: float, prefix: str) -> ValueError:
@@ -130,3 +138,9 @@ def show(value: float, units: Mapping[str, float]) -> str:
     rounded = float(f"{value:.3g}")
     fitting = [name for name, size in units.items() if size <= rounded] or list(units)[:1]
     return f"{rounded / units[fitting[-1]]:g}{fitting[-1]}"
+
+
+show_count = functools.partial(show, units={"k": 1e3, "M": 1e6, "B": 1e9, "T": 1e12})
+show_time = functools.partial(show, units={" ms": 1e-3, " s": 1})
+show_bytes = functools.partial(show, units={" kB": 1e3, " MB": 1e6, " GB": 1e9, " TB": 1e12})
+show_speed = functools.partial(show, units={" kbit/s": 1e3, " Mbit/s": 1e6, " Gbit/s": 1e9})

@@ -1,0 +1,1 @@
+"""Training across sites: links with latency, and all that crosses them."""

@@ -1,0 +1,86 @@
+"""What one rank knows of itself: its versions, and the address that gloo will offer its peers."""
+
+import ipaddress
+import os
+import platform
+import socket
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+
+from thinwire.collectives.machines import whereabouts
+
+_FAMILIES = socket.AF_INET, socket.AF_INET6
+
+
+@dataclass
+class Facts:
+    host: str
+    machine: str  # the same for ranks that share their interfaces
+    versions: dict[str, str]
+    interfaces: dict[str, list[str]]  # those that are up, with their addresses
+    chosen: str  # GLOO_SOCKET_IFNAME
+    address: str  # that gloo will offer; none if the chosen interface has none
+    towards_first: str  # the interface that leads to torchrun's first machine
+    restarts_slowly: bool  # TCP, after a pause
+    port: int = 0  # on which the rank listens for the check
+
+    @property
+    def interface(self) -> str:
+        return _interface_of(self.address, self.interfaces)
+
+    @property
+    def offers_loopback(self) -> bool:
+        return bool(self.address) and ipaddress.ip_address(self.address).is_loopback
+
+
+def own_facts(first_host: str) -> Facts:
+    states = psutil.net_if_stats()
+    interfaces = {
+        name: [each.address for each in addresses if each.family in _FAMILIES]
+        for name, addresses in psutil.net_if_addrs().items()
+        if name not in states or states[name].isup
+    }
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME", "")
+    offers = interfaces.get(chosen.partition(",")[0], []) if chosen else _offers_by_host_name()
+    versions = {"thinwire": version("thinwire"), "PyTorch": version("torch")}
+    restart = Path("/proc/sys/net/ipv4/tcp_slow_start_after_idle")
+    return Facts(
+        host=socket.gethostname(),
+        machine=whereabouts()[1],
+        versions=versions | {"Python": platform.python_version()},
+        interfaces=interfaces,
+        chosen=chosen,
+        address=next(iter(offers), ""),
+        towards_first=_interface_of(_own_end_towards(first_host), interfaces),
+        restarts_slowly=restart.exists() and restart.read_text().strip() == "1",
+    )
+
+
+def _offers_by_host_name() -> list[str]:
+    """Gloo takes the first address of the host's name that it can bind, or else loopback."""
+    with suppress(OSError):
+        for family, *_, place in socket.getaddrinfo(socket.gethostname(), 0, 0, socket.SOCK_STREAM):
+            with suppress(OSError), socket.socket(family) as trial:
+                trial.bind(place)
+                return [str(place[0])]
+    return ["127.0.0.1"]
+
+
+def _own_end_towards(host: str) -> str:
+    """Connecting a datagram socket looks up the route, and sends nothing."""
+    with suppress(OSError):
+        for family, *_, place in socket.getaddrinfo(host, 9, 0, socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as trial:
+                trial.connect(place)
+                return trial.getsockname()[0]
+    return ""
+
+
+def _interface_of(address: str, interfaces: dict[str, list[str]]) -> str:
+    if address.startswith("127."):  # all of which belong to loopback, listed or not
+        address = "127.0.0.1"
+    return next((name for name, own in interfaces.items() if address in own), "")
