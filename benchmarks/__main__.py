@@ -5,7 +5,10 @@ import sys
 from pathlib import Path
 
 sources = sorted(Path(__file__).parent.glob("[!_]*.py"))
-known = [source.stem for source in sources if "\ndef main(" in source.read_text()] + ["trickle"]
+known = [source.stem for source in sources if "\ndef main(" in source.read_text()] + [
+    "sites",
+    "trickle",
+]
 if unknown := set(sys.argv[1:]) - set(known):
     sys.exit(f"no benchmark named {', '.join(unknown)}; there are {', '.join(known)}")
 failed = []

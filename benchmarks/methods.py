@@ -1,6 +1,9 @@
 """The ways of exchanging gradients that the loss benchmarks compare, each named by a string."""
 
 import dataclasses
+from functools import partial
+
+from torch.nn.parallel import DistributedDataParallel
 
 import thinwire as tw
 from benchmarks import powersgd
@@ -10,17 +13,17 @@ from thinwire.harness.training_loop import TrainingLoop
 NO_OP, PLAIN, FP16, DEFAULT, AUTO = "no-op", "plain", "fp16", "default", "auto"
 
 
-def start(job, method, steps, seed=0):
+def start(job, method, steps, seed=0, **options):
     """A training and its hook: thinwire's, PowerSGD's state, or `None`.
 
-    `method` is one of the names above, one like "powersgd:rank=4", or a codec.
+    `method` is one of the names above, one like "powersgd:rank=4", or a codec. `options` are DDP's.
     """
     if powersgd.is_named_by(method):
-        training = TrainingLoop(job, steps, seed, powersgd.in_one_bucket)
+        training = TrainingLoop(job, steps, seed, partial(powersgd.in_one_bucket, **options))
         return training, powersgd.register(training.model, method, steps)
     if "nesterov" in method.lower():  # brings its own momentum, in place of the optimizer's
         job = dataclasses.replace(job, momentum=0.0)
-    training = TrainingLoop(job, steps, seed)
+    training = TrainingLoop(job, steps, seed, partial(DistributedDataParallel, **options))
     if not is_thinwire(method):
         HOOKS[method](training.model)
         return training, None

@@ -24,9 +24,9 @@ def plain_steps(method, steps):
     return steps // 10 if method.endswith(_WARM_UP) else 2
 
 
-def in_one_bucket(module):
+def in_one_bucket(module, **options):
     """The hook starts collectives from callbacks, so on gloo two buckets' can be mismatched."""
-    return DistributedDataParallel(module, bucket_cap_mb=1024)
+    return DistributedDataParallel(module, bucket_cap_mb=1024, **options)
 
 
 def register(model, method, steps):

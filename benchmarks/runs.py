@@ -56,12 +56,12 @@ class Results(dict):
         return [self[key] for key in keys.values()]
 
 
-def launch(*call, ranks=2, mbit=None):
+def launch(*call, ranks=2, mbit=None, round_trip=0):
     """What rank 0 yields, on shaped links or else over loopback."""
     if mbit:
         # These ranks reach only each other, and would spend minutes trying to reach the hub.
         with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"):
-            yield from on_links(*call, mbit=mbit, machines=ranks)
+            yield from on_links(*call, mbit=mbit, machines=ranks, round_trip=round_trip)
     else:
         with run_ranks([this_machine()] * ranks, *call) as results:
             yield from results

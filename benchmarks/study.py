@@ -29,9 +29,12 @@ class Study:
         self.runs(PLAIN)  # on an open network, where a pretrained model can be fetched
         candidates = [NO_OP, PLAIN, FP16, *POWERSGD, *recipes]
         near = [each for method in candidates for each in search.neighbours(method)]
-        self.timing = step_times(results, name, mbit, sorted({*candidates, *near}))
+        self.timing = self._time(sorted({*candidates, *near}))
         self.step = self.timing["seconds"]
         self.no_traffic = self._steps * self.step[NO_OP]
+
+    def _time(self, compared):
+        return step_times(self._results, self.name, self.mbit, compared)
 
     @functools.cached_property
     def plain(self):
