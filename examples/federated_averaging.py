@@ -1,39 +1,56 @@
-"""Federated averaging of NumPy weights. Updates are plain bytes, so any channel can carry them."""
+"""Federated averaging of a network with BatchNorm. Updates are bytes, for any channel."""
 
-import numpy as np
+import copy
+
+import torch
+from torch import nn
 
 import thinwire as tw
 
-CLIENTS, FEATURES, ROUNDS = 8, 1024, 30
+CLIENTS, CLASSES, ROUNDS = 4, 10, 8
 
 
-def client_update(weights, inputs, targets):
-    """Train on private data, and return the change in the weights at 2 bits per value."""
-    local = weights.copy()
-    for _ in range(5):
-        local -= 0.1 * inputs.T @ (inputs @ local - targets) / len(targets)
-    return bytes(tw.encode(local - weights, tw.Rotated(bits=2)))
+def network():
+    def block(inputs, outputs):
+        return nn.Conv2d(inputs, outputs, 3, 2, 1), nn.BatchNorm2d(outputs), nn.ReLU()
+
+    return nn.Sequential(*block(3, 48), *block(48, 96), nn.Flatten(), nn.Linear(96 * 4, CLASSES))
 
 
-def server_step(weights, uploads, counts):
-    """Bytes alone are enough to decode; `out` refuses an update of another shape or dtype."""
-    updates = [tw.decode(upload, np.empty_like(weights)) for upload in uploads]
-    return weights + np.average(updates, axis=0, weights=counts).astype(weights.dtype)
+def client_update(shared, images, labels):
+    """Train on private data, and return how the model has changed, at about 2 bits per value."""
+    model = copy.deepcopy(shared).train()
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    for batch in torch.randperm(len(labels)).split(32):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(images[batch]), labels[batch]).backward()
+        optimizer.step()
+    return bytes(tw.encode(model.state_dict(), tw.Rotated(2), base=shared.state_dict()))
 
 
 def main():
-    rng = np.random.default_rng(0)
-    truth = rng.standard_normal(FEATURES, np.float32)
-    counts = rng.integers(400, 800, CLIENTS)
-    datasets = [rng.standard_normal((count, FEATURES), np.float32) for count in counts]
+    torch.manual_seed(0)
+    shared, patterns = network().eval(), torch.randn(CLASSES, 3, 8, 8)
 
-    weights = np.zeros_like(truth)
+    def examples(count):
+        labels = torch.randint(CLASSES, [count])
+        return patterns[labels] + 1.5 * torch.randn(count, 3, 8, 8), labels
+
+    datasets = [examples(96 + 32 * client) for client in range(CLIENTS)]
     for _ in range(ROUNDS):
-        uploads = [client_update(weights, inputs, inputs @ truth) for inputs in datasets]
-        weights = server_step(weights, uploads, counts)
+        mean = tw.PacketMean(shared.state_dict())
+        for client, (images, labels) in enumerate(datasets):
+            upload = client_update(shared, images, labels)
+            try:
+                mean.add(upload, weight=len(labels), name=f"client {client}")
+            except tw.DecodeError as error:
+                print(f"left out {error}")
+        shared.load_state_dict(mean.result())
 
-    print(f"an update takes {len(uploads[0])} bytes instead of {weights.nbytes}")
-    print(f"relative error {np.linalg.norm(weights - truth) / np.linalg.norm(truth):.4f}")
+    images, labels = examples(1000)
+    nbytes = sum(each.nbytes for each in shared.state_dict().values())
+    print(f"an update takes {len(upload)} bytes instead of {nbytes}")
+    print(f"accuracy {(shared(images).argmax(1) == labels).float().mean():.3f}")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ _LONGEST_FIRST = (
     "arrays/test_reduce",
     "pytorch/",
     "trickle/",
+    "models/",
     "collectives/",
     "arrays/",
 )

@@ -8,6 +8,8 @@ from .codecs.api import encode as encode
 from .codecs.base import Codec as Codec
 from .codecs.cast import Cast as Cast
 from .codecs.dither import Dither as Dither
+from .codecs.models.mean import PacketMean as PacketMean
+from .codecs.models.packet import ModelPacket as ModelPacket
 from .codecs.onebit import OneBit as OneBit
 from .codecs.randomk import RandomK as RandomK
 from .codecs.rotated import Rotated as Rotated

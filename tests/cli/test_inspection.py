@@ -55,6 +55,25 @@ def test_a_packet_past_the_limit_of_decode_is_described(inspect):
     assert json.loads(inspect(bytes(packet), "--json").output)["values"] == 2**40
 
 
+def test_a_model_is_listed_and_its_names_stay_text(inspect):
+    name, weight = "[red]\x1b[2J\n\ud800", normal((64, 512))
+    old = {"a": [weight, weight], name: np.zeros(100, np.int64)}
+    stored = bytes(tw.encode(old, tw.Rotated(4)))
+    assert inspect(stored).output.splitlines()[1:3] == ["Arrays          3", "Base            none"]
+    assert inspect(stored).output.splitlines()[-3:] == [
+        "       16,648  lossy   float32   64 x 512            'a/0'",
+        "            0  tied    float32   64 x 512            'a/1'",
+        "          800  exact   int64     100                 '[red]\\x1b[2J\\n\\ud800'",
+    ]
+    new = old | {name: np.eye(1, 100, dtype=np.int64)[0]}
+    facts = json.loads(inspect(bytes(tw.encode(new, "exact", base=old)), "--json").output)
+    assert (len(facts["base"]), facts["values"]) == (16, 64 * 512 + 100)
+    assert [(each["name"], each["bytes"]) for each in facts["arrays"][1:]] == [
+        ("a/1", 0),
+        (name, 7),
+    ]
+
+
 def assert_fails_in_one_line(result, cause):
     assert result.exit_code == 1
     [line] = result.output.splitlines()

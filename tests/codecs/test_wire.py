@@ -51,7 +51,7 @@ def test_every_flipped_bit_is_caught_and_leaves_out_alone():
     ("stored", "cause"),
     [
         (STORED + b"\0", "trailing bytes"),
-        (STORED[:4] + b"\2" + STORED[5:], "version 2.*newer thinwire"),
+        (STORED[:4] + b"\3" + STORED[5:], "version 3.*newer thinwire"),
         (b"\x80\x04 a pickle", "not a thinwire packet"),
         (forged(dtype=13), "unknown dtype"),
         (forged(name=b"rotated:bits=4", dtype=4), "does not encode int8"),

@@ -1,8 +1,11 @@
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from support.ranks import PATIENCE
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -23,9 +26,17 @@ def test_all_parties_learn_the_vertical_metric(output_of):
 
 
 def test_federated_averaging_converges_on_a_tenth_of_the_bytes(output_of):
-    sent, plain, error = map(float, re.findall(r"\d[\d.]*", output_of("federated_averaging.py")))
+    sent, plain, accuracy = map(float, re.findall(r"\d[\d.]*", output_of("federated_averaging.py")))
     assert sent < plain / 10
-    assert error < 0.02
+    assert accuracy > 0.95
+
+
+def test_a_second_process_follows_the_weights():
+    command = [sys.executable, EXAMPLES / "weight_sync.py"]
+    output = subprocess.check_output(command, text=True, timeout=PATIENCE)
+    sent, plain = map(int, re.findall(r"\d+", output))
+    assert sent < plain / 20
+    assert output.endswith("\nequal\n")
 
 
 def test_the_recommender_learns_the_tastes(output_of):

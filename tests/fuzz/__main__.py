@@ -13,6 +13,7 @@ from support.ranks import run_ranks
 # Each fuzzer's function, ranks and cases.
 FUZZERS = {
     "packets": ("fuzz.packets:packets", 1, 1_000_000),
+    "models": ("fuzz.models:models", 1, 100_000),
     "codec-strings": ("fuzz.codec_strings:codec_strings", 1, 1_000_000),
     "codec-states": ("fuzz.states:codec_states", 1, 100_000),
     "hook-states": ("fuzz.states:hook_states", 2, 10_000),

@@ -43,12 +43,12 @@ class _Parts:
         return bytearray(b"TWIR" + numbers + name + self.payload)
 
 
-def _sealed(body):
+def with_length_and_checksum(body):
     body[8:16] = struct.pack("<Q", len(body) + 8)
     return bytes(body) + struct.pack("<Q", xxhash.xxh3_64_intdigest(body))
 
 
-def _damage(data, draw, resizes):
+def damage(data, draw, resizes):
     """Change a few bytes in place, most often near either end, where sizes and masks are."""
     near = draw.randrange(min(len(data), draw.choice((8, 80, len(data)))))
     at = draw.choice((near, near, len(data) - 1 - near))
@@ -104,11 +104,11 @@ def _mutated(packet, header_changes, draw):
     if changes and draw.random() < 0.95:
         _fit_payload(parts, draw)
     for _ in range(draw.randint(0 if changes else 1, 3) if parts.payload else 0):
-        _damage(parts.payload, draw, resizes=False)
+        damage(parts.payload, draw, resizes=False)
     body = parts.body()
     if draw.random() < 0.15:
-        _damage(body, draw, resizes=True)
-    return _sealed(body)
+        damage(body, draw, resizes=True)
+    return with_length_and_checksum(body)
 
 
 def _original(codec, shape):

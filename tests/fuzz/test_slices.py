@@ -17,13 +17,15 @@ PACKETS = """
 from support.economy import economise
 
 economise()
-from fuzz import harness, packets
+from fuzz import harness, models, packets
 from thinwire.codecs import dense, wire
 
 try_case = packets.packets(quick=True)
 outcomes = harness.run(try_case, harness.capped(range(6000)))
 assert len(outcomes) == 2 * len({codec.name for codec in packets.MAIN_CODECS}), outcomes
 assert min(outcomes.values()) > 20, outcomes
+outcomes = harness.run(models.models(quick=True), harness.capped(range(1500)))
+assert len(outcomes) == 8, outcomes
 
 # Plant a fault: the parser accepts one byte fewer than the decoder's vector loads read.
 sizes = dense.DenseCodec.sizes

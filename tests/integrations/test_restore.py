@@ -43,6 +43,15 @@ def test_a_rank_with_no_state_takes_the_codec_that_the_others_load():
     run_ranks(check, 2)
 
 
+def test_checkpoints_of_different_steps_are_refused():
+    def check(rank):
+        _, hook = ddp.hooked(ddp.mlp())
+        with pytest.raises(tw.PeerError, match="of step 4, and on rank 1 of step 2"):
+            restore(hook, only_own(hook.state_dict() | {"steps": 4 - 2 * rank}))
+
+    run_ranks(check, 2)
+
+
 def test_rank_0_collects_states_in_pieces_and_without_the_backend():
     def state(rank):
         return {"rank": rank, "values": torch.arange(1000.0 * rank)}

@@ -1,8 +1,11 @@
 """All that crosses the link besides gradients: the start, buffers, unused parameters and waits."""
 
 import copy
+import gc
 import logging
 import os
+import sys
+import threading
 import time
 from unittest import mock
 
@@ -70,6 +73,7 @@ def test_register_sends_each_machine_just_the_tensors_that_differ_there(route):
         assert module.own.item() == rank
         module.own[0] = 1
         assert torch.equal(everything(module), expected)
+        hook.load_state_dict(hook.state_dict())
         assert hook.stats()["bytes_sent"] == (4 * 40 * 3040 + 8 + 3 if rank == 0 else 0)
 
         module = Branches()
@@ -196,6 +200,7 @@ def test_stats_cover_the_whole_run_and_what_zero_and_neighbours_add():
 
         _, resumed = ddp.hooked(ddp.mlp(), "rotated:bits=3")
         resumed.load_state_dict(state := hook.state_dict())
+        resumed.load_state_dict(resumed.state_dict())
         assert resumed.stats() == stats
         del state["choices"][0]["totals"]  # as in the first release's
         resumed.load_state_dict(state)
@@ -251,3 +256,51 @@ def test_a_long_wait_names_the_rank_and_goes_on(place, tmp_path):
         return listener.messages
 
     assert any("rank 0 has waited" in m and "for rank 1," in m for m in run_ranks(run, 2)[0])
+
+
+def test_many_short_waits_are_not_one_long_one_and_a_subgroup_names_its_own_ranks():
+    def look(rank):
+        group, hook = dist.new_group([0, 2]), ddp.hooked(ddp.mlp())[1]
+        seen, keys = [], []
+
+        def allreduce(*_):  # stands in for the wait, during which the lookout looks twice
+            for _ in range(2):
+                frames = {threading.main_thread().ident: sys._getframe(1)}
+                with mock.patch.object(sys, "_current_frames", return_value=frames):
+                    [(key, call)] = lookout._lookout()._present_waits().items()
+                keys.append(key), seen.append(lookout._rank_and_peers(call))
+
+        for _ in range(2 * (rank == 0)):
+            with mock.patch.object(dist.ProcessGroup, "allreduce", allreduce):
+                dist.all_reduce(torch.ones(1), group=group)
+        return seen, keys, hook.stats()["steps"]
+
+    seen, keys, _ = run_ranks(look, 3)[0]
+    assert seen == [[0, 2]] * 4
+    assert keys[0] == keys[1] != keys[2] == keys[3]
+
+
+@pytest.mark.parametrize("machines", ["aa", "ab"])
+def test_a_script_can_start_over_after_all_ranks_failed_in_mid_step(machines, tmp_path):
+    def fail(_):
+        raise MemoryError
+
+    def attempt(rank):
+        model, _ = ddp.hooked(ddp.mlp(), "none", bucket_cap_mb=0.01)
+        ddp.train(model, torch.optim.SGD(model.parameters(), 0.1), range(2))
+        dist.barrier()
+        while rank == 1 and not (tmp_path / "freed").exists():
+            time.sleep(0.02)
+        model.module[0].weight.register_hook(fail)
+        with pytest.raises(MemoryError):
+            ddp.loss_of(model(ddp.batch(0))).backward()
+
+    def run(rank):
+        attempt(rank)
+        gc.collect()
+        (tmp_path / "freed").touch()
+        model, _ = ddp.hooked(ddp.mlp(), "none")
+        ddp.loss_of(model(ddp.batch(0))).backward()
+        ddp.assert_same_on_all_ranks(ddp.gradients(model))
+
+    on_machines(run, machines)

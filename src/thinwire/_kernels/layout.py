@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -77,6 +77,7 @@ class Layout:
         self.count = int(segments["count"].sum())
         self.nbytes = int((segments["offset"] + segments["nbytes"]).max(initial=0))
         self.keeps_zero_rows = bool(segments["row"].any())
+        self.plans: dict[object, Any] = {}  # what codecs have worked out for it
 
     @functools.cached_property
     def task_segments(self) -> Array:

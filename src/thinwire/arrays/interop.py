@@ -120,7 +120,7 @@ def _check_output(out: Any, shape: tuple[int, ...], dtype: DType) -> None:
         raise TypeError(f"out has dtype {out.dtype}, but the result has dtype {dtype}")
 
 
-def _refuse_broadcast(shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
+def refuse_broadcast(shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
     if (
         0 in strides
         and all(shape)
@@ -135,7 +135,7 @@ def output_view(out: Any, shape: tuple[int, ...], dtype: DType) -> Array:
     view = as_numpy(out) if isinstance(out, np.ndarray) or out.is_cpu else np.empty(shape, dtype)
     if not view.flags.writeable:
         raise ValueError("out is read-only")
-    _refuse_broadcast(shape, view.strides)
+    refuse_broadcast(shape, view.strides)
     return view
 
 
@@ -144,7 +144,7 @@ def output_buffer(out: Any, shape: tuple[int, ...], dtype: DType) -> Buffer:
     if not stays(out):
         return output_view(out, shape, dtype)
     _check_output(out, shape, dtype)
-    _refuse_broadcast(shape, out.stride())
+    refuse_broadcast(shape, out.stride())
     return _detached(out)
 
 

@@ -160,7 +160,7 @@ def inspect(
     file: Annotated[Path, typer.Argument(readable=False, help="A file of bytes(packet).")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
 ) -> None:
-    """Show a stored packet's codec, shape, dtype, size and bits per value."""
+    """Show a stored packet's codec, shape, dtype, size and bits per value; or a model's arrays."""
     from thinwire.cli.inspection import as_text, facts_of
 
     try:

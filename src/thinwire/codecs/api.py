@@ -11,9 +11,12 @@ from thinwire.arrays.copying import copy_into, flattened
 from thinwire.arrays.uncompiled import uncompiled
 from thinwire.codecs import slabs, wire
 from thinwire.codecs.base import Codec
+from thinwire.codecs.models import coding
+from thinwire.codecs.models.model import is_model
+from thinwire.codecs.models.packet import ModelPacket
 from thinwire.codecs.reuse import parsed
 from thinwire.codecs.settings import whole_setting
-from thinwire.codecs.stateful import Stateful
+from thinwire.codecs.stateful import Stateful, recipe_of
 from thinwire.codecs.wire import MAX_VALUES, Packet
 from thinwire.codecs.wrappers import CodecLike
 
@@ -29,6 +32,15 @@ def for_one_call(spec: CodecLike, dtype: DType) -> Codec | Stateful:
     return codec
 
 
+def _refusing_lost_state(codec: Codec | Stateful, spec: CodecLike) -> Codec | Stateful:
+    if isinstance(codec, Stateful) and codec is not spec:
+        raise ValueError(
+            f"{codec} keeps state from call to call, but as a string or dict it would start "
+            "over; build it once with tw.codec(...) and pass that object"
+        )
+    return codec
+
+
 def seed_for(codec: Codec, seed: int | None) -> int:
     if seed is None:
         return codec.next_seed() if codec.is_random else 0
@@ -38,13 +50,22 @@ def seed_for(codec: Codec, seed: int | None) -> int:
 
 
 @uncompiled
-def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = None) -> Packet:
-    """Compress a NumPy array or torch tensor. The packet of a tensor on a GPU stays there.
+def encode(
+    x: Any, codec: CodecLike, seed: int | None = None, *, key: object = None, base: Any = None
+) -> Any:
+    """Compress a NumPy array or torch tensor to a `Packet`, which for a GPU's tensor stays there.
+
+    A whole model gives a `ModelPacket`: dicts, lists and tuples of arrays, such as a state dict.
+    Only its large matrices of floats go through the codec, and the rest stays exact. With `base`,
+    the packet holds the difference from that; under "exact", bit for bit.
 
     The same `seed`, here or in a codec's string, gives the same bytes; by default each call draws a
     new one. A codec with feedback or momentum must be an object, which keeps the state of each
-    tensor under its `key`.
+    tensor under its `key`, or in a model under its name.
     """
+    if base is not None or is_model(x):
+        chosen = _refusing_lost_state(parsed(codec), codec)
+        return coding.encode(x, chosen, seed_for(recipe_of(chosen).codec, seed), key, base)
     place = x.device if interop.is_tensor(x) else None
     if place is not None:
         refuse_capture(place, "encode")
@@ -53,11 +74,7 @@ def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = N
     chosen = for_one_call(codec, dtype)
     used = chosen if isinstance(chosen, Codec) else chosen.recipe.codec
     if not isinstance(chosen, Codec):
-        if chosen is not codec:
-            raise ValueError(
-                f"{chosen} keeps state from call to call, but as a string or dict it would start "
-                "over; build it once with tw.codec(...) and pass that object"
-            )
+        _refusing_lost_state(chosen, codec)
         chosen.require_key(key)
     seed = seed_for(used, seed)
     layout = wire.format_of(used, dtype, shape).layout
@@ -74,13 +91,27 @@ def encode(x: Any, codec: CodecLike, seed: int | None = None, *, key: object = N
 
 
 @uncompiled
-def decode(packet: Any, out: Any = None, *, max_values: int | None = MAX_VALUES) -> Any:
+def decode(
+    packet: Any,
+    out: Any = None,
+    *,
+    base: Any = None,
+    after: Any = None,
+    max_values: int | None = MAX_VALUES,
+) -> Any:
     """Decode a packet to the kind of array that it came from, or its bytes to a NumPy array.
 
-    Bytes that are malformed, or that claim more than `max_values` values, raise `DecodeError`
-    before anything is allocated or written. `max_values=None` lifts the limit, for trusted bytes.
+    A model comes back as it was nested. A difference needs its `base`, which may be `out` too. If
+    that is just what an earlier exact difference gave, pass that one as `after`: the base is then
+    not read in full to check it.
+
+    Bytes that are malformed, or that claim more than `max_values` values, and the wrong base,
+    raise `DecodeError` before anything is written. `max_values=None` lifts the limit, for trusted
+    bytes; a model as large as `base` or `out` passes in any case.
     """
     if not isinstance(packet, Packet):
+        if isinstance(packet, ModelPacket) or wire.holds_model(packet):
+            return coding.decode(packet, out, base, after, wire.limit_of(max_values))
         packet = wire.read(packet, max_values)
     codec, dtype, shape = packet.codec, packet.dtype, packet.shape
     if out is None:

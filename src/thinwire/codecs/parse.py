@@ -20,6 +20,7 @@ _OFF = ("none", "false", "no", "off", "0", "")
 _OTHER_NAMES = {
     "1bit": "onebit",
     "dithering": "dither",
+    "exact": "none",
     "uncompressed": "none",
     "powersgd": "lowrank",
 }

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeAlias
 
-from thinwire._kernels.dtypes import Buffer
+from thinwire._kernels.dtypes import Array, Buffer
 from thinwire.codecs.state import Slot, Step
 
 
@@ -30,6 +30,7 @@ class Run:
     seed: int
     step: Step
     checks_seed: bool = False  # between GPUs, where it costs a launch, once in a step is enough
+    weights: Array | None = None  # of each rank in the mean, unless they are equal
     held: dict[object, Any] = field(default_factory=dict)  # what stages leave for later ones
     messages: dict[object, Callable[[], None]] = field(default_factory=dict)  # waits, by sender
     waiting_seconds: float = 0.0

@@ -1,6 +1,5 @@
 """The base of codecs that send `k` of the values."""
 
-import functools
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -96,7 +95,9 @@ class SparseCodec(Codec):
         )
 
 
-@functools.lru_cache(maxsize=1024)
 def plan(codec: SparseCodec, layout: Layout) -> tuple[Array, SparseFormat]:
     """What kernels need to know of a codec. Layouts last from step to step, so it is kept."""
-    return codec.shares(layout.segments), codec.sparse_format(layout.dtype)
+    if (known := layout.plans.get(codec)) is None:
+        known = codec.shares(layout.segments), codec.sparse_format(layout.dtype)
+        layout.plans[codec] = known
+    return known

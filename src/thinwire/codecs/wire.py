@@ -3,6 +3,7 @@
 import functools
 import math
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, NamedTuple
 
@@ -19,13 +20,14 @@ from thinwire.errors import DecodeError
 
 MAX_VALUES = 2**30
 
-_MAGIC, _VERSION = b"TWIR", 1
+_MAGIC, _VERSION, MODEL_VERSION = b"TWIR", 1, 2
 # magic, version, dtype, axes, length of the codec's name, length of the packet, seed
 _HEADER = struct.Struct("<4sBBBBQQ")
 _CHECKSUM = struct.Struct("<Q")
+HEADER_BYTES, FRAME_BYTES = _HEADER.size, _HEADER.size + _CHECKSUM.size
 _DTYPES = (*FLOATS, *INTEGERS, BOOL)  # by their stored codes, so new ones go last
-_MAX_AXES = 64
-_ADDRESSABLE_VALUES = 2**48  # keeps every size in bits well inside int64
+MAX_AXES = 64
+ADDRESSABLE_VALUES = 2**48  # keeps every size in bits well inside int64
 
 
 class Format(NamedTuple):
@@ -59,15 +61,21 @@ class Packet:
     def nbytes(self) -> int:
         """The length of `bytes(self)`."""
         description = format_of(self.codec, self.dtype, self.shape).description
-        return _HEADER.size + len(description) + len(self.payload) + _CHECKSUM.size
+        return FRAME_BYTES + len(description) + len(self.payload)
 
     def __bytes__(self) -> bytes:
         description, axes = format_of(self.codec, self.dtype, self.shape)[1], len(self.shape)
-        counts = (_DTYPES.index(self.dtype), axes, len(description) - 8 * axes)
-        head = _HEADER.pack(_MAGIC, _VERSION, *counts, self.nbytes, self.seed) + description
-        checksum, payload = xxhash.xxh3_64(head), HOST.put(self.payload).data
-        checksum.update(payload)
-        return b"".join((head, payload, _CHECKSUM.pack(checksum.intdigest())))
+        counts = (_VERSION, _DTYPES.index(self.dtype), axes, len(description) - 8 * axes)
+        return framed(counts, self.seed, [description, HOST.put(self.payload).data])
+
+
+def framed(counts: Sequence[int], seed: int, parts: Sequence[Any]) -> bytes:
+    """`counts` are the version, and the header's next three bytes."""
+    head = _HEADER.pack(_MAGIC, *counts, FRAME_BYTES + sum(map(len, parts)), seed)
+    checksum = xxhash.xxh3_64(head)
+    for part in parts:
+        checksum.update(part)
+    return b"".join((head, *parts, _CHECKSUM.pack(checksum.intdigest())))
 
 
 def blank(codec: Codec, dtype: DType, shape: tuple[int, ...], seed: int) -> Packet:
@@ -79,7 +87,7 @@ def blank(codec: Codec, dtype: DType, shape: tuple[int, ...], seed: int) -> Pack
 def receive(stream: BinaryIO) -> bytes:
     """The rest of a stream. One that is no packet, however long, is refused by its first bytes."""
     start = stream.read(len(_MAGIC) + 1)
-    _check_start(memoryview(start))
+    check_start(memoryview(start))
     return start + stream.read()
 
 
@@ -92,30 +100,22 @@ def read(stored: Any, max_values: int | None = MAX_VALUES) -> Packet:
 
 def read_frame(stored: Any, max_values: int | None) -> Packet:
     """As `read`, but of the payload only the length is checked, so no kernel runs."""
-    limit = math.inf if max_values is None else number("max_values", max_values)
-    if not limit >= 0:
-        raise ValueError(f"max_values must be at least 0, or None for no limit, not {max_values}")
-    data = _as_bytes(stored)
-    dtype_code, axes, name_length, seed = _read_header(data)
-    name_at = _HEADER.size + 8 * axes
-    payload_at, end = name_at + name_length, len(data) - _CHECKSUM.size
-    if axes > _MAX_AXES or payload_at > end:
+    limit = limit_of(max_values)
+    data, (dtype_code, axes, name_length), seed = unframed(as_bytes(stored))
+    name_at = 8 * axes
+    if axes > MAX_AXES or (payload_at := name_at + name_length) > len(data):
         raise DecodeError(f"the header is malformed: {axes} axes, a {name_length}-byte codec name")
     if dtype_code >= len(_DTYPES):
         raise DecodeError(f"unknown dtype code {dtype_code}")
-    dtype, codec = _DTYPES[dtype_code], _read_codec(bytes(data[name_at:payload_at]))
+    dtype, codec = _DTYPES[dtype_code], read_codec(bytes(data[name_at:payload_at]))
     if dtype not in codec.dtypes:
         raise DecodeError(f"{codec.name} does not encode {dtype}")
 
-    shape = struct.unpack_from(f"<{axes}Q", data, _HEADER.size)
-    if math.prod(filter(None, shape)) > _ADDRESSABLE_VALUES:
+    shape = struct.unpack_from(f"<{axes}Q", data)
+    if math.prod(filter(None, shape)) > ADDRESSABLE_VALUES:
         raise DecodeError(f"the packet claims shape {shape}, past the limit of any array")
-    if math.prod(shape) > limit:
-        raise DecodeError(
-            f"the packet claims shape {shape}, past the limit of {int(limit):,} values; "
-            "raise max_values= if you trust it"
-        )
-    layout, payload = format_of(codec, dtype, shape).layout, data[payload_at:end]
+    check_count(shape, math.prod(shape), limit)
+    layout, payload = format_of(codec, dtype, shape).layout, data[payload_at:]
     if len(payload) != layout.nbytes:
         raise DecodeError(
             f"the payload has {len(payload)} bytes, but {codec} with shape {shape} "
@@ -124,7 +124,27 @@ def read_frame(stored: Any, max_values: int | None) -> Packet:
     return Packet(codec, dtype, shape, seed, np.frombuffer(payload, np.uint8))
 
 
-def _as_bytes(stored: Any) -> memoryview:
+def limit_of(max_values: int | None) -> float:
+    limit = math.inf if max_values is None else number("max_values", max_values)
+    if not limit >= 0:
+        raise ValueError(f"max_values must be at least 0, or None for no limit, not {max_values}")
+    return limit
+
+
+def check_count(claim: tuple[int, ...] | str, count: int, limit: float) -> None:
+    if count > limit:
+        raise DecodeError(
+            f"the packet claims {claim if type(claim) is str else f'shape {claim}'}, past the "
+            f"limit of {int(limit):,} values; raise max_values= if you trust it"
+        )
+
+
+def holds_model(stored: Any) -> bool:
+    """By its first bytes, unless it is an array's packet."""
+    return not isinstance(stored, Packet) and as_bytes(stored)[:5] == _MAGIC + b"%c" % MODEL_VERSION
+
+
+def as_bytes(stored: Any) -> memoryview:
     try:
         data = memoryview(stored)
     except TypeError:
@@ -132,30 +152,31 @@ def _as_bytes(stored: Any) -> memoryview:
     return data.cast("B") if data.c_contiguous else memoryview(data.tobytes())
 
 
-def _check_start(data: memoryview) -> None:
+def check_start(data: memoryview | bytes) -> None:
     if data[:4] != _MAGIC[: len(data)]:
         raise DecodeError(f"not a thinwire packet: it begins with {bytes(data[:4])!r}")
-    if len(data) > 4 and data[4] != _VERSION:
-        advice = "it needs a newer thinwire" if data[4] > _VERSION else "it is corrupted"
-        raise DecodeError(f"the packet has format version {data[4]}, not {_VERSION}: {advice}")
+    if len(data) > 4 and data[4] not in (_VERSION, MODEL_VERSION):
+        advice = "it needs a newer thinwire" if data[4] else "it is corrupted"
+        raise DecodeError(f"the packet has format version {data[4]}: {advice}")
 
 
-def _read_header(data: memoryview) -> tuple[int, int, int, int]:
-    _check_start(data)
-    if len(data) < _HEADER.size + _CHECKSUM.size:
+def unframed(data: memoryview) -> tuple[memoryview, list[int], int]:
+    """Undo `framed`: all the parts, the three bytes after the version, and the seed."""
+    check_start(data)
+    if len(data) < FRAME_BYTES:
         raise DecodeError(f"the packet is truncated: it has only {len(data)} bytes")
-    _, _, dtype_code, axes, name_length, length, seed = _HEADER.unpack_from(data)
+    _, _, *counts, length, seed = _HEADER.unpack_from(data)
     if len(data) != length:
         fault = "is truncated" if len(data) < length else "has trailing bytes"
         raise DecodeError(f"the packet {fault}: it has {len(data)} bytes, and claims {length}")
     end = length - _CHECKSUM.size
     if _CHECKSUM.unpack_from(data, end) != (xxhash.xxh3_64_intdigest(data[:end]),):
         raise DecodeError("the packet is corrupted: its checksum does not match")
-    return dtype_code, axes, name_length, seed
+    return data[_HEADER.size : end], counts, seed
 
 
 @functools.lru_cache(maxsize=256)
-def _read_codec(name: bytes) -> Codec:
+def read_codec(name: bytes) -> Codec:
     try:
         stored = parse.read(name.decode("ascii")).codec
     except ValueError as error:

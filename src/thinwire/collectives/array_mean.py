@@ -1,40 +1,55 @@
-"""`Group.mean`: one array, checked and agreed on, through an engine."""
+"""`Group.mean`: an array or a model, checked and agreed on, through an engine."""
 
 import functools
-import math
 import struct
+import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from thinwire._kernels.devices import device_of
-from thinwire._kernels.dtypes import FLOAT64, FLOATS, REALS, DType
+from thinwire._kernels.dtypes import FLOAT64, FLOATS, REALS, Array, DType
 from thinwire.arrays import interop
 from thinwire.arrays.copying import flattened
 from thinwire.codecs.api import for_one_call, seed_for
 from thinwire.codecs.base import Codec
 from thinwire.codecs.cast import Uncompressed
-from thinwire.codecs.plan import Placed
-from thinwire.codecs.recipe import UNCOMPRESSED, Policy, Recipe
+from thinwire.codecs.models.mean import checked_weight
+from thinwire.codecs.models.model import is_model
+from thinwire.codecs.models.outline import Outline
+from thinwire.codecs.recipe import UNCOMPRESSED
+from thinwire.codecs.reuse import parsed
 from thinwire.codecs.state import State, Step
 from thinwire.codecs.stateful import recipe_of
 from thinwire.codecs.wrappers import CodecLike, LowRank
 from thinwire.collectives import plain_mean
 from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes
-from thinwire.collectives.bundles import Bundle, Whole
 from thinwire.collectives.engine import Engine
 from thinwire.collectives.mean import Peers
+from thinwire.collectives.mean_bundles import Bundles, Part
+from thinwire.collectives.model_mean import ModelMean
 from thinwire.collectives.transport import Transport
 
-# A seed, whether the rank prefers the backend for GPUs, and whether a plain mean suits it.
-_OFFER = struct.Struct("<Q??")
+# A seed, whether the rank prefers the backend for GPUs, and whether the quick way suits it: a plain
+# mean of an array, or the usual division of a model. Then its weight, and a model's digest.
+_OFFER = struct.Struct("<Q??d6s")
+
+
+class _Agreed(NamedTuple):
+    transport: Transport
+    seed: int
+    is_quick: bool
+    weights: Array | None
+    has_one_digest: bool
 
 
 class ArrayMean:
+    """The payloads take the `preferred` transport if every rank prefers it."""
+
     def __init__(self, transport: Transport) -> None:
         self._transport, self._engines = transport, dict[Transport, Engine]()
-        self._bundle = functools.lru_cache(maxsize=256)(_bundle)
+        self._bundles = Bundles()
 
     def __call__(
         self,
@@ -44,10 +59,13 @@ class ArrayMean:
         spec: CodecLike | None,
         seed: int | None,
         key: object,
+        weight: float | None,
     ) -> Any:
-        """The payloads take the `preferred` transport if every rank prefers it."""
+        if is_model(x):
+            return self._of_model(machines, x, spec, seed, key, weight)
         transport = self._transport
         with FailTogether(transport):
+            weight = None if weight is None else checked_weight(weight)
             array = interop.as_buffer(x)
             device, given, shape = device_of(array), interop.dtype_of(array), tuple(array.shape)
             interop.check_dtype(given, REALS, "the dtype of x")
@@ -61,33 +79,94 @@ class ArrayMean:
                 step = codec.begin_step(f"{key} on rank {transport.rank}", what)
             proposed = seed_for(recipe.codec, seed)
             values, out = flattened(device.cast(array, dtype)), device.empty(shape, dtype)
+            if weight == 0:  # which would not cancel a NaN
+                values = device.zeros(len(values), dtype)
         named = codec if isinstance(codec, Codec) else str(codec)  # a cache must not hold state
-        terms = _terms(shape, given, named, None if seed is None else proposed)
+        terms = _terms(shape, given, named, None if seed is None else proposed, weight is not None)
         is_plain = recipe == UNCOMPRESSED.recipe and plain_mean.suits(values, machines)
-        frames = terms.agree(transport, _OFFER.pack(proposed, preferred is not transport, is_plain))
-        rank_0s_seed, *_ = _OFFER.unpack_from(frames, DIGEST_BYTES)
-        flags, frame = DIGEST_BYTES + _OFFER.size - 2, frame_bytes(transport)
-        transport = preferred if all(frames[flags::frame]) else transport
-        is_plain = all(frames[flags + 1 :: frame]) and not transport.reaches_devices
-        if (engine := self._engines.get(transport)) is None:
-            engine = self._engines[transport] = Engine([Peers(transport, machines)])
-        engine.begin(step, rank_0s_seed)
+        agreed = self._agree(terms, preferred, proposed, is_plain and weight is None, weight)
+        is_plain = agreed.is_quick and not agreed.transport.reaches_devices
+        bundle = self._bundles.of_array(recipe, dtype, shape, is_plain)
+        self._exchange(agreed, machines, [(bundle, step, values, out.ravel())])
+        return out[()] if np.isscalar(x) else interop.like(out, x)
+
+    def _of_model(
+        self,
+        machines: Sequence[int],
+        tree: Any,
+        spec: CodecLike | None,
+        seed: int | None,
+        key: object,
+        weight: float | None,
+    ) -> Any:
+        transport = self._transport
+        with FailTogether(transport):
+            weight = None if weight is None else checked_weight(weight)
+            codec = Uncompressed() if spec is None else LowRank.completing(parsed(spec))
+            model = ModelMean(tree, codec, key, f" on rank {transport.rank} of {machines}", weight)
+            proposed = seed_for(recipe_of(codec).codec, seed)
+        settings = str(codec), None if seed is None else proposed, weight is not None
+        terms = _model_terms(model.outline, *settings)
+        agreed = self._agree(terms, transport, proposed, model.is_usual, weight, model.digest)
+        if not agreed.is_quick:
+            model.agree_on_lossy_arrays(transport)
+        weights = np.ones(transport.size) if agreed.weights is None else agreed.weights
+        others = None if agreed.has_one_digest else model.start_others(transport, weights)
+        self._exchange(agreed, machines, model.parts(self._bundles))
+        if others:
+            others()
+        return model.result()
+
+    def _agree(
+        self,
+        terms: Terms,
+        preferred: Transport,
+        seed: int,
+        is_quick: bool,
+        weight: float | None,
+        digest: bytes = b"",
+    ) -> _Agreed:
+        transport = self._transport
+        offer = _OFFER.pack(seed, preferred is not transport, is_quick, weight or 0, digest)
+        frames = terms.agree(transport, offer)
+        starts = range(DIGEST_BYTES, len(frames), frame_bytes(transport))
+        offers = [_OFFER.unpack_from(frames, start) for start in starts]
+        seeds, prefer, are_quick, given, digests = zip(*offers, strict=True)
+        if weight is not None and not max(given):
+            raise ValueError("all ranks' weights are 0, so there is no mean")
+        weights = None if weight is None else np.divide(given, max(given))
+        chosen = preferred if all(prefer) else transport
+        return _Agreed(chosen, seeds[0], all(are_quick), weights, len({*digests}) == 1)
+
+    def _exchange(self, agreed: _Agreed, machines: Sequence[int], parts: Sequence[Part]) -> None:
+        if (engine := self._engines.get(agreed.transport)) is None:
+            engine = self._engines[agreed.transport] = Engine([Peers(agreed.transport, machines)])
+            engine.lag = sys.maxsize  # nothing is computed between the parts, so all go together
         try:
-            engine.start(self._bundle(recipe, dtype, shape, is_plain), values, out.ravel())
+            for bundle, step, values, out in parts:
+                engine.begin(step, agreed.seed, agreed.weights)
+                engine.start(bundle, values, out)
             engine.finish()
         except BaseException:
             engine.abandon()
+            for _, step, *_ in parts:
+                step.state.note(False)
             raise
-        engine.settle()
-        return out[()] if np.isscalar(x) else interop.like(out, x)
+        finally:
+            for _, step, *_ in parts:
+                step.state.finish_step()
 
 
 @functools.lru_cache(maxsize=256)
-def _terms(shape: tuple[int, ...], dtype: DType, codec: Codec | str, seed: int | None) -> Terms:
-    return Terms({"call": "mean", "shape": shape, "dtype": dtype, "codec": codec, "seed": seed})
+def _terms(
+    shape: tuple[int, ...], dtype: DType, codec: Codec | str, seed: int | None, weighs: bool
+) -> Terms:
+    settings = {"codec": codec, "seed": seed, "giving a weight": weighs}
+    return Terms({"call": "mean", "shape": shape, "dtype": dtype, **settings})
 
 
-def _bundle(recipe: Recipe, dtype: DType, shape: tuple[int, ...], is_plain: bool) -> Bundle:
-    if is_plain:
-        return plain_mean.PlainMean(math.prod(shape), dtype.itemsize)
-    return Whole([Placed(0, 0, shape)], dtype, [math.prod(shape)], Policy(recipe))
+@functools.lru_cache(maxsize=8)
+def _model_terms(outline: Outline, codec: str, seed: int | None, weighs: bool) -> Terms:
+    arrays = [outline.descriptions[array] for array in outline.array_of]
+    settings = {"codec": codec, "seed": seed, "giving a weight": weighs}
+    return Terms({"call": "mean of a model", "arrays": arrays, "names": outline.paths, **settings})

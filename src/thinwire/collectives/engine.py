@@ -88,8 +88,14 @@ class Engine:
         self._flights, self._ends_early = [], ends_early
         self._join(groups)
 
-    def begin(self, step: Step | None = None, seed: int | None = None) -> None:
-        """Begin a step. A `seed`, on which all ranks have agreed, replaces the count of steps."""
+    def begin(
+        self, step: Step | None = None, seed: int | None = None, weights: Array | None = None
+    ) -> None:
+        """Begin a step. A `seed`, on which all ranks have agreed, replaces the count of steps.
+
+        `weights` are each rank's in the mean, and the same on all.
+        """
+        self._weights = weights
         self.seed = (self._first_seed + self.steps) % 2**64 if seed is None else seed
         self._step, self._checks_seed, self._is_first = step or Step(self.state), seed is None, True
 
@@ -102,7 +108,7 @@ class Engine:
         out, is_first, self._is_first = values if out is _SAME else out, self._is_first, False
         if is_first:
             self._repeats, self._first_plan = plan is self._first_plan, plan
-        run = Run(values, out, self.seed, self._step, is_first and self._checks_seed)
+        run = Run(values, out, self.seed, self._step, is_first and self._checks_seed, self._weights)
         flight = _Flight(run, deque(plan.stages))
         self._started += len(values)
         if then:

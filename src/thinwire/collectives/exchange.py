@@ -56,9 +56,13 @@ class Exchange:
         portions: Sequence[Array],
         policy: Policy,
         dtype: DType,
-        weights: Sequence[int] | None = None,
+        homes: Sequence[Sequence[int]] | None = None,
     ) -> None:
-        """`portions` has each rank's segments; or just one table, which every rank then owns."""
+        """`portions` has each rank's segments; or just one table, which every rank then owns.
+
+        Each member of the team speaks for the ranks of one of the `homes`, or else for itself.
+        """
+        self._homes = homes or [[rank] for rank in team.ranks]
         self._team, self._ring, self._policy, self._dtype = team, ring, policy, dtype
         size, self._has_owners = len(team.ranks), len(portions) > 1
 
@@ -67,7 +71,7 @@ class Exchange:
         self._backend_averages = (
             team.can_average
             and policy.recipe == UNCOMPRESSED.recipe
-            and weights is None
+            and homes is None
             and size * lengths.max() <= (1 + _PADDING_SHARE) * lengths.sum() + _PADDING_BYTES
         )
         if self._backend_averages:
@@ -84,7 +88,7 @@ class Exchange:
 
         # Each use writes its seeds into these.
         self._sources, self._one_source = np.zeros(size, SOURCE), one_source(0)
-        self._sources["weight"] = weights or 1
+        self._sources["weight"] = [*map(len, self._homes)]
         self._seeds, self._one_seed = self._sources["seed"], self._one_source["seed"]
         self._senders = np.arange(size, dtype=np.uint64)
         share = float(self._sources["weight"][team.me] / self._sources["weight"].sum())
@@ -128,11 +132,15 @@ class Exchange:
         run.messages[self], run.is_far = started, self._team.is_far
 
     def _send_to_backend(self, run: Run) -> None:
+        if run.weights is not None:
+            return self._send(run)
         box = run.held[self] = self._ring.take(device_of(run.values), self._outbox)
         self._encode(run, box.whole)
         self._note(run, self._team.average(box, self._dtype))
 
     def _take_from_backend(self, run: Run) -> None:
+        if run.weights is not None:
+            return self._average(run)
         run.wait(self)
         box, run.values = run.held.pop(self), run.out
         for recipe, _, layout in self._own:
@@ -182,7 +190,14 @@ class Exchange:
             self._seeds.fill(coded.seed_of(0, run))
         elif coded.recipe.codec.is_random:
             np.add(self._senders, coded.seed_of(0, run), self._seeds)
-        return self._sources
+        if run.weights is None:
+            return self._sources
+        sources, weights = (
+            self._sources.copy(),
+            [run.weights[[*each]].sum() for each in self._homes],
+        )
+        sources["weight"] = weights if any(weights) else 1
+        return sources
 
     def _average(self, run: Run) -> None:
         inbox, run.values = self._receive(run), run.out

@@ -100,9 +100,18 @@ class Group:
 
     @uncompiled
     def mean(
-        self, x: Any, codec: CodecLike | None = None, *, seed: int | None = None, key: object = None
+        self,
+        x: Any,
+        codec: CodecLike | None = None,
+        *,
+        weight: float | None = None,
+        seed: int | None = None,
+        key: object = None,
     ) -> Any:
         """The mean of `x` over all ranks, with the same bits on each; integers give float64.
+
+        `x` may also be a whole model, as for `encode`. Its integers keep their dtype, and are
+        rounded. With a `weight`, which all ranks must then give, each counts that much.
 
         A rank sends about two payloads of `codec` at most, however many ranks there are. `seed`
         and `key` are as for `encode`. The group keeps the state of a codec given as a string.
@@ -113,7 +122,7 @@ class Group:
         if threading.current_thread() is not threading.main_thread():
             preferred = self.transport  # NCCL has no tags to keep this group apart from the others
         preferred.expect_messages(machines := self._machines_for("mean"))
-        return self._mean(preferred, machines, x, self._kept(codec), seed, key)
+        return self._mean(preferred, machines, x, self._kept(codec), seed, key, weight)
 
     @uncompiled
     def sparse_mean(

@@ -6,6 +6,7 @@ import os
 import struct
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -69,7 +70,8 @@ class HostTransport(TorchTransport):
                 if machines[peer] != machines[self.rank]:
                     where = self.group, peer, self._standing_tag
                     post = functools.partial(_unprofiled, _receive, *where)
-                    self._standing[peer] = StandingReceives(post)
+                    self._standing[peer] = standing = StandingReceives(post)
+                    weakref.finalize(self, standing.retire, self._shared.retired).atexit = False
 
     def _stands_ready(self, peer: int, nbytes: int) -> bool:
         return self.receives_ahead and nbytes <= LONGEST_MESSAGE and peer in self._standing
@@ -85,6 +87,7 @@ class HostTransport(TorchTransport):
     ) -> Wait:
         self._check_usable()
         pending = self._post(sends, receives, lengths)
+        self._shared.under_way[id(pending)] = pending
 
         def wait() -> None:
             while pending:
@@ -94,9 +97,11 @@ class HostTransport(TorchTransport):
                 try:
                     work.wait(self._timeout)
                 except RuntimeError as error:
+                    self._shared.under_way.pop(id(pending), None)
                     raise self._break([peer], error, pending) from None
                 pending.popleft()
             self.awaited = None
+            self._shared.under_way.pop(id(pending), None)
 
         return wait
 

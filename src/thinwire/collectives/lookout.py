@@ -1,6 +1,7 @@
 """Saying which ranks a long wait is for. The wait goes on, as a slow peer is not a dead one."""
 
 import functools
+import itertools
 import logging
 import os
 import sys
@@ -17,8 +18,7 @@ from thinwire.collectives.agreement import name_ranks
 PATIENCE = 20.0  # seconds
 _LOOKS = 10  # in that time
 _log = logging.getLogger("thinwire")
-# A thread whose innermost Python code is one of these is waiting in a collective.
-_COLLECTIVES = ("torch.distributed.distributed_c10d", "torch.nn.parallel.distributed")
+_marks = itertools.count()
 
 
 class Awaited(NamedTuple):
@@ -33,6 +33,15 @@ class Watched(Protocol):
 
 
 @dataclass
+class _ScriptsCall:
+    """A collective of the script's own, or of its trainer."""
+
+    group: Any
+    awaited: Awaited | None
+    waits: int
+
+
+@dataclass
 class _Wait:
     began: float
     patience: float
@@ -42,7 +51,7 @@ class _Wait:
 class Lookout:
     def __init__(self) -> None:
         self.transports: weakref.WeakValueDictionary[int, Watched] = weakref.WeakValueDictionary()
-        self._waits: dict[tuple[int, ...], _Wait] = {}
+        self._waits: dict[tuple[int, int], _Wait] = {}
         self._longest_answer = 0.0
 
     def run(self) -> None:
@@ -60,7 +69,7 @@ class Lookout:
             # Where every step takes this long, once is enough to say so.
             patience = max(PATIENCE, 1.25 * self._longest_answer)
             wait = self._waits.setdefault(key, _Wait(now, patience))
-            if now - wait.began >= wait.patience and (ranks := _rank_and_peers(transport)):
+            if now - wait.began >= wait.patience and (ranks := _rank_and_peers(transport))[1:]:
                 wait.whom, wait.patience = name_ranks(ranks[1:]), 3 * wait.patience
                 _log.warning(
                     "thinwire: rank %d has waited %.0f s for %s, which may be slow, stuck or out "
@@ -68,24 +77,33 @@ class Lookout:
                     *(ranks[0], now - wait.began, wait.whom),
                 )
 
-    def _present_waits(self) -> dict[tuple[int, ...], Watched | None]:
-        """Under keys that last as long as the wait. One of the script's own has no transport."""
+    def _present_waits(self) -> dict[tuple[int, int], Watched]:
+        """Under keys that last as long as the wait."""
         transports = [each for ref in self.transports.valuerefs() if (each := ref())]
-        present: dict[tuple[int, ...], Watched | None] = {
-            (id(each), each.waits): each for each in transports if each.awaited
-        }
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        if transports and frame and frame.f_globals.get("__name__") in _COLLECTIVES:
-            present[id(frame), frame.f_lasti, sum(each.waits for each in transports)] = None
+        present = {(id(each), each.waits): each for each in transports if each.awaited}
+        if transports and (call := _scripts_call()):
+            present[0, call.waits] = call
         return present
 
 
-def _rank_and_peers(transport: Watched | None) -> list[int]:
+def _scripts_call() -> _ScriptsCall | None:
+    """The function of torch.distributed in which the main thread is, if any."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    if not frame or frame.f_globals is not vars(dist.distributed_c10d):
+        return None
+    names = frame.f_locals
+    group = names.get("group", False)
+    if not isinstance(group := dist.group.WORLD if group is None else group, dist.ProcessGroup):
+        return None
+    # The next call's frame may have the same address, and holding this one would hold its tensors.
+    mark = names.setdefault("thinwire's mark", next(_marks))
+    peers = [each for each in range(group.size()) if each != group.rank()]
+    return _ScriptsCall(group, Awaited(peers), mark)
+
+
+def _rank_and_peers(transport: Watched) -> list[int]:
     """This rank and those that it waits for, as the whole job numbers them; or none."""
     try:
-        if transport is None:
-            rank = dist.get_rank()
-            return [rank, *(each for each in range(dist.get_world_size()) if each != rank)]
         awaited = transport.awaited
         if awaited is None or (awaited.queued and awaited.queued.is_completed()):
             transport.awaited = None

@@ -119,10 +119,10 @@ class Router(NamedTuple):
         # A larger machine has ranks beyond the rails. Each is a team of its own, with no values.
         spare = [[each] for ranks in homes for each in ranks[rails:]]
         team = self._team([*zip(*homes, strict=False), *spare], True)
-        owned, weights = portions[home.index(rank) :: rails], [*map(len, homes)]
+        owned, speakers = portions[home.index(rank) :: rails], homes
         if [rank] in spare:
-            owned, weights = [_NOTHING], [1]
-        between = Exchange(team, self.ring, owned, request.policy, dtype, weights)
+            owned, speakers = [_NOTHING], [[rank]]
+        between = Exchange(team, self.ring, owned, request.policy, dtype, speakers)
         plan = between.mean() if len(portions) > rails else between.scatter()
         return inside.scatter().then(plan).then(inside.gather()) if inside else plan
 

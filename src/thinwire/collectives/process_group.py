@@ -42,6 +42,10 @@ class _Shared:
     device: torch.device | None = None
     subgroups: dict[Teams, Any] = field(default_factory=dict)  # this rank's, for each division
     homes: dict[tuple[Teams, str], Any] = field(default_factory=dict)  # likewise, by backend
+    # Gloo stops reading from a peer whose message meets a receive that has been freed. So these
+    # outlive a hook that a script drops in mid-step, as when it retries with a smaller batch.
+    under_way: dict[int, object] = field(default_factory=dict)
+    retired: list[object] = field(default_factory=list)
 
 
 _shared: weakref.WeakKeyDictionary[Any, _Shared] = weakref.WeakKeyDictionary()

@@ -4,12 +4,13 @@ Gloo holds a message back until it hears that its receive is posted, so an excha
 round trip. With a receive standing ready it takes half of one.
 """
 
+import mmap
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -42,12 +43,22 @@ class StandingReceives:
         return arrival
 
     def _add(self) -> None:
-        slot = self._free.pop() if self._free else np.empty(LONGEST_MESSAGE, BYTE)
+        slot = self._free.pop() if self._free else _new_slot()
         self._ready.append((slot, self._post(slot)))
 
     def give_back(self, slot: Array) -> None:
         self._in_use -= 1
         self._free.append(slot)
+
+    def retire(self, keep: list[object]) -> None:
+        """A receive cannot be taken back, so `keep` gets them. Their memory is given up."""
+        for slot, work in self._ready:
+            cast(mmap.mmap, slot.base).madvise(mmap.MADV_DONTNEED)
+            keep.append(work)
+
+
+def _new_slot() -> Array:
+    return np.ndarray(LONGEST_MESSAGE, BYTE, mmap.mmap(-1, LONGEST_MESSAGE, mmap.MAP_PRIVATE))
 
 
 @dataclass(slots=True)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
 from thinwire.codecs.stateful import Stateful
+from thinwire.errors import PeerError
 from thinwire.pytorch.hook import Hook
 
 _PIECE = 1 << 22  # bytes; a TCPStore refuses values past 8 MiB
@@ -99,12 +100,20 @@ def restore(hook: Hook, state_of: Callable[[int], Mapping[str, Any] | None]) -> 
         learned = learned if problem else hook.learned()
     outcomes = hook.everyones([own["steps"] if own else None, learned, bool(problem)])
     steps = next((each for each, *_ in outcomes if each is not None), None)
+    for rank, (theirs, *_) in enumerate(outcomes):
+        if theirs not in (steps, None):  # so their optimizers and schedules differ too
+            raise PeerError(
+                f"ranks resume from different checkpoints: of step {steps}, and on rank {rank} of "
+                f"step {theirs}; name one that every machine has"
+            )
     choices: Any = next((each for _, each, _ in outcomes if each is not None), {"auto": []})
     # If one rank restarts all do, as some state must be equal on all of them.
     if all(each == [steps, choices, False] for each in outcomes):
         return
     nothing: dict[str, Any] = {"has carried": False, "carried": {}}
-    hook.load_state_dict(hook.state_dict() | nothing | {"steps": steps or 0, "choices": (choices,)})
+    present = hook.state_dict()
+    choices = choices | {"totals": present["choices"][0]["totals"]}
+    hook.load_state_dict(present | nothing | {"steps": steps or 0, "choices": (choices,)})
     if steps is not None and (isinstance(hook.codec, Stateful) or (own and own["carried"])):
         warnings.warn(
             f"thinwire's residuals and momentum restart at zero, as the checkpoint does not fit: "

@@ -45,7 +45,7 @@ class DDPExtras:
         me, buffers = weakref.proxy(self), ddp_model.shared_buffers(model)
         ddp_model.override(
             model,
-            _default_broadcast_coalesced=lambda **options: me._share_buffers(**options),
+            _default_broadcast_coalesced=lambda *given, **named: me._share_buffers(*given, **named),
             _sync_final_model=lambda is_last: me._end_join(is_last),
         )
         weights = sum(each.nbytes for each in model.parameters() if each.requires_grad)
@@ -69,16 +69,19 @@ class DDPExtras:
             )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _share_buffers(self, authoritative_rank: int) -> None:
-        model, buffers = self._model, self._model.modules_buffers
+    def _share_buffers(
+        self, bufs: Any = None, bucket_size: Any = None, authoritative_rank: int = 0
+    ) -> None:
+        """With the arguments of the method that it replaces."""
+        model, buffers = self._model, self._model.modules_buffers if bufs is None else bufs
         is_source = self._peers.transport.rank == authoritative_rank
         plain = sum(each.nbytes for each in buffers) * (len(self._homes) - 1) * is_source
-        if self._broadcast and not model._join_config.enable and all(map(has_own_bytes, buffers)):
+        is_usual = bufs is None and not (authoritative_rank or model._join_config.enable)
+        if self._broadcast and is_usual and all(map(has_own_bytes, buffers)):
             self._ledger.count(BUFFERS, self._broadcast(buffers), plain)
         else:
-            model.__class__._default_broadcast_coalesced(
-                model, authoritative_rank=authoritative_rank
-            )
+            arguments = bufs, bucket_size, authoritative_rank
+            model.__class__._default_broadcast_coalesced(model, *arguments)
             self._ledger.count(BUFFERS, plain)
 
     def note_join(self) -> None:

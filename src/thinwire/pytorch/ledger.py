@@ -64,9 +64,12 @@ class Ledger:
         }
 
     def resume(self, saved: Mapping[str, Any], live: Mapping[str, float]) -> None:
-        """Go on from `checked_totals`, and from what it took to start this process."""
+        """Go on from `checked_totals`; in a new process, also from what its start has sent."""
+        present = self.state_dict(live)
+        is_own = all(saved.get(name, 0) == present[name] for name in _NAMES if name not in _TOTALS)
         self._totals = Counter({name: saved.get(name, 0) - live.get(name, 0) for name in _NAMES})
-        self.count(START_UP, self._own_start)
+        if not (is_own or live["coding_seconds"]):
+            self.count(START_UP, self._own_start)
 
 
 def checked_totals(saved: Any) -> Mapping[str, float]:

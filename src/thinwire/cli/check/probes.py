@@ -16,7 +16,7 @@ from torch.distributed.rendezvous import rendezvous
 from thinwire.cli.advise_probes import Link, measure_link
 from thinwire.cli.check.facts import Facts, own_facts
 from thinwire.collectives.agreement import name_ranks
-from thinwire.errors import ThinwireError
+from thinwire.errors import PeerError, ThinwireError
 
 _CONNECTING_SECONDS = 5
 _MOST_MACHINES_IN_PAIRS = 6  # beyond which each is measured against the first alone
@@ -84,7 +84,7 @@ class Meeting:
                 group = dist.new_group([*pair], self._limit)
                 own = measure_link(group) if self.rank in pair else None
                 links[pair] = Link(*self.everyones(f"link {pair}", own)[pair[0]])
-        except RuntimeError as error:
+        except (PeerError, RuntimeError) as error:
             raise ThinwireError(
                 f"small messages pass, but gloo fails: {error}\n"
                 "Over a VPN this often means that the interface's MTU is too large."

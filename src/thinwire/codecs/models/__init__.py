@@ -1,0 +1,1 @@
+"""Whole models in one packet: nested dicts, lists and tuples of arrays."""

@@ -1,0 +1,120 @@
+"""Encoding a model to one packet, and back."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from thinwire._kernels.cpu import scattered
+from thinwire._kernels.dtypes import Array
+from thinwire.codecs.base import Codec
+from thinwire.codecs.models import exact, lossy
+from thinwire.codecs.models.division import division_of, lossy_arrays
+from thinwire.codecs.models.model import Blank, Model
+from thinwire.codecs.models.outline import Outline, name_of
+from thinwire.codecs.models.packet import Digests, ModelPacket, digests_in, read_frame
+from thinwire.codecs.models.target import Target
+from thinwire.codecs.state import Step
+from thinwire.codecs.stateful import Stateful, recipe_of
+from thinwire.errors import DecodeError
+
+
+def steps_of(
+    codec: Codec | Stateful, outline: Outline, arrays: Iterable[int], key: object, where: str = ""
+) -> dict[int, Step]:
+    """Each array's next step, under its name. `key` goes before the names, and `where` after."""
+    if isinstance(codec, Codec):
+        return {}
+    if outline.paths == [()]:
+        codec.require_key(key)
+    elif codec.applies_momentum:
+        raise ValueError(f"{codec!r} would give a model's exact arrays no momentum; leave it out")
+    first = () if key is None else (str(key),)
+    return {
+        array: codec.begin_step(
+            name_of(first + outline.path_of(array)) + where, str(outline.forms[array])
+        )
+        for array in arrays
+    }
+
+
+def digest_of(outline: Outline, addresses: Array, chosen: Array | None = None) -> int:
+    arrays = np.arange(len(addresses)) if chosen is None else chosen.nonzero()[0]
+    return scattered.digest(scattered.Blocks.of(outline.nbytes, arrays), addresses, outline.keys)
+
+
+def encode(tree: Any, codec: Codec | Stateful, seed: int, key: object, base: Any) -> ModelPacket:
+    model, recipe, old = Model(tree), recipe_of(codec), None
+    outline, values = model.outline, model.addresses
+    if base is not None:
+        base = Model(base)
+        old = base.addresses[base.arrays_for(outline, "base")[outline.first_leaves]]
+    outline.stored  # noqa: B018 - it may be too long, and no state must have moved by then
+    is_lossy = lossy_arrays(outline, recipe.codec, values, old)
+    division = division_of(outline, recipe.codec, is_lossy.tobytes())
+    steps = steps_of(codec, outline, is_lossy.nonzero()[0].tolist(), key)
+    payload = lossy.encode(division, recipe, steps, values, old, seed)
+    for step in steps.values():
+        step.state.finish_step()
+    if old is None:
+        no_lengths, whole = np.empty(0, np.int64), exact.whole(division, values)
+        return ModelPacket(division, seed, None, no_lengths, whole, payload, model.devices)
+    changes, lengths, before, after = exact.differences(division, values, old)
+    digests = Digests(
+        (before + digest_of(outline, old, is_lossy)) % 2**64,
+        0 if is_lossy.any() else after % 2**64,
+        exact.witness(division, changes, lengths, old),
+    )
+    return ModelPacket(division, seed, digests, lengths, changes, payload, model.devices)
+
+
+def checked(packet: Any, limit: float, like: Model | None) -> ModelPacket:
+    """The packet itself, or the one that its bytes hold."""
+    if not isinstance(packet, ModelPacket):
+        packet = read_frame(packet, limit, like and like.outline)
+        lossy.check(packet)
+    return packet
+
+
+def arrays_in_base(packet: ModelPacket, base: Model, known_digest: int | None = None) -> Array:
+    """Which of the base's arrays each of the packet's is. The wrong base raises `DecodeError`."""
+    outline, digests = packet.division.outline, packet.digests
+    try:
+        arrays = base.arrays_for(outline, "the base")[outline.first_leaves]
+    except ValueError as error:
+        raise DecodeError(f"the packet is of another model: {error}") from None
+    old = base.addresses[arrays]
+    if digests and (
+        digests.witness != exact.witness(packet.division, packet.exact, packet.lengths, old)
+        or (digests.base != known_digest and digests.base != digest_of(outline, old))
+    ):
+        raise DecodeError(
+            "the packet is a difference from another base: an update was missed or applied twice, "
+            "or the base has changed since"
+        )
+    return arrays
+
+
+def decode_arrays(packet: ModelPacket, chosen: Array, targets: Array, base: Array | None) -> None:
+    exact.decode(packet, chosen, targets, base)
+    lossy.decode(packet, chosen, targets, base)
+
+
+def decode(stored: Any, out: Any, base: Any, after: Any, limit: float) -> Any:
+    given = None if base is None else Model(base)
+    into = None if out is None else given if out is base else Model(out)
+    packet, old = checked(stored, limit, given or into), None
+    outline, devices = packet.division.outline, packet.devices
+    if packet.digests:
+        if given is None:
+            raise DecodeError("the packet is a difference; pass what it differs from as base=")
+        earlier = None if after is None else digests_in(after)
+        arrays = arrays_in_base(packet, given, (earlier and earlier.result) or None)
+        old, places = given.addresses[arrays], enumerate(arrays.tolist() if given.devices else ())
+        devices = {i: given.devices[each] for i, each in places if each in given.devices}
+    target = Blank(outline) if into is None else Target(outline, into, old)
+    decode_arrays(packet, np.ones(len(outline.forms), bool), target.addresses, old)
+    if isinstance(target, Blank):
+        return target.model(devices)
+    target.finish()
+    return out

@@ -1,0 +1,209 @@
+"""Finding a model's arrays in memory, and making new ones. Those on a GPU go through the host."""
+
+import functools
+import json
+import math
+import sys
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from thinwire._kernels.cpu.scattered import address_of, span
+from thinwire._kernels.cpu.trace import CACHE_LINE
+from thinwire._kernels.dtypes import BYTE, Array, DType, unsigned
+from thinwire._kernels.layout import starts_of
+from thinwire.arrays import interop
+from thinwire.codecs.models import outline as outlines
+from thinwire.codecs.models.outline import LEAF, Form, Node, Outline, matching_leaves
+
+_NUMBERS = bool, int, float, complex
+_IN_AN_ARRAY = *_NUMBERS, np.generic, list, tuple
+
+
+def is_model(x: Any) -> bool:
+    """Lists and tuples of nothing but numbers stand for one array, as they do in NumPy."""
+    if type(x) is np.ndarray:
+        return False
+    level = [x]
+    for depth in range(outlines.DEEPEST):
+        kinds = {*map(type, level)}
+        if any(issubclass(kind, Mapping) for kind in kinds):
+            return True
+        if depth and not all(issubclass(kind, _IN_AN_ARRAY) for kind in kinds):
+            return True
+        nested = {id(each): each for each in level if isinstance(each, list | tuple)}
+        if not (level := [item for each in nested.values() for item in each]):
+            return False
+    return True
+
+
+class Model:
+    """Holds on to the arrays of `tree`, so that their `addresses` stay good."""
+
+    def __init__(self, tree: Any) -> None:
+        self._entries = 0
+        self.leaves: list[Any] = []
+        torch: Any = sys.modules.get("torch")
+        self._torch = torch
+        self._tensor_types = (torch.Tensor, torch.nn.Parameter) if torch else ()
+        skeleton = self._node(tree, 0)
+        found = [*map(self._look_at, self.leaves)]
+        forms, places = zip(*found, strict=True) if found else ((), ())
+        if len({*places}) < len(places):
+            firsts: dict[object, int] = {}
+            ties = (firsts.setdefault(each, i) if each[1] else i for i, each in enumerate(found))
+            forms = tuple(forms[i] if first == i else first for i, first in enumerate(ties))
+        self.outline = outline = _outline_of(skeleton, forms)
+        # Arrays that kernels cannot read where they lie are copied.
+        places = [places[leaf] for leaf in outline.first_leaves]
+        self.addresses = np.array([each if type(each) is int else 0 for each in places], np.int64)
+        is_apart = (self.addresses == 0) | (self.addresses % np.minimum(outline.itemsizes, 8) != 0)
+        self.copies: dict[int, Any] = {}
+        self.devices: dict[int, Any] = {}
+        for array in is_apart.nonzero()[0].tolist():
+            self._copy(array, self.leaves[outline.first_leaves[array]])
+
+    def _node(self, x: Any, depth: int) -> Node:
+        if x is None or isinstance(x, str):
+            return x and str(x)
+        keys = metadata = None
+        if isinstance(x, Mapping):
+            container = "ordered" if isinstance(x, OrderedDict) else "dict"
+            if container == "ordered" and hasattr(x, "_metadata"):  # its modules' versions
+                metadata = json.dumps(x._metadata, default=str)
+            keys, items = tuple(x), x.values()
+            if not {*map(type, keys)} <= {str, int}:
+                keys = tuple(map(_plain_key, keys))
+        elif isinstance(x, list | tuple):
+            container, items = "list" if isinstance(x, list) else "tuple", x
+        else:
+            self.leaves.append(x)
+            return LEAF
+        self._entries += len(x)
+        outlines.check_size(self._entries, depth)
+        if {*map(type, items)} <= {np.ndarray, *self._tensor_types}:
+            self.leaves += items
+            return container, keys, (LEAF,) * len(x), metadata
+        return container, keys, tuple(self._node(each, depth + 1) for each in items), metadata
+
+    def _look_at(self, x: Any) -> tuple[tuple[str, Any, Any], object]:
+        """Its form; and its address, or else what tells whether another has the same memory."""
+        if type(x) is np.ndarray:
+            form, is_plain = (outlines.ARRAY, x.dtype, x.shape), x.flags.c_contiguous
+            address = x.size and address_of(x)
+            return form, address if is_plain and x.dtype.isnative else (address, x.strides)
+        if isinstance(x, self._tensor_types):
+            if (
+                type(x) not in self._tensor_types
+                or x.layout is not self._torch.strided
+                or x.is_meta
+            ):
+                interop.dense(x)
+            form, views = (outlines.TENSOR, x.dtype, x.shape), (x.is_neg(), x.is_conj())
+            if x.is_cpu and x.is_contiguous() and True not in views:
+                return form, x.data_ptr()
+            return form, (x.data_ptr(), x.stride(), x.device, views)
+        if isinstance(x, np.ndarray):
+            return self._look_at(interop.as_numpy(x))[0], 0
+        if isinstance(x, np.generic):
+            return (outlines.SCALAR, x.dtype, ()), 0
+        if isinstance(x, _NUMBERS):
+            return (outlines.NUMBER, np.asarray(x).dtype, ()), 0
+        return ("", type(x).__name__, ()), 0
+
+    def _copy(self, array: int, leaf: Any) -> None:
+        form = self.outline.forms[array]
+        if form.kind == outlines.TENSOR:
+            self.copies[array] = copy = self._torch.empty(
+                form.shape, dtype=leaf.dtype, device="cpu"
+            )
+            self.addresses[array] = copy.copy_(leaf.detach()).data_ptr()
+            if not leaf.is_cpu:
+                self.devices[array] = leaf.device
+        else:
+            self.copies[array] = copy = np.array(leaf, form.dtype, order="C")
+            self.addresses[array] = address_of(copy)
+
+    def arrays_for(self, wanted: Outline, what: str) -> Array:
+        """For each leaf of `wanted`, which array of this model it is. Misfits raise ValueError."""
+        return np.array(self.outline.array_of, np.int64)[
+            matching_leaves(wanted, self.outline, what)
+        ]
+
+
+def _plain_key(key: object) -> str | int:
+    """1.0 and True equal 1, so they must be refused before any cache is asked."""
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, int | np.integer) and not isinstance(key, bool):
+        return int(key)
+    raise TypeError(f"a model's keys must be texts or whole numbers, not {key!r}")
+
+
+@functools.lru_cache(maxsize=8)
+def _outline_of(skeleton: Node, forms: tuple[Any, ...]) -> Outline:
+    def described(kind: str, dtype: Any, shape: Any) -> list[Any]:
+        return [kind, getattr(dtype, "name", str(dtype).removeprefix("torch.")), [*shape]]
+
+    return Outline(skeleton, [each if type(each) is int else described(*each) for each in forms])
+
+
+class Blank:
+    """Memory for a new model: one buffer, in which each array begins a cache line."""
+
+    def __init__(self, outline: Outline, chosen: Array | bool = True) -> None:
+        """Only the `chosen` arrays get room."""
+        room = -(-outline.nbytes // CACHE_LINE) * CACHE_LINE * chosen
+        spare = np.empty(int(room.sum()) + CACHE_LINE, BYTE)
+        self.buffer = spare[-address_of(spare) % CACHE_LINE :][: int(room.sum())]
+        self._outline, self.offsets = outline, starts_of(room)
+        self.addresses = self.offsets + address_of(self.buffer)
+
+    def array(self, number: int) -> Array:
+        _, dtype, shape = self._outline.forms[number]
+        return np.ndarray(shape, dtype, self.buffer, self.offsets[number])
+
+    def model(self, devices: Mapping[int, Any]) -> Any:
+        """Tensors stay NumPy arrays in a process that has not imported PyTorch."""
+        torch, buffer = sys.modules.get("torch"), self.buffer
+        arrays: list[Any] = []
+        for (kind, dtype, shape), at in zip(
+            self._outline.forms, self.offsets.tolist(), strict=True
+        ):
+            array = np.ndarray(shape, dtype, buffer, at)
+            if kind == outlines.TENSOR and torch:
+                arrays.append(as_tensor(array))
+            elif kind == outlines.NUMBER:
+                arrays.append(array.item())
+            else:
+                arrays.append(array[()] if kind == outlines.SCALAR else array)
+        for number, device in devices.items():
+            if interop.is_tensor(arrays[number]):
+                arrays[number] = arrays[number].to(device)
+        return self._outline.rebuild(arrays)
+
+
+def as_tensor(array: Array) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype.isbuiltin != 2:  # 2: bfloat16 and its kin
+        return torch.from_numpy(array)
+    bits, dtype = _bits_and_torch_type(array.dtype)
+    return torch.from_numpy(array.view(bits)).view(dtype)
+
+
+@functools.cache
+def _bits_and_torch_type(dtype: DType) -> tuple[DType, Any]:
+    return unsigned(dtype), getattr(sys.modules["torch"], dtype.name)
+
+
+def view_of(form: Form, address: int) -> Array:
+    """Whatever holds that memory must outlive the view."""
+    nbytes = math.prod(form.shape) * form.dtype.itemsize
+    memory, [start] = span(np.array([address]), np.array([nbytes]))
+    return (
+        np.ndarray(form.shape, form.dtype, memory, start)
+        if nbytes
+        else np.empty(form.shape, form.dtype)
+    )

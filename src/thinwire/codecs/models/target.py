@@ -1,0 +1,63 @@
+"""Decoding into a model that exists."""
+
+import sys
+
+import numpy as np
+
+from thinwire._kernels.dtypes import Array
+from thinwire.arrays import interop
+from thinwire.codecs.models.model import Blank, Model, as_tensor, view_of
+from thinwire.codecs.models.outline import Outline, shown
+
+
+class Target:
+    """The `addresses` to decode to, so that `finish` leaves the result in `out`.
+
+    An array is decoded in place, unless that could spoil another, or the `base` of another.
+    """
+
+    def __init__(self, outline: Outline, out: Model, base: Array | None) -> None:
+        self._outline, self._out, arrays = outline, out, out.arrays_for(outline, "out")
+        _check_writable(out)
+        own, sources = arrays[outline.first_leaves], np.array(outline.array_of, np.int64)
+        places = out.addresses[own]
+        is_apart = _overlapping(places, places if base is None else base, outline.nbytes)
+        self._apart = Blank(outline, is_apart)
+        self.addresses = np.where(is_apart, self._apart.addresses, places)
+        # An array that the packet has once may also have several places in `out`.
+        is_due = is_apart[sources] | (arrays != own[sources]) | np.isin(arrays, [*out.copies])
+        self._due = dict(zip(arrays[is_due].tolist(), sources[is_due].tolist(), strict=True))
+
+    def finish(self) -> None:
+        out = self._out
+        for array, source in self._due.items():
+            values = view_of(self._outline.forms[source], int(self.addresses[source]))
+            leaf = out.leaves[out.outline.first_leaves[array]]
+            if isinstance(leaf, np.ndarray):
+                leaf[...] = values
+            else:
+                leaf.detach().copy_(as_tensor(values))
+        if tensors := [each for each in out.leaves if not isinstance(each, np.ndarray)]:
+            sys.modules["torch"].autograd.graph.increment_version(tensors)  # kernels do not
+
+
+def _check_writable(out: Model) -> None:
+    for path, leaf in zip(out.outline.paths, out.leaves, strict=True):
+        if not (leaf.flags.writeable if isinstance(leaf, np.ndarray) else hasattr(leaf, "is_cpu")):
+            raise ValueError(f"{shown(path)} of out is a number or read-only; decode without out")
+    for array in out.copies:
+        leaf = out.leaves[out.outline.first_leaves[array]]
+        interop.refuse_broadcast(
+            leaf.shape, leaf.stride() if interop.is_tensor(leaf) else leaf.strides
+        )
+
+
+def _overlapping(targets: Array, bases: Array, nbytes: Array) -> Array:
+    """Which targets share memory with another target, or with a base that is not just their own."""
+    is_other = bases != targets
+    starts = np.concatenate([targets, bases[is_other]])
+    ends = starts + np.concatenate([nbytes, nbytes[is_other]])
+    # Of the spans that start before a target ends, all but itself should have ended by its start.
+    begun = np.sort(starts).searchsorted(targets + nbytes)
+    ended = np.sort(ends).searchsorted(targets, "right")
+    return begun - ended > 1

@@ -1,0 +1,96 @@
+"""The parts of `Group.mean` that are particular to a whole model."""
+
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from thinwire._kernels.cpu.scattered import Blocks, copy_arrays
+from thinwire._kernels.dtypes import BYTE, Array
+from thinwire._kernels.layout import starts_of
+from thinwire.codecs.base import Codec
+from thinwire.codecs.models.coding import steps_of
+from thinwire.codecs.models.division import floats_among, lossy_arrays
+from thinwire.codecs.models.mean import MeanChange
+from thinwire.codecs.models.model import Blank, Model
+from thinwire.codecs.recipe import UNCOMPRESSED
+from thinwire.codecs.state import State, Step
+from thinwire.codecs.stateful import Stateful, recipe_of
+from thinwire.collectives.mean_bundles import Bundles, Part
+from thinwire.collectives.transport import Transport, Wait, as_bytes
+
+
+class ModelMean:
+    """One rank's model, copied to where its mean will be.
+
+    Floats go through the engine. The other arrays go whole to every rank, unless all have the same.
+    """
+
+    def __init__(
+        self, tree: Any, codec: Codec | Stateful, key: object, where: str, weight: float | None
+    ) -> None:
+        model, self._recipe = Model(tree), recipe_of(codec)
+        self.outline = outline = model.outline
+        self._devices = model.devices
+        self._blank, arrays = Blank(outline), np.arange(len(outline.forms))
+        copy_arrays(Blocks.of(outline.nbytes, arrays), self._blank.addresses, model.addresses)
+        if weight == 0:  # which would not cancel a NaN
+            self._blank.buffer[:] = 0
+        self._is_lossy = lossy_arrays(outline, self._recipe.codec, self._blank.addresses, None)
+        self._steps = steps_of(codec, outline, self._is_lossy.nonzero()[0].tolist(), key, where)
+        is_compressed = self._recipe.codec != UNCOMPRESSED.recipe.codec
+        self.is_usual = not is_compressed or bool((self._is_lossy == outline.compressible).all())
+        others = np.delete(arrays, np.concatenate([arrays[:0], *outline.floats.values()]))
+        self._others = [*map(self._blank.array, others.tolist())]
+        self._message = np.concatenate([np.empty(0, BYTE), *map(as_bytes, self._others)])
+        self.digest = xxhash.xxh3_64_digest(self._message.data)
+
+    def agree_on_lossy_arrays(self, transport: Transport) -> None:
+        """Unless all ranks' models are usual: an array that any has not finite stays exact."""
+        everyones = np.frombuffer(transport.gather(self._is_lossy.tobytes()), bool)
+        self._is_lossy = everyones.reshape(transport.size, -1).all(0)
+
+    def parts(self, bundles: Bundles) -> list[Part]:
+        outline, buffer, parts = self.outline, self._blank.buffer, []
+        offsets = self._blank.offsets.tobytes()
+        kinds = [(UNCOMPRESSED.recipe, ~self._is_lossy)]
+        if self._recipe.transforms:  # each array has state of its own
+            for array in self._is_lossy.nonzero()[0].tolist():
+                values, (_, dtype, shape) = self._blank.array(array).ravel(), outline.forms[array]
+                parts.append(
+                    (
+                        bundles.of_array(self._recipe, dtype, shape, False),
+                        self._steps[array],
+                        values,
+                        values,
+                    )
+                )
+        else:
+            kinds.append((self._recipe, self._is_lossy))
+        for recipe, chosen in kinds:
+            for dtype, arrays in floats_among(outline, chosen):
+                bundle = bundles.of_arrays(outline, recipe, dtype, arrays.tobytes(), offsets)
+                parts.append((bundle, Step(State()), buffer.view(dtype), buffer.view(dtype)))
+        return parts
+
+    def start_others(self, transport: Transport, weights: Array) -> Wait:
+        rows = np.empty((transport.size, len(self._message)), BYTE)
+        rows[transport.rank], peers = self._message, transport.peers
+        arrived = transport.start(dict.fromkeys(peers, self._message), {p: rows[p] for p in peers})
+
+        def average() -> None:
+            arrived()
+            ranks = np.flatnonzero(weights)
+            shares = weights[ranks] / weights[ranks].cumsum()
+            starts = starts_of(np.array([each.nbytes for each in self._others], np.int64))
+            for out, start in zip(self._others, starts.tolist(), strict=True):
+                everyones = rows[ranks, start : start + out.nbytes].view(out.dtype)
+                mean = MeanChange(everyones[0])
+                for values, share in zip(everyones, shares.tolist(), strict=True):
+                    mean.add(values, share)
+                mean.write(out)
+
+        return average
+
+    def result(self) -> Any:
+        return self._blank.model(self._devices)

@@ -1,0 +1,154 @@
+import copy
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from support import traffic
+from support.codecs import normal, squared_error
+from support.launchers import LAUNCHERS
+from support.models import assert_same, layers
+
+import thinwire as tw
+
+WEIGHTS = [3, 0, 1, 6]
+
+
+def client(rank):
+    """The second has diverged, and counts for nothing."""
+    model = layers(rank) | {"half": normal((40, 40), ml_dtypes.bfloat16, rank)}
+    model["0.weight"][0, 0] = np.nan if rank == 1 else 1
+    mask = np.triu(np.full((40, 40), -np.inf, np.float32), 1)
+    counters = {
+        "steps": np.array(10 * rank + 1),
+        "seed": np.array([2**62 + 1]),
+        "on": np.array([rank > 2]),
+    }
+    return model | counters | {"mask": mask, "tied": model["2.weight"], "loss": float(rank)}
+
+
+def check_mean(mean, limit):
+    assert [*mean] == [*client(0)]
+    assert mean["tied"] is mean["2.weight"]
+    for name in *layers(0), "half":
+        stacked = [client(rank)[name].astype(float) for rank in (0, 2, 3)]
+        error = squared_error(mean[name], np.average(stacked, 0, [3, 1, 6]))
+        assert mean[name].dtype == client(0)[name].dtype
+        assert error < (1e-12 if "bias" in name else max(limit, 1e-5 * (name == "half"))), name
+    exact = {
+        "steps": np.array(21),
+        "seed": np.array([2**62 + 1]),
+        "on": np.array([True]),
+        "mask": client(0)["mask"],
+    }
+    assert_same({name: mean[name] for name in exact}, exact)
+    assert mean["loss"] == pytest.approx(2)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "machines"), [("threads", "abcd"), ("threads", "aabc"), ("staged", "aabb")]
+)
+def test_a_groups_weighted_mean(launcher, machines):
+    def run(group):
+        group.transport.machine = machines[group.rank]
+        own, weight = client(group.rank), WEIGHTS[group.rank]
+        means = [group.mean(own, codec, weight=weight) for codec in (None, "rotated:bits=4")]
+        assert_same(own, client(group.rank))
+        return *means, group.mean(own["0.weight"], weight=weight), group.mean([own["0.bias"]])
+
+    first, *others = LAUNCHERS[launcher](run, 4)
+    for each in others:
+        assert_same(each, first)
+    check_mean(first[0], 1e-12)
+    check_mean(first[1], 0.025)
+    assert_same(first[2], first[0]["0.weight"])
+    np.testing.assert_allclose(
+        first[3][0], np.mean([client(r)["0.bias"] for r in range(4)], 0), atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    "codec", ["topk:k=0.3", "masked:bits=6", "lowrank:rank=4,bits=8", "onebit:ef=vanilla"]
+)
+def test_every_kind_of_codec_follows_the_weights(codec):
+    def run(group):
+        own = {"w": np.outer(np.arange(64) % 4 == 0, np.ones(64)) * (1 + 4 * group.rank)}
+        return sum(group.mean(own, codec, weight=3 - 2 * group.rank)["w"] for _ in range(60)) / 60
+
+    mean = tw.run_local(run, 2)[0]
+    np.testing.assert_allclose(mean, np.outer(np.arange(64) % 4 == 0, np.full(64, 2)), atol=0.1)
+
+
+def test_a_model_takes_as_many_messages_however_many_arrays_it_has():
+    def rounds(count):
+        model = layers(0, count) | {"steps": np.arange(5000)}
+        return traffic.bytes_sent(lambda group: group.mean(model, "rotated", weight=1), 2)
+
+    few, many = rounds(1), rounds(50)
+    assert few.rounds == many.rounds
+    assert few.totals[0] < 3000  # the integers are the same on both ranks
+
+
+def test_tensors_come_back_and_mistakes_are_named_on_all_ranks():
+    def run(group):
+        state = torch.nn.BatchNorm1d(3).state_dict()
+        assert_same(group.mean(state, "rotated"), state)
+        for model, weight, message in [
+            ({"a": 1.0, "bc"[group.rank]: 1.0}, None, '"b".* on rank 0, .*"c".* on rank 1'),
+            (state, [1, None][group.rank], "giving a weight"),
+            (state, 0, "weights are 0"),
+            (state, [1, -1][group.rank], "at least 0|rank 1 raised ValueError"),
+        ]:
+            with pytest.raises((tw.PeerError, ValueError), match=message):
+                group.mean(model, weight=weight)
+
+    tw.run_local(run, 2)
+
+
+@pytest.mark.parametrize(("codec", "limit"), [("exact", 1e-12), ("rotated:bits=6", 0.003)])
+def test_a_servers_mean_of_whole_models_and_differences(codec, limit):
+    server = client(7)
+    mean, untied = (
+        tw.PacketMean(server),
+        {name: copy.copy(each) for name, each in reversed(client(2).items())},
+    )
+    with pytest.raises(ValueError, match="no packet"):
+        mean.result()
+    mean.add(tw.encode(client(0), codec), 3)
+    mean.add(bytes(tw.encode(untied, codec, base=server)))
+    good, before = bytes(tw.encode(client(3), codec, base=server)), mean.result()
+    for bad, message in [
+        (good[:-9] + b"?" + good[-8:], "packet 'bad': .*checksum"),
+        (tw.encode(client(3), codec, base=client(6)), "another base"),
+        (tw.encode(layers(0), codec), "another model: the base also has"),
+        (tw.encode(client(1), codec, base=server), "'0.weight' is not finite"),
+        (tw.encode(client(3) | {"mask": np.zeros((40, 40), np.float32)}, codec), "'mask'"),
+        (bytes(tw.encode(np.ones(3), "none")), "holds no model"),
+        (b"GET /", "not a thinwire packet"),
+    ]:
+        with pytest.raises(tw.DecodeError, match=message):
+            mean.add(bad, 5, name="bad")
+    with pytest.raises(ValueError, match="packet 10: weight must be finite"):
+        mean.add(good, np.inf)
+    assert_same(mean.result(), before)
+    mean.add(good, torch.tensor(6))
+    check_mean(mean.result(), limit)
+    assert_same(server, client(7))
+
+
+def test_a_server_holds_one_model_however_many_packets_come():
+    model = {f"{i}": np.full((512, 1024), i, np.float32) for i in range(30)}
+    stored = bytes(
+        tw.encode({name: each + 1 for name, each in model.items()}, "onebit", base=model)
+    )
+    tw.PacketMean(model).add(stored)  # compiles
+    tracemalloc.start()
+    try:
+        mean = tw.PacketMean(model)
+        for _ in range(3):
+            mean.add(stored)
+        assert tracemalloc.get_traced_memory()[1] < 1.3 * 30 * 2**21
+    finally:
+        tracemalloc.stop()
+    assert (mean.result()["7"] == 8).all()
