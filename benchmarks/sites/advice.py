@@ -28,8 +28,9 @@ HEADER = [
 _SLEEP = 0.03  # seconds, in place of a longer forward pass
 
 
-def rows(results, mbit=100, widths=(256, 640)):
-    for workers, round_trip in itertools.product((2, 3, 4), (0, 0.05, 0.15)):
+def rows(results, mbit=150, widths=(192, 896)):
+    """The formulas were worked out at 100 Mbit/s, with widths of 256 and 640."""
+    for workers, round_trip in itertools.product((2, 3, 4), (0, 0.03, 0.15)):
         if (key := ("advice", workers, round_trip, mbit, *widths)) not in results:
             results[key] = on_links(
                 "benchmarks.sites.advice:measure",

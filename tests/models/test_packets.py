@@ -53,6 +53,16 @@ def test_a_large_matrix_decodes_as_its_own_packet_would_and_the_rest_is_exact(co
     assert_same(tw.decode(bytes(tw.encode(model, codec, 5))), expected)
 
 
+@pytest.mark.parametrize("codec", [*MAIN_CODECS, tw.OneBit(scaled=False)], ids=str)
+def test_a_matrix_with_one_value_that_is_not_finite_stays_exact(codec):
+    for value in -np.inf, np.nan:
+        model = layers(0)
+        model["1.weight"][-1, -1] = value
+        decoded = tw.decode(tw.encode(model, codec))
+        assert_same(decoded["1.weight"], model["1.weight"])
+        assert (decoded["2.weight"] != model["2.weight"]).any()
+
+
 def test_a_state_dict_stays_a_valid_one():
     state, other = network().state_dict(), network()
     decoded = tw.decode(bytes(tw.encode(state, tw.Rotated(4))))

@@ -138,5 +138,12 @@ class Codec(ABC):
         self.for_reply().encode(scratch, layout, payload, seed, merged=payloads)
         return finite
 
+    def telltales(self, segments: Array, dtype: DType) -> tuple[Array, Array, DType] | None:
+        """Floats in each segment's bytes that are finite only if all its values were, if any are.
+
+        They are given by their offsets in the payload, their bytes and their type.
+        """
+        return None
+
     def check(self, payload: Array, layout: Layout) -> None:  # noqa: B027 - most bytes are valid
         """Raise `DecodeError` for a payload of the right size that no encoder would write."""

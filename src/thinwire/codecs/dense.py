@@ -3,9 +3,11 @@
 from abc import abstractmethod
 from typing import ClassVar
 
+import numpy as np
+
 from thinwire._kernels.device import Flags
 from thinwire._kernels.devices import device_of
-from thinwire._kernels.dtypes import Array, Buffer, DType
+from thinwire._kernels.dtypes import Array, Buffer, DType, working
 from thinwire._kernels.formats import Norm, TileFormat
 from thinwire._kernels.layout import TILE, Blend, Layout, mask_sizes
 from thinwire.codecs.base import Codec
@@ -27,6 +29,11 @@ class DenseCodec(Codec):
         tiles, counts = self.tile_format(dtype), segments["count"]
         stored = counts if tiles.truncates else -(-counts // TILE) * TILE
         return tiles.norm_bytes + -(-stored * tiles.nbytes // TILE) + mask_sizes(segments)
+
+    def telltales(self, segments: Array, dtype: DType) -> tuple[Array, Array, DType] | None:
+        if self.stored_norm() is None:
+            return None
+        return segments["offset"], np.full(len(segments), working(dtype).itemsize), working(dtype)
 
     def encode(
         self,

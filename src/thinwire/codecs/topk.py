@@ -32,6 +32,14 @@ class TopK(SparseCodec):
         shares["low_bits"], shares["position_bytes"] = planned
         return shares
 
+    def telltales(self, segments: Array, dtype: DType) -> tuple[Array, Array, DType]:
+        shares, stored = self.shares(segments), self.stored_dtype(dtype)
+        return (
+            segments["offset"] + shares["position_bytes"],
+            shares["kept"] * stored.itemsize,
+            stored,
+        )
+
     def encode(
         self,
         values: Buffer,

@@ -48,7 +48,7 @@ class ModelMean:
     def agree_on_lossy_arrays(self, transport: Transport) -> None:
         """Unless all ranks' models are usual: an array that any has not finite stays exact."""
         everyones = np.frombuffer(transport.gather(self._is_lossy.tobytes()), bool)
-        self._is_lossy = everyones.reshape(transport.size, -1).all(0)
+        self._is_lossy = np.logical_and.reduce(everyones.reshape(transport.size, -1))
 
     def parts(self, bundles: Bundles) -> list[Part]:
         outline, buffer, parts = self.outline, self._blank.buffer, []

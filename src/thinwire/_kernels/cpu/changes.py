@@ -5,6 +5,7 @@ and the difference, both in exponential Golomb codes. docs/wire-format.md has th
 """
 
 import functools
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -78,7 +79,7 @@ def _whole_word(data: Memory, at: Vector) -> Vector:
 def _word(data: Array, at: int, size: int) -> int:
     if at + 8 <= size:
         return _whole_word(data, at)
-    word = 0
+    word: Any = 0
     for i in range(size - at):
         word |= np.int64(data[at + i]) << 8 * i
     return word
@@ -185,7 +186,8 @@ def _encoder(width: int) -> Kernel:
             )
             count, keys[block] = find(pair, size, key, positions)
             gap_bits = step_bits = drift = 0
-            previous = last_word = -1
+            previous: Any = -1
+            last_word: Any = -1
             for i in range(count):
                 position = np.int64(positions[i])
                 gap_bits += _bit_length(position - previous - 1)

@@ -8,8 +8,9 @@ import numpy as np
 from thinwire._kernels.cpu import scattered
 from thinwire._kernels.dtypes import Array
 from thinwire.codecs.base import Codec
+from thinwire.codecs.cast import Uncompressed
 from thinwire.codecs.models import exact, lossy
-from thinwire.codecs.models.division import division_of, lossy_arrays
+from thinwire.codecs.models.division import Division, division_of, lossy_arrays
 from thinwire.codecs.models.model import Blank, Model
 from thinwire.codecs.models.outline import Outline, name_of
 from thinwire.codecs.models.packet import Digests, ModelPacket, digests_in, read_frame
@@ -43,19 +44,40 @@ def digest_of(outline: Outline, addresses: Array, chosen: Array | None = None) -
     return scattered.digest(scattered.Blocks.of(outline.nbytes, arrays), addresses, outline.keys)
 
 
+def _compressed(
+    outline: Outline,
+    codec: Codec | Stateful,
+    values: Array,
+    base: Array | None,
+    seed: int,
+    key: object,
+) -> tuple[Division, Array]:
+    recipe = recipe_of(codec)
+    if base is None and isinstance(codec, Codec) and codec != Uncompressed():
+        # Looking for infinities first would take as long as a quick codec does.
+        usual = division_of(outline, codec, outline.compressible.tobytes())
+        if usual.telltales is not None:
+            payload = lossy.encode(usual, recipe, {}, values, None, seed)
+            if usual.was_finite(payload):
+                return usual, payload
+    is_lossy = lossy_arrays(outline, recipe.codec, values, base)
+    division = division_of(outline, recipe.codec, is_lossy.tobytes())
+    steps = steps_of(codec, outline, is_lossy.nonzero()[0].tolist(), key)
+    payload = lossy.encode(division, recipe, steps, values, base, seed)
+    for step in steps.values():
+        step.state.finish_step()
+    return division, payload
+
+
 def encode(tree: Any, codec: Codec | Stateful, seed: int, key: object, base: Any) -> ModelPacket:
-    model, recipe, old = Model(tree), recipe_of(codec), None
+    model, old = Model(tree), None
     outline, values = model.outline, model.addresses
     if base is not None:
         base = Model(base)
         old = base.addresses[base.arrays_for(outline, "base")[outline.first_leaves]]
     outline.stored  # noqa: B018 - it may be too long, and no state must have moved by then
-    is_lossy = lossy_arrays(outline, recipe.codec, values, old)
-    division = division_of(outline, recipe.codec, is_lossy.tobytes())
-    steps = steps_of(codec, outline, is_lossy.nonzero()[0].tolist(), key)
-    payload = lossy.encode(division, recipe, steps, values, old, seed)
-    for step in steps.values():
-        step.state.finish_step()
+    division, payload = _compressed(outline, codec, values, old, seed, key)
+    is_lossy = division.is_lossy
     if old is None:
         no_lengths, whole = np.empty(0, np.int64), exact.whole(division, values)
         return ModelPacket(division, seed, None, no_lengths, whole, payload, model.devices)
@@ -71,7 +93,7 @@ def encode(tree: Any, codec: Codec | Stateful, seed: int, key: object, base: Any
 def checked(packet: Any, limit: float, like: Model | None) -> ModelPacket:
     """The packet itself, or the one that its bytes hold."""
     if not isinstance(packet, ModelPacket):
-        packet = read_frame(packet, limit, like and like.outline)
+        packet = read_frame(packet, limit, like.outline if like else None)
         lossy.check(packet)
     return packet
 

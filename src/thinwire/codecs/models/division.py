@@ -36,6 +36,24 @@ class Division:
         self.exact_bytes = int(outline.nbytes[self._exact].sum())
 
     @functools.cached_property
+    def telltales(self) -> list[tuple[Array, Blocks, DType]] | None:
+        """The codec's, for each float type: their offsets, and their blocks."""
+        found = []
+        for dtype, arrays in floats_among(self.outline, self.is_lossy):
+            if (told := self.codec.telltales(self.segments[arrays], dtype)) is None:
+                return None
+            found.append((told[0], Blocks.of(told[1], np.arange(len(arrays))), told[2]))
+        return found
+
+    def was_finite(self, payload: Array) -> bool:
+        """Whether the `telltales` say so of all the lossy arrays."""
+        start = scattered.address_of(payload)
+        return not any(
+            (scattered.survey(blocks, dtype, start + offsets, None) & scattered.NOT_FINITE).any()
+            for offsets, blocks, dtype in self.telltales or ()
+        )
+
+    @functools.cached_property
     def exact_blocks(self) -> Blocks:
         """It grows with the values, so a refused packet must not build it."""
         return Blocks.of(self.outline.nbytes, self._exact)

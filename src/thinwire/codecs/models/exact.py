@@ -47,7 +47,7 @@ def witness(division: Division, payload: Array, lengths: Array, base: Array) -> 
     blocks = Blocks(*(each[lengths > 0] for each in division.exact_blocks))
     starts, lengths = starts_of(lengths)[lengths > 0], lengths[lengths > 0]
     firsts, coded = np.zeros(len(starts), np.int64), lengths < blocks.sizes
-    firsts[coded] = payload[starts[coded, None] + (2, 3)] @ (1, 256)
+    firsts[coded] = payload[np.add.outer(starts[coded], (2, 3))] @ (1, 256)
     widths, (memory, places) = division.widths[blocks.arrays], blocks.within(base)
     places = places + np.minimum(firsts * widths, blocks.sizes - widths)
     return xxhash.xxh3_64_intdigest(memory[places[:, None] + np.arange(4) % widths[:, None]].data)

@@ -113,8 +113,8 @@ class PacketMean:
         self._digest = packet.digests.base if packet.digests else self._digest
         for array, values, flags in self._decoded(packet):
             if flags & NOT_FINITE:
-                base = self._bases[array]
-                if not np.array_equal(*(_without_finite(each) for each in (values, base)), True):
+                theirs, ours = map(_without_finite, (values, self._bases[array]))
+                if not np.array_equal(theirs, ours, equal_nan=True):
                     path = self._model.outline.path_of(array)
                     raise DecodeError(f"{shown(path)} is not finite just where the model's is")
         return packet

@@ -5,7 +5,7 @@ import json
 import math
 import sys
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -57,8 +57,8 @@ class Model:
             forms = tuple(forms[i] if first == i else first for i, first in enumerate(ties))
         self.outline = outline = _outline_of(skeleton, forms)
         # Arrays that kernels cannot read where they lie are copied.
-        places = [places[leaf] for leaf in outline.first_leaves]
-        self.addresses = np.array([each if type(each) is int else 0 for each in places], np.int64)
+        own = (places[leaf] for leaf in outline.first_leaves)
+        self.addresses = np.array([each if type(each) is int else 0 for each in own], np.int64)
         is_apart = (self.addresses == 0) | (self.addresses % np.minimum(outline.itemsizes, 8) != 0)
         self.copies: dict[int, Any] = {}
         self.devices: dict[int, Any] = {}
@@ -69,6 +69,7 @@ class Model:
         if x is None or isinstance(x, str):
             return x and str(x)
         keys = metadata = None
+        items: Iterable[Any]
         if isinstance(x, Mapping):
             container = "ordered" if isinstance(x, OrderedDict) else "dict"
             if container == "ordered" and hasattr(x, "_metadata"):  # its modules' versions
