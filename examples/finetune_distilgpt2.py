@@ -65,7 +65,7 @@ def main():
         if callback:
             stats = callback.hook.stats()
             sent, plain = stats["bytes_sent"] / 1e6, stats["bytes_plain"] / 1e6
-            print(f"Each rank sent {sent:,.0f} MB; plain DDP sends {plain:,.0f} MB")
+            print(f"This rank sent {sent:,.0f} MB; plain DDP sends {plain:,.0f} MB")
     trainer.accelerator.end_training()
 
 

@@ -47,4 +47,4 @@ def _seconds(codec, has_buffers, options):
         model.zero_grad()
         model(torch.randn(8, 32)).sum().backward()
 
-    return steady_seconds(step, 4, least_steps=8)
+    return steady_seconds(step, 16, least_steps=16)  # the default first loads its kernels
