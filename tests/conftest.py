@@ -12,6 +12,7 @@ economise()
 _LONGEST_FIRST = (
     "gpu/",
     "integrations/",
+    "elastic/",
     "fuzz/",
     "cli/",
     "test_docs.py",

@@ -32,11 +32,13 @@ def test_a_transport(package, feature, monkeypatch):
         getattr(tw.Group, feature)()
 
 
-@pytest.mark.parametrize("name", ["accelerate", "lightning", "pytorch_lightning", "transformers"])
+@pytest.mark.parametrize(
+    "name", ["accelerate", "lightning", "pytorch_lightning", "torchft", "transformers"]
+)
 def test_an_integration(name, monkeypatch):
     monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.delitem(sys.modules, f"thinwire.integrations.{name}", raising=False)
-    with pytest.raises(ImportError, match=f"pip install .*'{name.replace('_', '-')}>="):
+    with pytest.raises(ImportError, match=f"pip install .*'{name.replace('_', '-')}[>=]="):
         importlib.import_module(f"thinwire.integrations.{name}")
 
 

@@ -16,6 +16,7 @@ REQUIREMENTS = {
     "accelerate": [_TORCH, "accelerate>=1.16"],
     "transformers": [_TORCH, "transformers>=5.27", "accelerate>=1.16"],
     "lightning": [_TORCH, "lightning>=2.6"],
+    "torchft": [_TORCH, "psutil>=5.9", "torchft==0.2.*", "opentelemetry-sdk==1.39.*"],
     "pytorch_lightning": [_TORCH, "pytorch-lightning>=2.6"],
 }
 

@@ -10,6 +10,7 @@ from thinwire._kernels.capture import refuse_capture
 from thinwire.arrays.integers import whole_number
 from thinwire.arrays.interop import is_tensor
 from thinwire.arrays.uncompiled import uncompiled
+from thinwire.codecs.models.model import is_model, places_in
 from thinwire.codecs.reuse import carries_on, parsed
 from thinwire.codecs.wrappers import CodecLike
 from thinwire.collectives import aggregators, labels
@@ -85,7 +86,12 @@ class Group:
 
     def _transport_for(self, x: Any) -> Transport:
         """This also tells NCCL which GPU to use, even for the messages that come before `x`."""
-        return self.transport.for_place(x.device) if is_tensor(x) else self.transport
+        if is_tensor(x):
+            return self.transport.for_place(x.device)
+        if not self._machines and self.transport.reaches_devices and is_model(x):
+            for place in places_in(x):
+                self.transport.for_place(place)
+        return self.transport
 
     def _kept(self, spec: CodecLike | None) -> CodecLike | None:
         """The codec that a string or dict names: the same object each time, if that matters."""

@@ -10,7 +10,7 @@ from thinwire._kernels.dtypes import BYTE, Array
 from thinwire._kernels.layout import starts_of
 from thinwire.codecs.base import Codec
 from thinwire.codecs.models.coding import steps_of
-from thinwire.codecs.models.division import floats_among, lossy_arrays
+from thinwire.codecs.models.division import floats_among, lossy_arrays, of_both_signs
 from thinwire.codecs.models.mean import MeanChange
 from thinwire.codecs.models.model import Blank, Model
 from thinwire.codecs.recipe import UNCOMPRESSED
@@ -36,7 +36,8 @@ class ModelMean:
         copy_arrays(Blocks.of(outline.nbytes, arrays), self._blank.addresses, model.addresses)
         if weight == 0:  # which would not cancel a NaN
             self._blank.buffer[:] = 0
-        self._is_lossy = lossy_arrays(outline, self._recipe.codec, self._blank.addresses, None)
+        chosen = of_both_signs(outline, self._recipe.codec, self._blank.addresses)
+        self._is_lossy = lossy_arrays(outline, chosen, self._blank.addresses, None)
         self._steps = steps_of(codec, outline, self._is_lossy.nonzero()[0].tolist(), key, where)
         is_compressed = self._recipe.codec != UNCOMPRESSED.recipe.codec
         self.is_usual = not is_compressed or bool((self._is_lossy == outline.compressible).all())
@@ -46,7 +47,7 @@ class ModelMean:
         self.digest = xxhash.xxh3_64_digest(self._message.data)
 
     def agree_on_lossy_arrays(self, transport: Transport) -> None:
-        """Unless all ranks' models are usual: an array that any has not finite stays exact."""
+        """Unless all ranks' models are usual: an array that any rank must keep exact stays so."""
         everyones = np.frombuffer(transport.gather(self._is_lossy.tobytes()), bool)
         self._is_lossy = np.logical_and.reduce(everyones.reshape(transport.size, -1))
 

@@ -30,6 +30,8 @@ class Machine:
 
     enter: Sequence[str]
     interface: str
+    holder: int = 0  # if it is shaped, a process in its namespace
+    port: tuple[int, str] = (0, "")  # likewise for the switch, and its port there
 
 
 def this_machine() -> Machine:
@@ -68,8 +70,14 @@ def shaped_machines(count: int, mbit: float, round_trip: float = 0) -> Iterator[
                 f"ip link set dev {_INTERFACE} up",
                 f"tc qdisc add dev {_INTERFACE} {shape}",
             )
-            machines.append(Machine(_enter(machine), _INTERFACE))
+            machines.append(Machine(_enter(machine), _INTERFACE, machine, (switch, f"port{number}")))
         yield machines
+
+
+def plug(machine: Machine, is_in: bool) -> None:
+    """While a machine is not plugged in, its packets vanish without a sign."""
+    switch, port = machine.port
+    _configure(switch, f"ip link set dev {port} {'master switch' if is_in else 'nomaster'}")
 
 
 def link_bytes_sent() -> int:

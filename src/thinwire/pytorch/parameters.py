@@ -1,5 +1,7 @@
 """A model's parameters, as they lie in a buffer of real numbers."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,15 @@ def trainable(model: torch.nn.Module) -> dict[str, Tensor]:
     ignored = getattr(model, "_ddp_params_and_buffers_to_ignore", ())  # set by users, or absent
     named = ((name, each) for name, each in model.named_parameters() if name not in ignored)
     return {name.replace("_orig_mod.", ""): each for name, each in named if each.requires_grad}
+
+
+def refuse_thawed(frozen: Mapping[str, Tensor]) -> None:
+    for name, parameter in frozen.items():
+        if parameter.requires_grad:
+            raise RuntimeError(
+                f"{name} was frozen when the model was registered, and would differ between "
+                "machines; register first, and then freeze what is to be thawed later"
+            )
 
 
 def real(tensor: Tensor) -> Tensor:

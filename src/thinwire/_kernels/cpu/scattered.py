@@ -213,3 +213,31 @@ def survey(blocks: Blocks, dtype: DType, values: Array, base: Array | None) -> A
     blocks.run(_adder(dtype, False), *own, *own, *others, factor, flags)
     np.bitwise_or.at(found := np.zeros(len(values), BYTE), blocks.arrays, flags)
     return found
+
+
+@functools.cache
+def _sign_finder(dtype: DType) -> Kernel:
+    """For floats as wide as the signed integers of `dtype`."""
+    sign = dtype.type(np.iinfo(dtype).min)
+
+    @kernel(reads(dtype.type), _PLACES, _PLACES, writes(np.uint8))
+    def find_signs(bits: Array, starts: Array, counts: Array, found: Array) -> None:
+        for array in range(len(starts)):
+            has_positive = has_negative = False
+            for at in range(0, counts[array], LANES):
+                for each in bits[starts[array] + at : starts[array] + min(at + LANES, counts[array])]:
+                    has_positive |= each > 0
+                    has_negative |= each ^ sign > 0
+                if has_positive and has_negative:
+                    break
+            found[array] = has_positive != has_negative
+
+    return find_signs
+
+
+def have_one_sign(dtype: DType, addresses: Array, counts: Array) -> Array:
+    """For each array of floats, zeros aside. Of most, it reads only the first few values."""
+    bits, found = np.dtype(f"i{dtype.itemsize}"), np.empty(len(counts), BYTE)
+    memory, starts = span(addresses, counts * dtype.itemsize)
+    _sign_finder(bits)(memory.view(bits), starts // dtype.itemsize, counts, found)
+    return found.view(bool)

@@ -1,5 +1,6 @@
 """Encoding a model to one packet, and back."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from thinwire._kernels.dtypes import Array
 from thinwire.codecs.base import Codec
 from thinwire.codecs.cast import Uncompressed
 from thinwire.codecs.models import exact, lossy
-from thinwire.codecs.models.division import Division, division_of, lossy_arrays
+from thinwire.codecs.models.division import Division, division_of, lossy_arrays, of_both_signs
 from thinwire.codecs.models.model import Blank, Model
 from thinwire.codecs.models.outline import Outline, name_of
 from thinwire.codecs.models.packet import Digests, ModelPacket, digests_in, read_frame
@@ -53,14 +54,15 @@ def _compressed(
     key: object,
 ) -> tuple[Division, Array]:
     recipe = recipe_of(codec)
+    chosen = of_both_signs(outline, recipe.codec, values)
     if base is None and isinstance(codec, Codec) and codec != Uncompressed():
         # Looking for infinities first would take as long as a quick codec does.
-        usual = division_of(outline, codec, outline.compressible.tobytes())
+        usual = division_of(outline, codec, chosen.tobytes())
         if usual.telltales is not None:
             payload = lossy.encode(usual, recipe, {}, values, None, seed)
             if usual.was_finite(payload):
                 return usual, payload
-    is_lossy = lossy_arrays(outline, recipe.codec, values, base)
+    is_lossy = lossy_arrays(outline, chosen, values, base)
     division = division_of(outline, recipe.codec, is_lossy.tobytes())
     steps = steps_of(codec, outline, is_lossy.nonzero()[0].tolist(), key)
     payload = lossy.encode(division, recipe, steps, values, base, seed)
@@ -73,8 +75,14 @@ def encode(tree: Any, codec: Codec | Stateful, seed: int, key: object, base: Any
     model, old = Model(tree), None
     outline, values = model.outline, model.addresses
     if base is not None:
-        base = Model(base)
+        given, base = base, Model(base)
         old = base.addresses[base.arrays_for(outline, "base")[outline.first_leaves]]
+        if tree is not given and outline.counts.any() and (old == values)[outline.counts > 0].all():
+            warnings.warn(
+                "base is the model's own memory, so nothing differs; clone the tensors of a "
+                "state_dict to keep it as a base",
+                stacklevel=4,
+            )
     outline.stored  # noqa: B018 - it may be too long, and no state must have moved by then
     division, payload = _compressed(outline, codec, values, old, seed, key)
     is_lossy = division.is_lossy
@@ -130,7 +138,9 @@ def decode(stored: Any, out: Any, base: Any, after: Any, limit: float) -> Any:
     if packet.digests:
         if given is None:
             raise DecodeError("the packet is a difference; pass what it differs from as base=")
-        earlier = None if after is None else digests_in(after)
+        # Nothing else would show that a lossy difference has been applied already.
+        is_chained = after is not None and not packet.division.is_lossy.any()
+        earlier = digests_in(after) if is_chained else None
         arrays = arrays_in_base(packet, given, (earlier and earlier.result) or None)
         old, places = given.addresses[arrays], enumerate(arrays.tolist() if given.devices else ())
         devices = {i: given.devices[each] for i, each in places if each in given.devices}

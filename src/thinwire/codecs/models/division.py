@@ -84,9 +84,16 @@ def surveyed(outline: Outline, chosen: Array, values: Array, base: Array | None)
     return flags
 
 
-def lossy_arrays(outline: Outline, codec: Codec, values: Array, base: Array | None) -> Array:
-    """Codecs would spoil a mask that holds infinities, and spend bytes on what has not changed."""
+def of_both_signs(outline: Outline, codec: Codec, values: Array) -> Array:
+    """The arrays that may be lossy. One of a single sign, as a mask or a variance is, may not."""
     chosen = outline.compressible & (codec != Uncompressed())
+    for dtype, arrays in floats_among(outline, chosen & bool(outline.paths and outline.paths[0])):
+        chosen[arrays] = ~scattered.have_one_sign(dtype, values[arrays], outline.counts[arrays])
+    return chosen
+
+
+def lossy_arrays(outline: Outline, chosen: Array, values: Array, base: Array | None) -> Array:
+    """Codecs would spoil a mask that holds infinities, and spend bytes on what has not changed."""
     flags = surveyed(outline, chosen, values, base)
     return (
         chosen & (flags & scattered.NOT_FINITE == 0)

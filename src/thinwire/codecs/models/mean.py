@@ -33,7 +33,8 @@ class MeanChange:
     """The running mean of how arrays differ from `base`. What none changes stays bit for bit."""
 
     def __init__(self, base: Array) -> None:
-        self._base, self._mean = base.ravel(), np.zeros(base.size, _precise(base.dtype))
+        dtype = np.promote_types(_precise(base.dtype), "f8" if base.size <= _PIECE else "f4")
+        self._base, self._mean = base.ravel(), np.zeros(base.size, dtype)
 
     def _pieces(self, values: Array) -> Iterator[tuple[Array, Array, Array]]:
         for at in range(0, len(self._mean), _PIECE):
@@ -99,7 +100,9 @@ class PacketMean:
             self._total += weight
             for array, values, flags in self._decoded(packet):
                 if array not in self._means and flags:
-                    self._means[array] = MeanChange(self._bases[array])
+                    # A server may be far from its clients. The first one's values lose fewer bits.
+                    is_own = weight == self._total and values.size <= _PIECE
+                    self._means[array] = MeanChange(values.copy() if is_own else self._bases[array])
                 if array in self._means:
                     self._means[array].add(values, weight / self._total)
 

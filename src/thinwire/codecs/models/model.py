@@ -5,7 +5,7 @@ import json
 import math
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,15 @@ def is_model(x: Any) -> bool:
     return True
 
 
+def places_in(x: Any, depth: int = 0) -> Iterator[Any]:
+    """The devices of a model's tensors."""
+    if interop.is_tensor(x):
+        yield x.device
+    elif isinstance(x, Mapping | list | tuple) and depth < outlines.DEEPEST:
+        for each in x.values() if isinstance(x, Mapping) else x:
+            yield from places_in(each, depth + 1)
+
+
 class Model:
     """Holds on to the arrays of `tree`, so that their `addresses` stay good."""
 
@@ -67,7 +76,7 @@ class Model:
 
     def _node(self, x: Any, depth: int) -> Node:
         if x is None or isinstance(x, str):
-            return x and str(x)
+            return x if x is None else str.__str__(x)
         keys = metadata = None
         items: Iterable[Any]
         if isinstance(x, Mapping):
@@ -107,7 +116,8 @@ class Model:
                 return form, x.data_ptr()
             return form, (x.data_ptr(), x.stride(), x.device, views)
         if isinstance(x, np.ndarray):
-            return self._look_at(interop.as_numpy(x))[0], 0
+            form, place = self._look_at(interop.as_numpy(x))
+            return form, (place,)
         if isinstance(x, np.generic):
             return (outlines.SCALAR, x.dtype, ()), 0
         if isinstance(x, _NUMBERS):

@@ -57,6 +57,7 @@ class Outline:
 
     def __init__(self, tree: Node, leaves: Sequence[Any]) -> None:
         self._tree, self._leaves, self._entries, self._characters = tree, leaves, 0, 0
+        self.texts: dict[Path, str | None] = {}
         self.paths = [*self._walk(tree, ())]
         if len(self.paths) != len(leaves):
             raise ValueError(f"it has {len(self.paths)} places for {len(leaves)} arrays")
@@ -85,7 +86,9 @@ class Outline:
             raise ValueError(f"its whole names have over {4 * LONGEST_OUTLINE:,} characters in all")
         if type(node) is int and node == LEAF:
             yield path
-        elif node is not None and type(node) is not str:
+        elif node is None or type(node) is str:
+            self.texts[path] = node
+        else:
             container, keys, children, metadata = node
             is_dict = issubclass(_CONTAINERS[container], dict)
             if is_dict:
@@ -103,7 +106,7 @@ class Outline:
         text = json.dumps([self._tree, self._leaves], separators=(",", ":")).encode()
         if len(text) > LONGEST_OUTLINE:
             raise ValueError(f"names, texts and shapes take over {LONGEST_OUTLINE:,} bytes in all")
-        return zlib.compress(text)
+        return zlib.compress(_with_few_brackets(text))
 
     @functools.cached_property
     def descriptions(self) -> list[str]:
@@ -171,6 +174,13 @@ def check_size(entries: int, depth: int) -> None:
         raise ValueError(f"a model may be nested at most {DEEPEST} deep, and must not hold itself")
 
 
+def _with_few_brackets(text: bytes) -> bytes:
+    """Each becomes an object before any entry can be counted."""
+    if text.count(b"[") + text.count(b"{") > 4 * MOST_ENTRIES:
+        raise ValueError(f"its outline has over {4 * MOST_ENTRIES:,} brackets")
+    return text
+
+
 def _check_keys(keys: Any, path: Path) -> None:
     if type(keys) not in (list, tuple) or not {*map(type, keys)} <= {str, int}:
         raise ValueError(f"the keys of {shown(path)} must be texts or whole numbers")
@@ -207,7 +217,7 @@ def unzipped(data: bytes, most: int) -> bytes:
 @functools.lru_cache(maxsize=4)
 def read_outline(stored: bytes) -> Outline:
     """Undo `Outline.stored`."""
-    text = unzipped(stored, LONGEST_OUTLINE)
+    text = _with_few_brackets(unzipped(stored, LONGEST_OUTLINE))
     try:
         outline = Outline(*json.loads(text))
     except (LookupError, RecursionError, TypeError) as error:

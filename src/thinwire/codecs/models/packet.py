@@ -52,7 +52,7 @@ class ModelPacket:
             self.division.is_lossy.tobytes() + self.lengths.astype(_LENGTH).tobytes(), 1
         )
         counts = _COUNTS.pack(*self.digests or (0, 0, 0), len(outline), len(index))
-        return [counts, str(self.codec).encode(), outline, index, self.exact.data, self.lossy.data]
+        return [counts, str(self.codec).encode(), outline, index, self.exact, self.lossy]
 
     @property
     def nbytes(self) -> int:
@@ -78,10 +78,10 @@ def digests_in(packet: Any) -> Digests | None:
     return Digests(*_COUNTS.unpack_from(data, wire.HEADER_BYTES)[:3])
 
 
-def read_frame(stored: Any, limit: float, like: Outline | None = None) -> ModelPacket:
+def read_frame(stored: Any, given_limit: float, like: Outline | None = None) -> ModelPacket:
     """Check all but the lossy payload's content; the packet shares the memory of `stored`.
 
-    It may have `limit` values, or as many as the model that it should be `like`.
+    It may have `given_limit` values, or as many as the model that it should be `like`.
     """
     body, (has_base, unused, name_length), seed = wire.unframed(wire.as_bytes(stored))
     if has_base > 1 or unused or len(body) < _COUNTS.size:
@@ -94,8 +94,11 @@ def read_frame(stored: Any, limit: float, like: Outline | None = None) -> ModelP
         outline = read_outline(zipped.tobytes())
     except ValueError as error:
         raise DecodeError(f"the model's outline is malformed: {error}") from None
+    limit = given_limit
     if like:  # a model whose arrays are tied here may have them apart there
-        limit = max(limit, int(like.counts[like.array_of].sum()))
+        limit = max(given_limit, int(like.counts[like.array_of].sum()))
+    if like and not given_limit and outline.counts.sum() > limit:
+        raise DecodeError("the packet is of another model: it has more values")
     wire.check_count(f"{int(outline.counts.sum()):,} values", int(outline.counts.sum()), limit)
     try:
         division, lengths = _read_index(index.tobytes(), outline, codec, bool(has_base))

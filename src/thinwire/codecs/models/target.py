@@ -19,6 +19,8 @@ class Target:
     def __init__(self, outline: Outline, out: Model, base: Array | None) -> None:
         self._outline, self._out, arrays = outline, out, out.arrays_for(outline, "out")
         _check_writable(out)
+        for path, _ in outline.texts.items() ^ out.outline.texts.items():
+            raise ValueError(f"{shown(path)} differs, and is a text or None; decode without out")
         own, sources = arrays[outline.first_leaves], np.array(outline.array_of, np.int64)
         places = out.addresses[own]
         is_apart = _overlapping(places, places if base is None else base, outline.nbytes)

@@ -3,7 +3,8 @@
 import math
 import statistics
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,7 +43,7 @@ class Pace(NamedTuple):
 
 class Pacer:
     def __init__(self, settings: Trickle, peers: int) -> None:
-        self._settings, self._peers = settings, peers
+        self._settings, self.peers = settings, peers
         self._samples: deque[tuple[float, float, float, float]] = deque(maxlen=3)
         self._latency = self._rate = math.inf  # the rate is in bits per value and second
         self._late = self._rises = 0
@@ -51,10 +52,29 @@ class Pacer:
 
     def _with(self, every: int, bits: float) -> Pace:
         if self._settings.bits is not None:
-            return Pace(self._settings.bits * every / self._peers, every)
+            return Pace(self._settings.bits * every / self.peers, every)
         bits = _RICHEST_SPARSE if _RICHEST_SPARSE < bits < _THINNEST_DENSE else bits
         rung = math.floor(math.log2(max(bits, 1e-6)) * _SIZES_PER_DOUBLING)
         return Pace(min(2 ** (rung / _SIZES_PER_DOUBLING), _RICHEST), every)
+
+    def regroup(self, peers: int) -> None:
+        """Go on among another number of machines, whose messages share the same links."""
+        share, self.peers = self.peers / peers, peers
+        self._samples.clear()
+        self._rate, self._latency = self._rate * share, math.inf
+        self.pace = self._with(self.pace.every, self.pace.bits * share)
+
+    def state(self) -> list[Any]:
+        learned = self._latency, self._rate, self._late, self._rises
+        return [self.peers, *learned, [*self.pace], [*map(list, self._samples)]]
+
+    @classmethod
+    def from_state(cls, settings: Trickle, state: Sequence[Any]) -> "Pacer":
+        own = cls(settings, state[0])
+        _, own._latency, own._rate, own._late, own._rises, pace, samples = state
+        own.pace = Pace(*pace)
+        own._samples.extend(map(tuple, samples))
+        return own
 
     def observe(self, timings: Array) -> None:
         """Take in every machine's `TIMINGS`."""
@@ -88,7 +108,7 @@ class Pacer:
         rate = self._estimate_rate(step)
         thinnest = (_THINNEST / rate + latency) / (_BUSY_SHARE * step)
         if self._settings.bits is not None:
-            thinnest = _THINNEST * self._peers / self._settings.bits
+            thinnest = _THINNEST * self.peers / self._settings.bits
         # The first exchanges compile kernels and make plans.
         work = min(works) if len(works) == self._samples.maxlen else 0
         shortest = max(

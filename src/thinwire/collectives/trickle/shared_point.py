@@ -54,10 +54,10 @@ class Rule(NamedTuple):
 
 
 class Landing(NamedTuple):
-    """All machines' messages of one exchange, and which is this machine's."""
+    """All machines' messages of one exchange, and which is this machine's, if it sent one."""
 
     messages: Array
-    own: int
+    own: int | None
     bits: float
     seed: int
 
@@ -171,9 +171,10 @@ class SharedPoint:
     ) -> None:
         sources = np.array([(landing.seed, 1)] * len(inbox), SOURCE)
         form.codec.decode(inbox, sources, form.layouts[wave], mean)
-        form.codec.decode(
-            inbox[landing.own : landing.own + 1], sources[:1], form.layouts[wave], own
-        )
+        if (row := landing.own) is None:
+            own[...] = 0
+        else:
+            form.codec.decode(inbox[row : row + 1], sources[:1], form.layouts[wave], own)
         if self._momentum:
             self.velocity[wave] *= self._momentum
             self.velocity[wave] += mean

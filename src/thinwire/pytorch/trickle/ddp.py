@@ -23,10 +23,11 @@ from thinwire.collectives.group import Group
 from thinwire.collectives.mean import Peers
 from thinwire.private_names import require_private
 from thinwire.pytorch import ddp_model
+from thinwire.pytorch.call import Call
 from thinwire.pytorch.ddp_extras import DDPExtras
 from thinwire.pytorch.optimizer_sync import in_backward
 from thinwire.pytorch.parameters import trainable
-from thinwire.pytorch.trickle.hook import Call, TrickleHook
+from thinwire.pytorch.trickle.hook import TrickleHook
 
 
 class DDPTrickle(TrickleHook):

@@ -11,8 +11,9 @@ from thinwire.codecs.trickle import Trickle
 from thinwire.collectives.agreement import FailTogether, agree
 from thinwire.collectives.group import Group
 from thinwire.collectives.mean import Peers
+from thinwire.pytorch.call import Call
 from thinwire.pytorch.fsdp_units import ShardedModel
-from thinwire.pytorch.trickle.hook import Call, TrickleHook
+from thinwire.pytorch.trickle.hook import TrickleHook
 
 
 class FSDPTrickle(TrickleHook):

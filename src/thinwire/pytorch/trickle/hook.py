@@ -10,7 +10,7 @@ import struct
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -26,10 +26,10 @@ from thinwire.arrays import interop
 from thinwire.arrays.uncompiled import uncompiled
 from thinwire.codecs.trickle import Trickle
 from thinwire.collectives.agreement import agree
-from thinwire.collectives.digests import digests_of
 from thinwire.collectives.mean import Peers, homes_of
 from thinwire.collectives.process_group import subgroup_of
 from thinwire.collectives.trickle.courier import Courier
+from thinwire.collectives.trickle.lead import Lead
 from thinwire.collectives.trickle.replica import Replica
 from thinwire.errors import PeerError
 from thinwire.pytorch.equalise import equalise
@@ -38,6 +38,7 @@ from thinwire.pytorch.ledger import BUFFERS, EXCHANGES, START_UP
 from thinwire.pytorch.optimizer_sync import in_backward
 from thinwire.pytorch.optimizers import Optimizers, is_sharded
 from thinwire.pytorch.trickle.flat_tensors import FlatTensors
+from thinwire.pytorch.trickle.guard import Guard
 
 _START = struct.Struct("<I?d")  # a checksum of a rank's state, whether it rests, its landed bits
 
@@ -52,7 +53,6 @@ class TrickleHook(Hook):
         trained = set(self._parameters)
         self._frozen = {n: each for n, each in module.named_parameters() if each not in trained}
         self._has_stepped = False
-        self._before_loading: bytes | None = None  # the weights' digests
 
     @staticmethod
     def _own_parts(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -74,9 +74,11 @@ class TrickleHook(Hook):
         self._plain_bytes = 2 * nbytes * (size - 1) // size * self._courier.sends
         everything = self._own_parts([*self._parameters, *self._frozen.values()])
         self.ledger.count_start(self._equalise([*everything, *self._shared_tensors()]))
-        for module in self._module.modules():
-            if [*module.parameters(recurse=False)]:
-                module.register_load_state_dict_pre_hook(Call(self._on_loading))
+        remedy = "call hook.sync() before loading them, or load the hook's state too"
+        me = weakref.proxy(self)
+        self._guard = Guard(
+            self._module, self._weights, self._frozen, lambda: me._has_begun, remedy
+        )
         ranks = dist.get_process_group_ranks(replicas)
         home = [ranks[each] for each in self._homes[self._courier.machine]]
         return subgroup_of(replicas, home, self.everyones(home), place)
@@ -93,7 +95,7 @@ class TrickleHook(Hook):
     def sync(self) -> None:
         self._begin(rests=True)
         if self._replica.is_running:
-            self._check_weights()
+            self._guard.check()
             self._add_step()
             with self._changing_weights() as weights:
                 self._replica.rest(weights)
@@ -104,7 +106,7 @@ class TrickleHook(Hook):
     def show_shared_point(self) -> None:
         """Hold it in place of this rank's weights until the next step. One rank may do so alone."""
         if self._replica.is_running:
-            self._check_weights()
+            self._guard.check()
             with self._changing_weights() as weights:
                 self._replica.show_point(weights)
 
@@ -115,8 +117,8 @@ class TrickleHook(Hook):
     def _on_forward(self) -> None:
         if torch.is_grad_enabled() and not in_backward():
             refuse_capture(self._place, "thinwire's hook")
-            if self._before_loading is not None:
-                self._check_weights()
+            if self._guard.before_loading is not None:
+                self._guard.check()
             if self._replica.shows_point:
                 with self._changing_weights() as weights:
                     self._replica.take_back(weights)
@@ -141,7 +143,7 @@ class TrickleHook(Hook):
         return has_stepped and self._replica.count_step()
 
     def _exchange(self) -> None:
-        self._check_weights()
+        self._guard.check()
         with self._weights.opened() as weights:
             self._replica.exchange(weights)
 
@@ -172,51 +174,16 @@ class TrickleHook(Hook):
     def _equalise(self, tensors: Iterable[Tensor]) -> int:
         return equalise(self._transport, self._homes, tensors)
 
-    def _digests(self) -> bytes:
-        with self._weights.opened() as weights:
-            return digests_of(weights)
-
-    def _on_loading(self) -> None:
-        if self._has_begun and self._before_loading is None:
-            self._before_loading = self._digests()
-
-    def _check_weights(self) -> None:
-        """Loaded weights would count as this machine's lead, and fade towards the old ones."""
-        if self._before_loading is not None and self._before_loading != self._digests():
-            raise RuntimeError(
-                "weights were loaded in the middle of Trickle's training; call hook.sync() "
-                "before loading them, or load the hook's state too"
-            )
-        self._before_loading = None
-        for name, parameter in self._frozen.items():
-            if parameter.requires_grad:
-                raise RuntimeError(
-                    f"{name} was frozen when Trickle was registered, and would differ between "
-                    "machines; register first, and then freeze what is to be thawed later"
-                )
-
     @uncompiled
     def stats(self) -> dict[str, Any]:
         """As for other codecs, and the present `bits` and `every`.
 
         The first rank of each machine does all its sending.
         """
-        stats, replica = super().stats(), self._replica
-        bits, every = replica.pacer.pace
-        form, peers = replica.point.format(bits), self._courier.machines - 1
-        per_step = 8 * peers / every * np.bincount(form.segments["tensor"], form.segments["nbytes"])
-        sizes = np.bincount(form.segments["tensor"], form.segments["count"])
         parts = zip(self._shapes, self._own_parts(self._parameters), strict=True)
-        names = [name for (name, _), part in parts if part.numel()]
-        return stats | {
-            "steps": stats["steps"] + self._has_stepped,
-            "bits": form.bits * peers / every,
-            "every": every,
-            "tensors": {
-                name: {"codec": str(form.codec), "bits": each, "noise": None}
-                for name, each in zip(names, (per_step / sizes).tolist(), strict=True)
-            },
-        }
+        names = [str(name) for (name, _), part in parts if part.numel()]
+        steps = self._engine.steps + self._has_stepped
+        return super().stats() | {"steps": steps} | pace_stats(self._replica, names)
 
     def _live_totals(self) -> dict[str, float]:
         return {
@@ -251,19 +218,20 @@ class TrickleHook(Hook):
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"Trickle's state is malformed: {error!r}") from None
         self._has_stepped = self._replica.is_running and state.get("stepped") is True
-        self._has_begun, self._before_loading = False, None
+        self._has_begun, self._guard.before_loading = False, None
 
 
-class Call:
-    """For a module's hooks: calls a method while its object lives. A copy of it does nothing."""
-
-    def __init__(self, method: Callable[[], None] | None = None) -> None:
-        self._method = method and weakref.WeakMethod(method)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Call, ()
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, *_: object) -> None:
-        if method := self._method and self._method():
-            method()
+def pace_stats(lead: Lead, names: Sequence[str]) -> dict[str, Any]:
+    """`names` are those of the shared point's tensors."""
+    (bits, every), peers = lead.pacer.pace, lead.pacer.peers
+    form = lead.point.format(bits)
+    per_step = 8 * peers / every * np.bincount(form.segments["tensor"], form.segments["nbytes"])
+    sizes = np.bincount(form.segments["tensor"], form.segments["count"])
+    return {
+        "bits": form.bits * peers / every,
+        "every": every,
+        "tensors": {
+            name: {"codec": str(form.codec), "bits": each, "noise": None}
+            for name, each in zip(names, (per_step / sizes).tolist(), strict=True)
+        },
+    }

@@ -1,0 +1,1 @@
+"""Exchanges among workers that come and go."""

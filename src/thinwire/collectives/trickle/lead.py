@@ -1,0 +1,130 @@
+"""One machine's weights beside the shared point: landing messages, and making its own."""
+
+import time
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from thinwire._kernels.devices import device_of
+from thinwire._kernels.dtypes import Array, Buffer
+from thinwire.arrays.interop import dtype_of
+from thinwire.codecs.trickle import Trickle
+from thinwire.collectives.trickle.pace import TIMINGS, Pace, Pacer
+from thinwire.collectives.trickle.shared_point import Landing, Rule, SharedPoint
+
+_HEADER = np.dtype([("rests", bool), ("is_finite", bool), ("timings", TIMINGS)])
+# Until it has had this many bits per value from each machine, the shared point lacks much of what
+# they have learned. Coming to rest then takes one more, dense message, for their plain mean.
+ENOUGH_BITS, CATCHING_UP, PLAIN_MEAN = 3, Pace(2.2, 1), Rule(1, 0, 1)
+
+
+class Outgoing(NamedTuple):
+    """A message that is to be made."""
+
+    bits: float
+    seed: int
+    rests: bool
+    step_seconds: float
+    transfer_seconds: float  # of the last one
+
+
+class Lead:
+    """`weights` are always as for a `SharedPoint`."""
+
+    def __init__(self, settings: Trickle, weights: Sequence[Buffer], peers: int) -> None:
+        self._settings = settings
+        self.point = SharedPoint(weights, _HEADER.itemsize, settings.momentum)
+        self.pacer = Pacer(settings, peers)
+        self.latency = 0.0  # seconds, of a message with nothing in it
+        self.coding_seconds = self.waiting_seconds = self._work_seconds = 0.0
+        self.is_running = self._has_warned = False
+        # This machine's weights, while the shared point stands in their place.
+        self._aside: list[Buffer] | None = None
+        self.landed_bits = self._timed_bits = 0.0  # in all, and in the last message
+        self._pace = self.pacer.pace  # of the messages in flight
+        self._begin_period()
+
+    def _begin_period(self) -> None:
+        self._steps, self._period_began = 0, time.perf_counter()
+
+    def count_step(self) -> bool:
+        """Say whether an exchange is due."""
+        self._steps += 1
+        return self._steps >= self._pace.every
+
+    def _step_seconds(self) -> float:
+        return self._steps and (time.perf_counter() - self._period_began) / self._steps
+
+    def show_point(self, weights: Sequence[Buffer]) -> None:
+        """Put the shared point in place of the weights, until `take_back`. It sends nothing."""
+        if self.is_running and self._aside is None:
+            self._aside = copies(self.point.values)
+            swap(weights, self._aside)
+
+    @property
+    def shows_point(self) -> bool:
+        return self.is_running and self._aside is not None
+
+    def take_back(self, weights: Sequence[Buffer]) -> None:
+        if self.is_running and self._aside is not None:
+            swap(weights, self._aside)
+            self._aside = None
+
+    def _take_in(self, landing: Landing, senders: Sequence[object], is_timed: bool = True) -> bool:
+        """Read the messages' headers, and say whether all their senders rest."""
+        headers = _headers(landing.messages)
+        if is_timed:
+            self.pacer.observe(headers["timings"])
+        self._timed_bits = self.point.format(landing.bits).bits
+        self.landed_bits += self._timed_bits
+        if not (self._has_warned or headers["is_finite"].all()):
+            self._has_warned = True
+            warnings.warn(
+                f"weights on machine {senders[int(headers['is_finite'].argmin())]} became NaN or "
+                "infinite, and went back to the shared point; if its optimizer's state is spoilt "
+                "too, that machine adds nothing from now on",
+                stacklevel=1,
+            )
+        return bool(headers["rests"].all())
+
+    def _move(
+        self,
+        weights: Sequence[Buffer],
+        landing: Landing | None,
+        rule: Rule,
+        outgoing: Outgoing | None,
+    ) -> Array | None:
+        """Apply `landing`, and make the next message if there is to be one."""
+        began = time.perf_counter()
+        bits, seed = outgoing[:2] if outgoing else (None, 0)
+        message, is_finite = self.point.advance(weights, landing, rule, bits, seed)
+        if outgoing and message is not None:
+            seconds = outgoing.transfer_seconds, outgoing.step_seconds, self._work_seconds
+            timings = self._timed_bits, *seconds, self.latency
+            _headers(message[None])[0] = outgoing.rests, is_finite, timings
+        self._work_seconds = time.perf_counter() - began
+        self.coding_seconds += self._work_seconds
+        return message
+
+
+def _headers(messages: Array) -> Array:
+    return messages[:, : _HEADER.itemsize].view(_HEADER)[:, 0]
+
+
+def copies(buffers: Sequence[Buffer]) -> list[Array]:
+    return [device_of(each).download(each).copy() for each in buffers]
+
+
+def swap(weights: Sequence[Buffer], others: Sequence[Buffer]) -> None:
+    for own, other in zip(weights, others, strict=True):
+        here = device_of(own)
+        kept = device_of(other).concatenate([device_of(other).put(own)])
+        own[...] = here.cast(here.put(other), dtype_of(own))
+        other[...] = kept
+
+
+def check_fit(saved: Sequence[Array], own: Sequence[Buffer]) -> None:
+    if [tuple(each.shape) for each in saved] != [tuple(each.shape) for each in own]:
+        raise ValueError("Trickle's state is of other weights; call hook.sync() before saving")

@@ -1,0 +1,1 @@
+"""Hooks for workers that come and go."""

@@ -1,0 +1,103 @@
+"""What a newcomer needs beside the weights, as the parts of a packet."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from thinwire.codecs.api import encode
+
+# Running means of gradients, of which a rough copy serves. Other state may hold weights.
+_MOMENTS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
+_CODES_PER_DOUBLING, _LARGEST_CODE = 2, 127
+
+
+def packed(value: Any) -> bytes:
+    return bytes(encode({"value": value}, "exact"))
+
+
+def digest_of(value: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(packed(value))
+
+
+class Belongings:
+    """The optimizers, and `extras` with a `state_dict`, by name."""
+
+    def __init__(self, optimizers: Sequence[Any], extras: Mapping[str, Any]) -> None:
+        self.optimizers, self.extras = optimizers, extras
+        for name, each in extras.items():
+            if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
+                raise TypeError(f"extras[{name!r}] has no state_dict and load_state_dict")
+        self.check()
+
+    def check(self) -> None:
+        """Find out now, and not when another worker is in need."""
+        named = {f"extras[{name!r}]": each for name, each in self.extras.items()}
+        for name, each in [*named.items(), *(("the optimizer", o) for o in self.optimizers)]:
+            try:
+                packed(each.state_dict())
+            except (TypeError, ValueError) as error:
+                raise TypeError(
+                    f"the state of {name} cannot be sent, as nothing is pickled: {error}"
+                ) from None
+
+    def progress(self) -> dict[str, Any]:
+        """What follows from the number of steps, such as the learning rate."""
+        groups = (group for each in self.optimizers for group in each.param_groups)
+        return {
+            "groups": [{k: v for k, v in each.items() if k != "params"} for each in groups],
+            "extras": {name: each.state_dict() for name, each in self.extras.items()},
+        }
+
+    def load_progress(self, progress: Mapping[str, Any]) -> None:
+        progress = _separate(progress)
+        groups = (group for each in self.optimizers for group in each.param_groups)
+        for name, each in self.extras.items():
+            each.load_state_dict(progress["extras"][name])
+        for own, given in zip(groups, progress["groups"], strict=True):
+            own.update(given)
+
+    def memory(self, roughly: bool = False) -> list[Any]:
+        """The optimizers' state."""
+        states = [each.state_dict() for each in self.optimizers]
+        return [_with_moments(each, _roughened) for each in states] if roughly else states
+
+    def load_memory(self, states: Iterable[Any]) -> None:
+        for each, state in zip(self.optimizers, states, strict=True):
+            each.load_state_dict(_with_moments(_separate(state), _restored))
+
+
+def _separate(state: Any) -> Any:
+    """A packet's tensors share one allocation, which any of them would keep alive."""
+    return tree_map_only(Tensor, Tensor.clone, state)
+
+
+def _with_moments(state: Mapping[str, Any], change: Any) -> dict[str, Any]:
+    entries = {
+        index: {key: change(each) if key in _MOMENTS else each for key, each in entry.items()}
+        if isinstance(entry, Mapping)
+        else entry
+        for index, entry in state.get("state", {}).items()
+    }
+    return {**state, "state": entries} if entries else {**state}
+
+
+def _roughened(moment: Any) -> Any:
+    """A sign and a logarithm in each byte, as Adam divides every entry by its own size."""
+    if not (isinstance(moment, Tensor) and moment.is_floating_point() and moment.numel() > 1):
+        return moment
+    values = moment.float().nan_to_num(0, 0, 0)
+    largest = values.abs().max().clamp(min=torch.finfo().tiny)
+    codes = (values.abs() / largest).log2_().mul_(_CODES_PER_DOUBLING).round_().add_(_LARGEST_CODE)
+    return {"codes": (codes.clamp_(min=1) * values.sign()).to(torch.int8), "largest": largest}
+
+
+def _restored(moment: Any) -> Any:
+    if not (isinstance(moment, Mapping) and "codes" in moment):
+        return moment
+    codes = moment["codes"].float()
+    sizes = codes.abs().sub_(_LARGEST_CODE).div_(_CODES_PER_DOUBLING).exp2_()
+    return sizes.mul_(codes.sign()).mul_(moment["largest"])
