@@ -6,6 +6,7 @@ from pathlib import Path
 
 sources = sorted(Path(__file__).parent.glob("[!_]*.py"))
 known = [source.stem for source in sources if "\ndef main(" in source.read_text()] + [
+    "elastic",
     "sites",
     "trickle",
 ]

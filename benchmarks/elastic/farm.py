@@ -63,7 +63,9 @@ class Worker:
 class Farm(contextlib.ExitStack):
     """With `mbit`, each of the `machines` is behind a shaped link, and so is the Lighthouse."""
 
-    def __init__(self, machines=1, mbit=None, round_trip=0, heartbeat_timeout=1.0):
+    def __init__(
+        self, machines=1, mbit=None, round_trip=0, heartbeat_timeout=1.0, join_timeout=0.1
+    ):
         super().__init__()
         with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
             multiprocessing.forkserver.ensure_running()  # Python 3.11 does not pass the path on
@@ -71,7 +73,7 @@ class Farm(contextlib.ExitStack):
         if mbit:
             self.machines = self.enter_context(shaped_machines(machines + 1, mbit, round_trip))
         self.host = f"192.0.2.{machines + 1}" if mbit else "127.0.0.1"
-        self.lighthouse = self.start(-1, _lighthouse, self.host, heartbeat_timeout)
+        self.lighthouse = self.start(-1, _lighthouse, self.host, heartbeat_timeout, join_timeout)
         self.until(lambda: self.lighthouse.events)
         self.url = f"http://{self.host}:{self.lighthouse.latest('port')}"
 
@@ -143,10 +145,11 @@ def _serve(pipe, machine, call, environment):
         pipe.send(("end", traceback.format_exc()))
 
 
-def _lighthouse(host, heartbeat_timeout):
+def _lighthouse(host, heartbeat_timeout, join_timeout):
     from torchft.coordination import LighthouseServer
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # it logs each quorum
-    server = LighthouseServer(f"{host}:0", 1, heartbeat_timeout_ms=round(1e3 * heartbeat_timeout))
+    join, heartbeat = round(1e3 * join_timeout), round(1e3 * heartbeat_timeout)
+    server = LighthouseServer(f"{host}:0", 1, join, heartbeat_timeout_ms=heartbeat)
     yield {"port": server.address().rpartition(":")[2]}
     _pipe.poll(None)

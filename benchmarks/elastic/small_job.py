@@ -19,6 +19,7 @@ class SmallJob:
     steps: int = 10**6  # an order may set them
     width: int = 64
     sleep: float = 0.02  # in place of computing
+    reports_digests: bool = True
     options: dict = field(default_factory=dict)  # for `register`
 
     def model(self):
@@ -56,7 +57,7 @@ class SmallJob:
             stats = {key: each for key, each in hook.stats().items() if key in _REPORTED}
             news = {"loss": loss.item(), "schedule": schedule.last_epoch, "log": [*lines]}
             lines.clear()
-            yield stats | news | self._common(hook, module)
+            yield stats | news | (self._common(hook, module) if self.reports_digests else {})
             for order, value in orders():
                 steps = value if order == "end" else steps
                 time.sleep(value if order == "stall" else 0)
@@ -69,13 +70,11 @@ class SmallJob:
         hook.close()
 
     def _common(self, hook, module):
-        [state] = hook.state_dict()["choices"]
+        [state], weights = hook.state_dict()["choices"], digest(module.parameters())
         if "mark" not in state:
-            return {"weights": digest(module.parameters())}
-        point = state["worker"]["point"] if "worker" in state else module.parameters()
-        return {"mark": (*state["mark"],), "point": digest(point)} | (
-            {"weights": digest(module.parameters())}
-        )
+            return {"weights": weights}
+        point = digest(state["worker"]["point"]) if "worker" in state else weights
+        return {"mark": (*state["mark"],), "point": point, "weights": weights}
 
 
 _REPORTED = "steps", "workers", "name", "bytes_fetched", "bytes_sent", "bytes_plain"
@@ -118,6 +117,6 @@ def end(farm, workers, more_steps=40):
     last = max(each.steps for each in workers) + more_steps
     for each in workers:
         each.tell(("end", last))
-    farm.finish(*workers)
-    assert len({each.latest("final") for each in workers} - {None}) == 1
+    farm.until(lambda: all(each.latest("final") for each in workers))
+    assert len({each.latest("final") for each in workers}) == 1
     return check_agreement(farm.workers)

@@ -1,6 +1,7 @@
 """Faults at random moments. No worker may hang, fail or diverge."""
 
 import random
+import time
 from collections import Counter
 
 from benchmarks.elastic.farm import Farm
@@ -11,8 +12,8 @@ _WORKERS, _MBIT = 4, 10
 
 
 def soak(codec, faults, seed=0):
-    """Return how many of each kind there were, and the marks at which workers were compared."""
-    draw, counts = random.Random(seed), Counter()
+    """Return the faults by kind, the marks at which workers were compared, and recovery times."""
+    draw, counts, recoveries = random.Random(seed), Counter(), []
     job = SmallJob(codec, width=192, sleep=0.04, options={"patience": 10})
     kinds = [KINDS[number % len(KINDS)] for number in range(faults)]
     draw.shuffle(kinds)
@@ -40,20 +41,22 @@ def soak(codec, faults, seed=0):
                 farm.wait(seconds)
                 befall(False)
             counts[kind] += 1
-            # Half of the faults strike while the last is being mended, if two others hold the state.
-            if draw.random() < 0.5 or sum(bool(each.events) for each in workers) < 3:
-                _recover(farm, workers)
-            elif not all(each.events for each in workers):
-                farm.until(lambda: all(each.events for each in workers))
-        _recover(farm, workers)
-        work = [e["mark"][0] for each in workers for e in each.events if "mark" in e]
-        assert max(work) == max(e["mark"][0] for w in farm.workers for e in w.events if "mark" in e)
-        return counts, end(farm, workers)
+            # Half of the faults strike before the last is mended, once all have held the state.
+            if draw.random() < 0.5:
+                recoveries.append(_recover(farm, workers))
+            farm.until(lambda: all(each.events for each in workers))
+        recoveries.append(_recover(farm, workers))
+        for each in farm.workers:  # none was ever set back
+            work = [event["mark"][0] for event in each.events if "mark" in event]
+            assert work == sorted(work)
+        return counts, end(farm, workers), recoveries
 
 
 def _recover(farm, workers):
-    steps = max(each.steps for each in workers)
-    farm.until(lambda: min(each.steps for each in workers) > steps + 10 and have_met(workers))
+    """Seconds until all take part again, and the job has gone on."""
+    steps, began = max(each.steps for each in workers), time.monotonic()
+    farm.until(lambda: min(each.steps for each in workers) > steps and have_met(workers))
+    return time.monotonic() - began
 
 
 def _donor_in_mid_transfer(farm, workers, newcomer):

@@ -70,7 +70,9 @@ def shaped_machines(count: int, mbit: float, round_trip: float = 0) -> Iterator[
                 f"ip link set dev {_INTERFACE} up",
                 f"tc qdisc add dev {_INTERFACE} {shape}",
             )
-            machines.append(Machine(_enter(machine), _INTERFACE, machine, (switch, f"port{number}")))
+            machines.append(
+                Machine(_enter(machine), _INTERFACE, machine, (switch, f"port{number}"))
+            )
         yield machines
 
 

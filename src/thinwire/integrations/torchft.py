@@ -201,7 +201,8 @@ class _Managed:
 
     def ask(self, attempt: int) -> View:
         def for_rank(rank: int) -> Any:
-            return self._quorum(rank, attempt, "", False, _ANSWER, 0, False)
+            unused = {"checkpoint_metadata": "", "shrink_only": False, "commit_failures": 0}
+            return self._quorum(rank, attempt, timeout=_ANSWER, init_sync=False, **unused)
 
         with ThreadPoolExecutor(len(self._ranks)) as pool:  # it answers once all ranks have asked
             quorum, *_ = pool.map(for_rank, self._ranks)

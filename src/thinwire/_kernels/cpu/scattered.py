@@ -225,7 +225,9 @@ def _sign_finder(dtype: DType) -> Kernel:
         for array in range(len(starts)):
             has_positive = has_negative = False
             for at in range(0, counts[array], LANES):
-                for each in bits[starts[array] + at : starts[array] + min(at + LANES, counts[array])]:
+                for each in bits[
+                    starts[array] + at : starts[array] + min(at + LANES, counts[array])
+                ]:
                     has_positive |= each > 0
                     has_negative |= each ^ sign > 0
                 if has_positive and has_negative:

@@ -1,0 +1,139 @@
+"""What a worker refuses, and what it does on its own."""
+
+import copy
+import io
+import os
+
+import pytest
+import torch
+from torch import nn
+
+pytest.importorskip("torchft")
+
+from torchft.coordination import LighthouseServer
+
+import thinwire as tw
+from thinwire.integrations.torchft import register
+from thinwire.pytorch.elastic.belongings import Belongings
+
+both = pytest.mark.parametrize("codec", ["trickle", None])
+
+
+@pytest.fixture
+def worker(monkeypatch):
+    monkeypatch.setattr(os, "environ", {**os.environ})
+    hooks = []
+
+    def make(codec, address="http://127.0.0.1:{}", **options):
+        server = LighthouseServer("127.0.0.1:0", 1)
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 200), nn.Tanh(), nn.Linear(200, 8))
+        optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+        url = address.format(server.address().rpartition(":")[2])
+        hook = register(model, codec, **{"optimizer": optimizer, "lighthouse": url, **options})
+        hooks.append((hook, server))
+        return model, optimizer, hook
+
+    yield make
+    for hook, server in hooks:
+        hook.close()
+        server.shutdown()
+
+
+def step(model, optimizer, forward=None):
+    optimizer.zero_grad()
+    ((forward or model)(torch.eye(8)) - 1).square().mean().backward()
+    optimizer.step()
+
+
+@both
+def test_alone_it_trains_as_without_thinwire(codec, worker):
+    model, optimizer, hook = worker(codec, " HTTP://127.0.0.1:{}/ ")
+    plain = copy.deepcopy(model)
+    torch.save(model, io.BytesIO())
+    plain_optimizer = torch.optim.Adam(plain.parameters(), 1e-2)
+    for _ in range(40):
+        step(model, optimizer)
+        step(plain, plain_optimizer)
+    hook.sync()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), atol=1e-4, rtol=0)
+    assert (hook.steps, hook.stats()["workers"]) == (40, [hook.stats()["name"]])
+    with pytest.raises(RuntimeError, match="load before the first step"):
+        hook.load_state_dict(hook.state_dict())
+
+
+def test_weights_that_are_not_the_checkpoints_do_not_count_as_progress(worker):
+    model, optimizer, hook = worker("trickle")
+    for _ in range(20):
+        step(model, optimizer)
+    hook.sync()
+    other, _, resumed = worker("trickle", "127.0.0.1:{}")
+    resumed.load_state_dict(hook.state_dict())
+    other(torch.eye(8))
+    torch.testing.assert_close(other.state_dict(), model.state_dict(), atol=0, rtol=0)
+
+
+@both
+def test_steps_that_would_go_unnoticed_are_refused(codec, worker):
+    model, optimizer, _ = worker(codec)
+    step(model, optimizer)
+    with pytest.raises(RuntimeError, match="model that was registered"):
+        step(model, optimizer, model.forward)
+
+
+def test_accumulation_needs_no_sync(worker):
+    model, _, hook = worker(None)
+    inputs = torch.eye(8, requires_grad=True)
+    torch.autograd.grad(model(inputs).sum(), inputs)
+    model(inputs).sum().backward()
+    assert hook.steps == 1
+    with pytest.raises(RuntimeError, match="no_sync"):
+        model(inputs).sum().backward()
+
+
+def test_too_few_workers_wait_and_then_say_why(worker):
+    model, optimizer, _ = worker("trickle", min_workers=2, timeout=1)
+    with pytest.raises(tw.PeerError, match="1 of at least 2 workers"):
+        step(model, optimizer)
+
+
+class Unsendable:
+    load_state_dict = None
+
+    def state_dict(self):
+        return {"call": print}
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "cause"),
+    [
+        ({"codec": "lowrank:rank=4"}, ValueError, "cannot follow a change of workers"),
+        ({"codec": "auto"}, ValueError, "cannot follow a change of workers"),
+        ({"lighthouse": "https://127.0.0.1"}, ValueError, "must be like"),
+        ({"lighthouse": None}, ValueError, "name the Lighthouse"),
+        ({"min_workers": 0}, ValueError, "min_workers"),
+        ({"optimizer": None}, TypeError, "pass the optimizer"),
+        ({"extras": {"step": 3}}, TypeError, "no state_dict"),
+        ({"extras": {"odd": Unsendable()}}, TypeError, "'odd'.* nothing is pickled"),
+    ],
+)
+def test_bad_arguments(options, error, cause, worker):
+    with pytest.raises(error, match=cause):
+        worker(**{"codec": "trickle", **options})
+
+
+def test_a_rough_copy_of_adams_state_gives_nearly_the_same_step():
+    scales = 10 ** torch.linspace(-7, 2, 4096) * (torch.arange(4096) % 9 > 0)
+    weights = [nn.Parameter(torch.zeros(4096)) for _ in range(2)]
+    donor, newcomer = (torch.optim.Adam([each], eps=1e-12) for each in weights)
+    for _ in range(30):
+        weights[0].grad = scales * (1 + torch.randn(4096))
+        donor.step()
+    packet = bytes(tw.encode(Belongings([donor], {}).memory(roughly=True), "exact"))
+    assert len(packet) < 2.2 * 4096
+    Belongings([newcomer], {}).load_memory(tw.decode(packet))
+    for each, optimizer in zip(weights, (donor, newcomer), strict=True):
+        each.data.zero_()
+        each.grad = torch.zeros(4096)
+        optimizer.step()
+    torch.testing.assert_close(*weights, rtol=0.32, atol=0)
