@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: setup demo test lint bench fuzz check-wheel check-installs check-oldest check-tritons
+.PHONY: setup demo test lint bench fuzz reference check-wheel check-installs check-oldest check-tritons
 
 setup: .venv/installed
 
@@ -30,6 +30,9 @@ bench: setup
 # `make fuzz ARGS="packets --seed 1"` runs one fuzzer on other cases.
 fuzz: setup
 	PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
+
+reference: setup
+	PYTHONPATH=tests $(BIN)/python -m support.reference > docs/reference.md
 
 check-tritons: setup
 

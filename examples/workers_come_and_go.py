@@ -6,6 +6,8 @@ import os
 import sys
 import time
 
+os.environ.setdefault("RUST_LOG", "warn")  # or the Lighthouse logs every request
+
 import torch
 from torch import nn
 from torchft.coordination import LighthouseServer
@@ -47,7 +49,7 @@ def work(name, lighthouse, progress, last_step):
 
 def main():
     # On real machines: torchft_lighthouse --min_replicas 1 --bind ADDRESS:29510
-    server = LighthouseServer("127.0.0.1:0", min_replicas=1, heartbeat_timeout_ms=1500)
+    server = LighthouseServer("127.0.0.1:0", min_replicas=1)
     lighthouse = f"http://127.0.0.1:{server.address().rpartition(':')[2]}"
     context = multiprocessing.get_context("spawn")
     last_step = context.RawValue("i", 10**6)

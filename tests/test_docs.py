@@ -1,12 +1,11 @@
 """The manual's code runs, what it points to exists, and every public name is documented."""
 
 import ast
-import inspect
 import os
 import re
 
 import pytest
-from support import manual
+from support import manual, reference
 from support.frameworks import launch
 from support.manual import PAGES, ROOT
 
@@ -75,25 +74,14 @@ def test_the_files_and_commands_that_a_page_names_exist(page):
         assert name in tw.__all__
 
 
-def public_objects(owner, prefix):
-    for name in owner.__all__:
-        value = getattr(owner, name)
-        yield f"{prefix}.{name}", value
-        if inspect.ismodule(value):
-            yield from public_objects(value, f"{prefix}.{name}")
-
-
 def test_every_public_name_and_method_has_a_docstring():
     missing = []
-    for name, value in public_objects(tw, "tw"):
+    for name, value in reference.public_objects():
         # A dataclass without one is given its signature.
         if not value.__doc__ or value.__doc__.startswith(f"{value.__name__}("):
             missing.append(name)
-        ours = [c for c in getattr(value, "__mro__", ()) if c.__module__.startswith("thinwire")]
-        for member in {key for cls in ours for key in vars(cls) if not key.startswith("_")}:
-            found = [vars(cls)[member] for cls in ours if member in vars(cls)]
-            is_code = inspect.isroutine(found[0]) or isinstance(found[0], property)
-            if is_code and not any(each.__doc__ for each in found):
+        for member, found in reference.members(value):
+            if not any(each.__doc__ for each in found):
                 missing.append(f"{name}.{member}")
     assert not missing, ", ".join(sorted(missing))
 
@@ -106,3 +94,8 @@ def test_the_integrations_have_docstrings(name):
     for node in ast.walk(ast.parse((ROOT / f"src/thinwire/integrations/{name}.py").read_text())):
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_"):
             assert ast.get_docstring(node), node.name
+
+
+def test_the_reference_is_current():
+    pytest.importorskip("torchft")
+    assert (ROOT / "docs/reference.md").read_text() == reference.page(), "run `make reference`"

@@ -39,7 +39,7 @@ def log_of(worker):
 @both
 def test_the_others_go_on_and_a_newcomer_catches_up(codec):
     job = SmallJob(codec, sleep=0.01)
-    with Farm(3) as farm:
+    with Farm(3, heartbeat_timeout=3, join_timeout=60) as farm:
         first, *others = started(farm, job, "abc")
         farm.until(lambda: first.steps > 60)
         first.kill()
@@ -55,6 +55,14 @@ def test_the_others_go_on_and_a_newcomer_catches_up(codec):
             assert changes[f"thinwire: worker {first.latest('name')} is lost"] == 1
             assert changes[f"thinwire: worker {newcomer.latest('name')} takes part"] == 1
         assert end(farm, [newcomer, *others], 20) > 10
+
+
+def test_the_dead_are_not_waited_for_until_their_heartbeats_expire():
+    with Farm(2, heartbeat_timeout=1000, join_timeout=1000) as farm:
+        first, second = started(farm, SmallJob(None, sleep=0.01), "ab")
+        first.kill()
+        farm.until(lambda: have_met([second]))
+        end(farm, [second], 3)
 
 
 def test_trickle_keeps_stepping_and_a_worker_that_returns_gets_only_the_difference():

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import re
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -66,6 +67,8 @@ class Model(nn.Module):
 
 def run_in_a_script(code, folder):
     """On each rank: supply what `code` takes for granted, run it, and train a step."""
+    if "torchft" in code:
+        return _run_with_a_lighthouse(code)
     with mock.patch.object(
         tw.Hook, "__init__", autospec=True, side_effect=tw.Hook.__init__
     ) as made:
@@ -79,6 +82,22 @@ def run_in_a_script(code, folder):
         hook.sync()
     assert hook.stats()["bytes_sent"] > 0
     ddp.assert_same_on_all_ranks(weights(model).double())
+
+
+def _run_with_a_lighthouse(code):
+    """Each rank is a job of its own, with a step in place of the dots."""
+    if sys.platform != "linux":
+        return
+    from torchft.coordination import LighthouseServer
+
+    server, model = LighthouseServer("127.0.0.1:0", 1), Model()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    names = {"model": model, "optimizer": optimizer, "total_steps": 3, "inputs": ddp.batch(0)}
+    names["scheduler"] = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    code = code.replace("first-host:29510", f"127.0.0.1:{server.address().rpartition(':')[2]}")
+    run(code.replace("...", "model(inputs)['loss'].backward(); optimizer.step()"), names)
+    names["hook"].close()
+    assert names["hook"].steps == 3
 
 
 def _surroundings(code, model, folder):

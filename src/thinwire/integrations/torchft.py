@@ -5,7 +5,7 @@ import ipaddress
 import os
 import socket
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
@@ -137,6 +137,16 @@ def _own_address(url: str) -> tuple[socket.AddressFamily, str]:
     raise ValueError(f"GLOO_SOCKET_IFNAME names {chosen!r}, which has no address on this machine")
 
 
+def _is_closed(store: str) -> bool:
+    """A worker's store listens for as long as it lives. Silence proves nothing."""
+    host, _, port = store.rpartition(":")
+    try:
+        socket.create_connection((host, int(port)), timeout=1).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
+
+
 def _connect(view: View, name: str) -> Any:
     group, key = ProcessGroupGloo(_CONNECTING), xxhash.xxh3_64_hexdigest(repr(view).encode())
     group.configure(f"{view.store}/thinwire/{key}", name, view.names.index(name), len(view.names))
@@ -161,6 +171,7 @@ class _Lighthouse:
             self._host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         self._store_address = f"{self._host}:{port}"
+        self._members: list[Any] = []  # of the last quorum
 
     def beat(self) -> None:
         try:
@@ -170,8 +181,9 @@ class _Lighthouse:
             self._client = LighthouseClient(self._url, _ANSWER)
 
     def ask(self, attempt: int) -> View:
-        quorum = self._client.quorum(self.name, _ANSWER, self._host, self._store_address, attempt)
-        members = quorum.participants
+        own = self._host, self._store_address, attempt
+        self._members = self._client.quorum(self.name, _ANSWER, *own, world_size=1).participants
+        members = [each for each in self._members if each.world_size]
         hosts = [ipaddress.ip_address(each.address) for each in members]
         if ipaddress.ip_address(self._host).is_loopback and not all(h.is_loopback for h in hosts):
             raise PeerError(
@@ -180,6 +192,18 @@ class _Lighthouse:
             )
         names, attempt = tuple(m.replica_id for m in members), max(m.step for m in members)
         return View(attempt, names, members[0].store_address)
+
+    def hasten(self, unreachable: Set[str], gone: Set[str]) -> None:
+        """Ask in the names of the dead, with no ranks, or it would wait out their heartbeats."""
+
+        def stand_in(member: Any) -> None:
+            name = member.replica_id
+            is_known = name in gone or not member.world_size
+            if is_known or (name in unreachable and _is_closed(member.store_address)):
+                self._client.quorum(name, _ANSWER, world_size=0)
+
+        with ThreadPoolExecutor(len(self._members)) as pool:
+            [*pool.map(stand_in, self._members)]
 
     def connect(self, view: View) -> Any:
         return _connect(view, self.name)
@@ -197,6 +221,9 @@ class _Managed:
         self.name = private(manager, "_store").get("replica_id").decode()
 
     def beat(self) -> None:
+        pass
+
+    def hasten(self, unreachable: Set[str], gone: Set[str]) -> None:
         pass
 
     def ask(self, attempt: int) -> View:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any, Protocol
 
 from thinwire.collectives.elastic.lanes import SILENCE
@@ -30,6 +30,9 @@ class Coordinator(Protocol):
     def ask(self, attempt: int) -> View:
         """Wait for the living to ask too. The view has the greatest of their attempts."""
 
+    def hasten(self, unreachable: Set[str], gone: Set[str]) -> None:
+        """Spare `ask` the wait for those who are gone, or of whom that can be made sure."""
+
     def connect(self, view: View) -> Any:
         """A gloo process group of its workers."""
 
@@ -48,6 +51,7 @@ class Membership:
         with self.rounds.changed:
             self._spawn(self._repeat, self._coordinator.beat, lambda: False, _ASKING)
             self._spawn(self._repeat, self._ask, self._is_unsettled, _ASKING)
+            self._spawn(self._repeat, self._hasten, self._misses_workers, _ASKING)
             self._spawn(self._repeat, self._tick, lambda: False, _TICK)
 
     def _spawn(self, target: Callable[..., None], *arguments: Any) -> None:
@@ -81,6 +85,18 @@ class Membership:
     def _is_unsettled(self) -> bool:
         return not self._has_repeated or self._needs_meeting()
 
+    def _misses_workers(self) -> bool:
+        meeting = self.rounds.meeting
+        return bool(meeting and (meeting.lost or meeting.gone) and self._is_unsettled())
+
+    def _hasten(self) -> None:
+        with self.rounds.changed:
+            if not (self._misses_workers() and (meeting := self.rounds.meeting)):
+                return
+            unreachable, gone = {*meeting.lost}, {*meeting.gone}
+        self._coordinator.hasten(unreachable, gone)
+        time.sleep(_BREATH)
+
     def _ask(self) -> None:
         """A coordinator may leave out whoever asks late, so an answer counts once it repeats."""
         rounds = self.rounds
@@ -94,7 +110,7 @@ class Membership:
             if answer == view or self._is_closed:
                 return
             left_out = {*view.names} - {*answer.names} if view else set()
-            lost = rounds.meeting.lost if rounds.meeting else set()
+            lost = rounds.meeting.lost | rounds.meeting.gone if rounds.meeting else set()
             if left_out - lost and now - self._answered_at < _LATENESS:
                 return
             if view and answer.attempt <= view.attempt:

@@ -179,6 +179,8 @@ class Rounds:
         history, players, inbox = self.history, meeting.players, meeting.inbox
         if not meeting.has_spoken:
             self._answer_for_absent_thread(meeting)
+        elif not (history.prepared or meeting.have_all_sent(Kind.MESSAGE, meeting.gone)):
+            self.ask_for_meeting()
         if not (history.prepared or meeting.is_held) and meeting.have_all_sent(
             Kind.MESSAGE, players
         ):
