@@ -32,6 +32,7 @@ def work(name, lighthouse, progress, last_step):
     hook = register(
         model, "trickle", optimizer=optimizer, lighthouse=lighthouse, extras=extras, name=name
     )
+    hook.join()
     while hook.steps < last_step.value:
         optimizer.zero_grad()
         loss_of(model, torch.randn(32, 16)).backward()

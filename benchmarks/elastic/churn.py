@@ -30,11 +30,12 @@ def _run(name, codec, steps, seed, disturbs):
     """The loss, the batches that all workers drew, and the kills."""
     with Farm(_WORKERS, mbit=100) as farm:
 
-        def start(slot, min_workers=1):
+        def start(slot):
             draw = 1000 * seed + len(farm.workers)
-            return farm.start(slot, _work, farm.url, name, codec, steps, seed, draw, min_workers)
+            first = seed if len(farm.workers) <= _WORKERS else draw  # other weights after a restart
+            return farm.start(slot, _work, farm.url, name, codec, steps, first, draw)
 
-        workers = [start(slot, _WORKERS - 1) for slot in range(_WORKERS)]
+        workers = [*map(start, range(_WORKERS))]
         moments = range(_EVERY, steps - _EVERY + 1, _EVERY) if disturbs else ()
         for number, moment in enumerate(moments):
             farm.until(lambda at=moment: max(each.steps for each in workers) >= at)
@@ -45,17 +46,18 @@ def _run(name, codec, steps, seed, disturbs):
         return workers[0].latest("loss"), batches, len(moments)
 
 
-def _work(url, name, codec, steps, seed, draw, min_workers):
+def _work(url, name, codec, steps, seed, draw):
     job = JOBS[name][0]()
-    torch.manual_seed(seed if min_workers > 1 else draw)  # a restarted one has other weights
+    torch.manual_seed(seed)
     model = job.model()
     optimizer = job.optimizer(model.parameters(), job.momentum)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: max(min(1, 10 * (step + 1) / steps, (1 - step / steps) / 0.9), 0)
     )
-    options = {"lighthouse": url, "extras": {"schedule": schedule}, "min_workers": min_workers}
+    options = {"lighthouse": url, "extras": {"schedule": schedule}, "min_workers": 2}
     hook = register(model, codec, optimizer=optimizer, **options)
     torch.manual_seed(draw)
+    hook.join()
     while hook.steps < steps:
         began = time.monotonic()
         inputs, targets = job.examples[torch.randint(len(job.examples), [job.batch // _WORKERS])]

@@ -7,14 +7,21 @@ from benchmarks.elastic import peers
 from benchmarks.elastic.farm import Farm
 from benchmarks.elastic.small_job import SmallJob
 
-HEADER = ["", "Heartbeat timeout, s", "Step, ms", "Seconds lost", "A newcomer's bytes per value"]
+HEADER = [
+    "",
+    "Heartbeat timeout, s",
+    "Step, ms",
+    "Seconds lost",
+    "A newcomer's bytes per value",
+    "Of which the state",
+]
 JOB = SmallJob(width=768, sleep=0.1, reports_digests=False)
 WAYS = {
-    "Trickle": (5, lambda farm, slot, folder: (JOB.run, farm.url)),
-    "the default": (5, lambda farm, slot, folder: (replace(JOB, codec=None).run, farm.url)),
-    "torchft's DiLoCo": (5, lambda farm, slot, folder: (peers.diloco, JOB, farm.url)),
+    "Trickle": ([5], lambda farm, slot, folder: (JOB.run, farm.url)),
+    "the default": ([5], lambda farm, slot, folder: (replace(JOB, codec=None).run, farm.url)),
+    "torchft's DiLoCo": ([5, 1], lambda farm, slot, folder: (peers.diloco, JOB, farm.url)),
     "torchrun's restart": (
-        None,
+        [5],
         lambda farm, slot, folder: (peers.torchrun, JOB, "192.0.2.1", slot == 0, folder),
     ),
 }
@@ -24,13 +31,21 @@ _SECONDS = 12  # of steady steps
 def rows(names=WAYS, mbit=100, round_trip=0.05):
     values = sum(each.numel() for each in JOB.model().parameters())
     for name in names:
-        usual, call = WAYS[name]
-        for heartbeat in (usual, 1.0) if usual else [1.0]:
+        heartbeats, call = WAYS[name]
+        for heartbeat in heartbeats:
             # The join timeout is that of the Lighthouse's command.
             farm = Farm(4, mbit, round_trip, heartbeat, join_timeout=60)
             with farm, tempfile.TemporaryDirectory() as folder:
                 step, lost, nbytes = _measure(farm, lambda s, c=call, f=farm: c(f, s, folder))
-            yield name, heartbeat if usual else "", 1e3 * step, lost, nbytes / values
+                state = farm.workers[-1].latest("bytes_fetched", "")
+            yield (
+                name,
+                heartbeat if "torchrun" not in name else "",
+                1e3 * step,
+                lost,
+                nbytes / values,
+                state and state / values,
+            )
 
 
 def _count(worker):

@@ -48,6 +48,7 @@ class SmallJob:
         parts = {"model": module, "optimizer": optimizer, "schedule": schedule, "hook": hook}
         for key, state in (torch.load(checkpoint) if checkpoint else {}).items():
             parts[key].load_state_dict(state)
+        hook.join()
         while hook.steps < steps:
             optimizer.zero_grad()
             (loss := self.loss(model)).backward()

@@ -130,10 +130,12 @@ def test_a_rough_copy_of_adams_state_gives_nearly_the_same_step():
         weights[0].grad = scales * (1 + torch.randn(4096))
         donor.step()
     packet = bytes(tw.encode(Belongings([donor], {}).memory(roughly=True), "exact"))
-    assert len(packet) < 2.2 * 4096
+    assert len(packet) < 1.2 * 4096
     Belongings([newcomer], {}).load_memory(tw.decode(packet))
+    assert not newcomer.state[weights[1]]["exp_avg"].any()
     for each, optimizer in zip(weights, (donor, newcomer), strict=True):
         each.data.zero_()
-        each.grad = torch.zeros(4096)
+        optimizer.state[each]["exp_avg"].zero_()
+        each.grad = scales / 100
         optimizer.step()
-    torch.testing.assert_close(*weights, rtol=0.32, atol=0)
+    torch.testing.assert_close(*weights, rtol=0.05, atol=0)

@@ -106,3 +106,4 @@ def test_without_a_holder_of_the_latest_state_the_best_that_is_left_serves():
 def test_those_of_another_job_or_away_take_no_part():
     standings = {"a": standing(9), "b": standing(9, away=True), "c": standing(3, job="b")}
     assert decide(standings).players == ["a"]
+    assert decide(standings | {"c": standing(999, job="b", active=False)}).players == ["a"]

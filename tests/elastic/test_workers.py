@@ -10,7 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-import support.ranks  # noqa: F401 - it says what the workers' parent imports
+import support.ranks
 import torch
 import torch.distributed as dist
 from support.cli import needs_shaping
@@ -141,7 +141,7 @@ def test_a_state_starves_neither_heartbeats_nor_exchanges_and_only_the_link_is_l
         assert old[0].latest("mark")[1] > rounds + 1
         farm.until(lambda: have_met([*old, newcomer]))
         assert not any("lost" in line for each in old for line in log_of(each))
-        assert 4 < newcomer.latest("bytes_fetched") / (768 * 808) < 20 / 3
+        assert 4 < newcomer.latest("bytes_fetched") / (768 * 808) < 5.2
         network = Path(f"/proc/{newcomer.machine.holder}/net")
         rows = (row.split() for kind in ("tcp", "tcp6") for row in (network / kind).open())
         assert {row[1].partition(":")[0] for row in rows if row[3] == "0A"} == {"030200C0"}
@@ -172,6 +172,47 @@ def test_a_worker_of_another_job_is_turned_away():
         farm.finish(other := farm.start(2, replace(job, width=32).run, farm.url), raising=False)
         assert "differs from the running job in its model" in other.error
         end(farm, workers, 10)
+
+
+class Forgetful(SmallJob):
+    def register(self, model, url, extras, **options):
+        extras["lr"].gamma = 0.999 if options["name"] == "new" else 0.9995
+        return super().register(model, url, **options)
+
+
+def test_a_worker_that_takes_other_steps_is_turned_away():
+    by_value()
+    with Farm(2) as farm:
+        [old] = started(farm, job := Forgetful(None), ["old"])
+        farm.finish(new := farm.start(1, job.run, farm.url, "new"), raising=False)
+        assert re.search("differ from old:.* in its learning rate", new.error)
+        farm.until(lambda: have_met([old]))
+
+
+class Evaluating(SmallJob):
+    def register(self, model, url, **options):
+        self.hook = super().register(model, url, **options)
+        return self.hook
+
+    def run(self, *arguments):
+        for event in super().run(*arguments):
+            yield event
+            if "final" not in event and self.hook.steps % 40 == 0:
+                self.hook.sync()
+
+
+def test_a_worker_that_misses_the_end_of_a_sync_does_not_wait_for_the_next():
+    by_value()
+    with Farm(2, heartbeat_timeout=0.5) as farm:
+        slow, quick = workers = started(farm, Evaluating(steps=200), "ab")
+        slow.tell(("stall", 1.5))
+        farm.until(lambda: quick.steps == 40)
+        farm.wait(0.1)
+        quick.freeze()
+        farm.until(lambda: slow.steps > 85)
+        quick.freeze(False)
+        farm.until(lambda: all(each.latest("final") for each in workers))
+        assert slow.latest("final") == quick.latest("final")
 
 
 class OneOfTwoRanks(SmallJob):

@@ -1,6 +1,8 @@
 import base64
 import copy
 import json
+import pickle
+import weakref
 import zlib
 from collections import OrderedDict
 from pathlib import Path
@@ -209,3 +211,58 @@ def test_golden_packets(name):
             assert 0 < squared_error(ours, exact) < (1e-6 if has_base else 0.012)
         else:
             assert_same(ours, exact)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("has_base", [False, True])
+def test_matrices_of_one_sign_stay_exact(dtype, has_base):
+    weight = np.random.default_rng(0).standard_normal((70, 70)).astype(dtype)
+    late = np.where(np.arange(4900).reshape(70, 70) == 4899, -1, 1).astype(dtype)
+    mask = np.triu(np.full_like(weight, np.finfo(dtype).min), 1)
+    model = {"weight": weight, "late": late, "squares": weight**2, "kept": (weight > 0) * late**2}
+    model["mask"] = mask
+    base = {name: each / 2 for name, each in model.items()} if has_base else None
+    decoded = tw.decode(bytes(tw.encode(model, "rotated:bits=2", base=base)), base=base)
+    assert [n for n, x in model.items() if (decoded[n] != x).any()] == ["weight", "late"]
+
+
+def test_a_packet_can_be_pickled_after_its_size_was_read():
+    packet = tw.encode({"weight": np.arange(5.0)}, "exact")
+    assert len(stored := bytes(packet)) == packet.nbytes
+    assert bytes(pickle.loads(pickle.dumps(packet))) == stored
+
+
+def test_out_cannot_take_other_texts():
+    packet, out = tw.encode({"w": np.ones(3), "v": "new"}, "exact"), {"w": np.zeros(3), "v": "old"}
+    with pytest.raises(ValueError, match="'v' differs"):
+        tw.decode(packet, out)
+    assert not out["w"].any()
+
+
+def test_a_decoded_model_is_freed_without_the_garbage_collector():
+    packet = tw.encode({"layer": {"weight": np.arange(5.0)}}, "exact")
+    weight = weakref.ref(tw.decode(packet)["layer"]["weight"])
+    assert weight() is None
+
+
+def test_a_lossy_difference_is_not_applied_twice():
+    first = {"weight": np.random.default_rng(0).standard_normal((64, 64), np.float32)}
+    second, third = {"weight": first["weight"] + 1}, {"weight": first["weight"] * 3}
+    exact, lossy = tw.encode(second, "exact", base=first), tw.encode(third, "rotated", base=second)
+    tw.decode(lossy, second, base=second, after=exact)
+    with pytest.raises(tw.DecodeError, match="applied twice"):
+        tw.decode(lossy, second, base=second, after=exact)
+
+
+def test_a_base_that_is_the_models_own_memory_is_pointed_out():
+    state = {"weight": np.ones(3)}
+    with pytest.warns(UserWarning, match="clone"):
+        tw.encode(state, "exact", base={**state})
+
+
+def test_a_servers_distance_from_its_clients_costs_small_arrays_no_bits():
+    own = {"variance": np.float32([1e-9, 0.1234]), "count": np.array(2**62 + 1)}
+    mean = tw.PacketMean({"variance": np.float32([1, 1e4]), "count": np.array(0)})
+    for weight in 1, 5, 3:
+        mean.add(tw.encode(own, "exact"), weight)
+    assert all(np.array_equal(each, own[name]) for name, each in mean.result().items())

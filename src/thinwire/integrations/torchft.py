@@ -16,9 +16,9 @@ from thinwire import extras as packages
 packages.require("torchft", __name__)
 
 import psutil
-from torch._C._distributed_c10d import TCPStore
 import xxhash
 from torch import nn
+from torch._C._distributed_c10d import TCPStore
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -180,9 +180,10 @@ class _Lighthouse:
             # Once a cut link is back, TCP could take minutes to retry on the old connection.
             self._client = LighthouseClient(self._url, _ANSWER)
 
-    def ask(self, attempt: int) -> View:
+    def ask(self, attempt: int) -> tuple[int, View]:
         own = self._host, self._store_address, attempt
-        self._members = self._client.quorum(self.name, _ANSWER, *own, world_size=1).participants
+        quorum = self._client.quorum(self.name, _ANSWER, *own, world_size=1)
+        self._members = quorum.participants
         members = [each for each in self._members if each.world_size]
         hosts = [ipaddress.ip_address(each.address) for each in members]
         if ipaddress.ip_address(self._host).is_loopback and not all(h.is_loopback for h in hosts):
@@ -191,7 +192,7 @@ class _Lighthouse:
                 "Lighthouse by the address that they use, or set GLOO_SOCKET_IFNAME"
             )
         names, attempt = tuple(m.replica_id for m in members), max(m.step for m in members)
-        return View(attempt, names, members[0].store_address)
+        return quorum.quorum_id, View(attempt, names, members[0].store_address)
 
     def hasten(self, unreachable: Set[str], gone: Set[str]) -> None:
         """Ask in the names of the dead, with no ranks, or it would wait out their heartbeats."""
@@ -209,7 +210,7 @@ class _Lighthouse:
         return _connect(view, self.name)
 
     def close(self) -> None:
-        self._store = None
+        del self._store, self._client
 
 
 class _Managed:
@@ -226,14 +227,14 @@ class _Managed:
     def hasten(self, unreachable: Set[str], gone: Set[str]) -> None:
         pass
 
-    def ask(self, attempt: int) -> View:
+    def ask(self, attempt: int) -> tuple[int, View]:
         def for_rank(rank: int) -> Any:
             unused = {"checkpoint_metadata": "", "shrink_only": False, "commit_failures": 0}
             return self._quorum(rank, attempt, timeout=_ANSWER, init_sync=False, **unused)
 
         with ThreadPoolExecutor(len(self._ranks)) as pool:  # it answers once all ranks have asked
             quorum, *_ = pool.map(for_rank, self._ranks)
-        return View(quorum.max_step, (*quorum.replica_ids,), quorum.store_address)
+        return quorum.quorum_id, View(quorum.max_step, (*quorum.replica_ids,), quorum.store_address)
 
     def connect(self, view: View) -> Any:
         return _connect(view, self.name)

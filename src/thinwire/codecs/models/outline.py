@@ -147,20 +147,20 @@ class Outline:
 
     def rebuild(self, arrays: Sequence[Any]) -> Any:
         """The model with these arrays."""
-        leaves = map(arrays.__getitem__, self.array_of)
+        return _built(("list", None, [self._tree], None), map(arrays.__getitem__, self.array_of))[0]
 
-        def built(node: Node) -> Any:
-            if node is None or type(node) is str:
-                return node
-            container, keys, children, metadata = node
-            items = [next(leaves) if each == LEAF else built(each) for each in children]
-            kind: Any = _CONTAINERS[container]
-            result = kind(zip(keys, items, strict=True) if issubclass(kind, dict) else items)
-            if metadata is not None:
-                result._metadata = json.loads(metadata, object_pairs_hook=OrderedDict)
-            return result
 
-        return built(("list", None, [self._tree], None))[0]
+def _built(node: Node, leaves: Iterator[Any]) -> Any:
+    """Not a closure: one that calls itself is a cycle, and would keep the model's memory."""
+    if node is None or type(node) is str:
+        return node
+    container, keys, children, metadata = node
+    items = [next(leaves) if each == LEAF else _built(each, leaves) for each in children]
+    kind: Any = _CONTAINERS[container]
+    result = kind(zip(keys, items, strict=True) if issubclass(kind, dict) else items)
+    if metadata is not None:
+        result._metadata = json.loads(metadata, object_pairs_hook=OrderedDict)
+    return result
 
 
 def _is_large_matrix(shape: tuple[int, ...]) -> bool:

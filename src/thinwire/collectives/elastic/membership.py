@@ -27,8 +27,11 @@ class Coordinator(Protocol):
     def beat(self) -> None:
         """Say that this worker lives."""
 
-    def ask(self, attempt: int) -> View:
-        """Wait for the living to ask too. The view has the greatest of their attempts."""
+    def ask(self, attempt: int) -> tuple[int, View]:
+        """Wait for the living to ask too. The view has the greatest of their attempts.
+
+        The number changes whenever an answer has other workers than the one before.
+        """
 
     def hasten(self, unreachable: Set[str], gone: Set[str]) -> None:
         """Spare `ask` the wait for those who are gone, or of whom that can be made sure."""
@@ -43,14 +46,15 @@ class Membership:
     def __init__(self, coordinator: Coordinator, rounds: Rounds, timeout: float) -> None:
         self._coordinator, self.rounds, self._timeout = coordinator, rounds, timeout
         self._view: View | None = None
-        self._answer: View | None = None
-        self._answered_at, self._has_repeated, self._is_closed = 0.0, False, False
+        self._answer: tuple[int, View] | None = None
+        self._has_repeated = self._is_closed = False
+        self._missed: dict[str, float] = {}  # since when the answers have left them out
         self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
         with self.rounds.changed:
             self._spawn(self._repeat, self._coordinator.beat, lambda: False, _ASKING)
-            self._spawn(self._repeat, self._ask, self._is_unsettled, _ASKING)
+            self._spawn(self._repeat, self._ask, self._should_ask_soon, _ASKING)
             self._spawn(self._repeat, self._hasten, self._misses_workers, _ASKING)
             self._spawn(self._repeat, self._tick, lambda: False, _TICK)
 
@@ -82,12 +86,16 @@ class Membership:
         with self.rounds.changed:
             self.rounds.advance()
 
-    def _is_unsettled(self) -> bool:
-        return not self._has_repeated or self._needs_meeting()
+    def _should_ask_soon(self) -> bool:
+        """All who got an answer must ask again together, or those who come last may be left out."""
+        return (
+            not (self._answer and self._has_repeated)
+            or self.rounds.attempt > self._answer[1].attempt
+        )
 
     def _misses_workers(self) -> bool:
         meeting = self.rounds.meeting
-        return bool(meeting and (meeting.lost or meeting.gone) and self._is_unsettled())
+        return bool(meeting and (meeting.lost or meeting.gone) and self._needs_meeting())
 
     def _hasten(self) -> None:
         with self.rounds.changed:
@@ -101,17 +109,18 @@ class Membership:
         """A coordinator may leave out whoever asks late, so an answer counts once it repeats."""
         rounds = self.rounds
         time.sleep(_BREATH)
-        answer = self._coordinator.ask(rounds.attempt)
+        numbered = _, answer = self._coordinator.ask(rounds.attempt)
         with rounds.changed:
-            self._has_repeated, view, now = answer == self._answer, self._view, time.monotonic()
-            if not self._has_repeated:
-                self._answer, self._answered_at = answer, now
-            rounds.attempt = max(rounds.attempt, answer.attempt)
-            if answer == view or self._is_closed:
-                return
-            left_out = {*view.names} - {*answer.names} if view else set()
+            self._has_repeated, self._answer = numbered == self._answer, numbered
+            rounds.attempt, view = max(rounds.attempt, answer.attempt), self._view
             lost = rounds.meeting.lost | rounds.meeting.gone if rounds.meeting else set()
-            if left_out - lost and now - self._answered_at < _LATENESS:
+            left_out, now = (
+                {*(view.names if view else ())} - {*answer.names} - lost,
+                time.monotonic(),
+            )
+            self._missed = {name: self._missed.get(name, now) for name in left_out}
+            is_too_soon = any(now - since < _LATENESS for since in self._missed.values())
+            if answer == view or is_too_soon or self._is_closed:
                 return
             if view and answer.attempt <= view.attempt:
                 rounds.attempt = max(rounds.attempt, view.attempt + 1)
@@ -165,21 +174,27 @@ class Membership:
 
     def close(self) -> None:
         """Leave. No thread may be left to wake while Python exits, as that aborts the process."""
-        rounds = self.rounds
-        with rounds.changed:
+        try:
+            self._say_goodbye()
+        finally:
+            with self.rounds.changed:
+                self._end_meeting()
+                self.rounds.failure = RuntimeError("this worker has left the job")
+            deadline = time.monotonic() + SILENCE.total_seconds()
+            for thread in self._threads:
+                if thread is not threading.current_thread():
+                    thread.join(max(deadline - time.monotonic(), 0))
+            self._coordinator.close()
+
+    def _say_goodbye(self) -> None:
+        """Closing a socket can discard what it has yet to deliver, such as the last round."""
+        with self.rounds.changed:
             self._is_closed = True
-            if meeting := rounds.running:
-                # Closing a socket can discard what it has yet to deliver, such as the last round.
+            if meeting := self.rounds.running:
                 meeting.send(Kind.GOODBYE, meeting.peers)
-                echoes = {peer: meeting.inbox[Kind.ECHO, peer] for peer in meeting.peers}
-                rounds.changed.wait_for(
-                    lambda: all(len(each) > 1 or p in meeting.gone for p, each in echoes.items()),
-                    _GOODBYE,
-                )
-            self._end_meeting()
-            rounds.failure = RuntimeError("this worker has left the job; register it again")
-        deadline = time.monotonic() + SILENCE.total_seconds()
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join(max(deadline - time.monotonic(), 0))
-        self._coordinator.close()
+
+                def has_heard(peer: str) -> bool:
+                    has_answered = len(meeting.inbox[Kind.ECHO, peer]) > 1
+                    return has_answered or peer in meeting.gone | meeting.lost
+
+                self.rounds.changed.wait_for(lambda: all(map(has_heard, meeting.peers)), _GOODBYE)

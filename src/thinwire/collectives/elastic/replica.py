@@ -38,15 +38,15 @@ class ElasticReplica(Lead):
         super().__init__(settings, weights, peers=1)
         self._rounds, self.is_running = rounds, True
         self._catches_up, self._thin_until = False, 0.0
-        # The latest round with which all came to rest, and what its first sender had attached.
-        self.rested: tuple[int, Array] = 0, np.zeros(0, np.uint8)
+        self.syncs = 0  # how often all have come to rest
+        self.attached: Array | None = None  # by the first sender, the last time
 
     def exchange(self, weights: Sequence[Buffer], sends: bool, attached: bytes | None) -> None:
         """Land what has been committed, and start the next message if that is possible.
 
         A worker that rests has something `attached`, and sends no more once all do.
         """
-        rounds, rested = self._rounds, self.rested
+        rounds, syncs = self._rounds, self.syncs
         with rounds.changed:
             committed, seed = rounds.history.take(), rounds.history.head.rounds + 1
             meeting, seconds = rounds.running if rounds.may_speak else None, rounds.seconds
@@ -55,7 +55,7 @@ class ElasticReplica(Lead):
             if landing:
                 self._move(weights, landing, rule._replace(kept=1), None)
             landing, rule = self._read(each)
-        if not (sends and meeting) or (attached is not None and self.rested is not rested):
+        if not (sends and meeting) or (attached is not None and self.syncs > syncs):
             if landing:
                 self._move(weights, landing, rule._replace(kept=1), None)
             return
@@ -89,7 +89,7 @@ class ElasticReplica(Lead):
                 self.pacer.regroup(committed.workers - 1)
         self._catches_up = all_rest and not is_plain and self.landed_bits < ENOUGH_BITS
         if all_rest and not self._catches_up:
-            self.rested = committed.after.rounds, messages[0][end:]
+            self.syncs, self.attached = self.syncs + 1, messages[0][end:]
         rule = Rule.of(Pace(bits, every), len(senders), self._settings)
         return landing, PLAIN_MEAN if is_plain else rule
 
@@ -100,13 +100,14 @@ class ElasticReplica(Lead):
             "pacer": self.pacer.state(),
             "landed bits": self.landed_bits,
             "catches up": self._catches_up,
+            "syncs": self.syncs,
         }
 
     def load_shared_state(self, state: Mapping[str, Any]) -> None:
         check_fit(state["velocity"], self.point.velocity)
         pacer = Pacer.from_state(self._settings, state["pacer"])
         self.landed_bits, self._catches_up = float(state["landed bits"]), bool(state["catches up"])
-        self.pacer, self._pace = pacer, pacer.pace
+        self.pacer, self._pace, self.syncs = pacer, pacer.pace, int(state["syncs"])
         for own, saved in zip(self.point.velocity, state["velocity"], strict=True):
             own[...] = device_of(own).put(saved)
 

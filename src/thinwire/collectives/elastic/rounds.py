@@ -45,12 +45,14 @@ class Rounds:
         self.meeting: Meeting | None = None
         self.attempt = 0  # that the next view should at least have
         self.is_active = self._is_away = False
-        self.workers: list[str] = []  # of the latest meeting that ran
+        self.is_attended = False  # the training thread is at work on them, however long that takes
+        self.workers: list[str] = []  # of the latest meeting
         self.holdup = "the coordinator has not answered"  # while none runs
         self.failure: Exception | None = None
         self.sent: Counter[Kind] = Counter()
         self.seconds = 0.0  # of the latest round, or 0 if they say nothing of the link
         self.gift: Array | None = None
+        self._company: set[str] = set()  # of the latest that ran
         self._gone: set[str] = set()
         self._doubted_since: float | None = None
         self._awaited_since: float | None = None
@@ -64,7 +66,7 @@ class Rounds:
         return bool(self.running and self.is_active and not self.running.has_spoken)
 
     def open(self, view: View, group: Any) -> None:
-        history, company = self.history, len({*self.workers} - self._gone)
+        history, company = self.history, len(self._company - self._gone)
         self.meeting = meeting = Meeting(view, self.name, group, self._deliver, self.sent)
         marks = history.head, history.prepared and history.prepared.after
         held = history.head if history.is_whole else history.landed
@@ -85,6 +87,9 @@ class Rounds:
             self.ask_for_meeting()
         if self.failure:
             raise self.failure
+
+    def look_away(self) -> None:
+        self.is_attended, self._awaited_since = False, None
 
     def speak(self, steps: int, parts: Sequence[Any], holds: bool = False) -> None:
         """If it `holds`, the round is not prepared until the meeting's `is_held` is cleared."""
@@ -134,13 +139,15 @@ class Rounds:
             return False
         if not meeting.verdict:
             meeting.verdict = decide({name: meeting.standings[name] for name in meeting.view.names})
+            if self.name in meeting.verdict.players:
+                self._note_workers(meeting.verdict.players)
         self.holdup = self._reason_to_wait(verdict := meeting.verdict)
         if self.holdup:
             return False
         self.history.follow(verdict.head)
         self.is_active, self.seconds = self.name in verdict.donors, 0.0
         meeting.players, self._doubted_since = verdict.players, None
-        self._note_workers(verdict.players)
+        self._company, self._gone = {*verdict.players}, set()
         return True
 
     def _reason_to_wait(self, verdict: Verdict) -> str:
@@ -173,7 +180,6 @@ class Rounds:
                 change = "is lost" if is_lost else "has left" if name in before else "takes part"
                 level = logging.WARNING if is_lost else logging.INFO
                 _log.log(level, "thinwire: worker %s %s; %d in all", name, change, len(workers))
-        self._gone.clear()
 
     def _finish_round(self, meeting: Meeting) -> bool:
         history, players, inbox = self.history, meeting.players, meeting.inbox
@@ -206,7 +212,7 @@ class Rounds:
         self._awaited_since = self._awaited_since or time.monotonic()
         # A state gets at least half of the link, or the rounds would pile up behind it.
         is_state_behind = 0 < meeting.arriving_state < meeting.passed_bytes
-        if time.monotonic() - self._awaited_since > self.terms.patience:
+        if not self.is_attended and time.monotonic() - self._awaited_since > self.terms.patience:
             self._is_away = True
             self.ask_for_meeting()
         elif self.terms.passes and not (self.is_active or is_state_behind):

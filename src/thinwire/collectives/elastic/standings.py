@@ -35,13 +35,17 @@ class Verdict(NamedTuple):
 
 
 def decide(standings: Mapping[str, Standing]) -> Verdict:
-    """The history with the most work goes on."""
+    """The job that most are running goes on, with the history that has the most work."""
 
     def merit(each: Standing, mark: Mark) -> tuple[int, int, bool, str]:
         return mark.work, mark.rounds, each.is_active, mark.digest
 
-    first = max(standings.values(), key=lambda each: merit(each, each.head))
-    alike = {name: each for name, each in standings.items() if each.job == first.job}
+    def following(each: Standing) -> tuple[int, Mark]:
+        return sum(o.is_active for o in standings.values() if o.job == each.job), each.head
+
+    job = max(standings.values(), key=following).job
+    alike = {name: each for name, each in standings.items() if each.job == job}
+    first = max(alike.values(), key=lambda each: merit(each, each.head))
     at_top = [each for each in alike.values() if each.head == first.head]
     # A round that anyone has committed was prepared by all. So if all here have it, it counts.
     head = first.prepared or first.head

@@ -8,19 +8,29 @@ import xxhash
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from thinwire.codecs.api import encode
+from thinwire.codecs.api import decode, encode
+from thinwire.pytorch.equalise import bytes_of
 
-# Running means of gradients, of which a rough copy serves. Other state may hold weights.
-_MOMENTS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
-_CODES_PER_DOUBLING, _LARGEST_CODE = 2, 127
+# Of running means of gradients a newcomer needs only the sizes, and those roughly: momentum builds
+# up again within steps. Other state may hold weights.
+_MOMENTA = {"exp_avg", "momentum_buffer"}
+_SQUARES = {"exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum"}
+_CODES_PER_DOUBLING, _LARGEST_CODE = 4, 255
+_ZEROS, _CODES = "thinwire zeros", "thinwire codes"
 
 
 def packed(value: Any) -> bytes:
     return bytes(encode({"value": value}, "exact"))
 
 
+def unpacked(packet: Any) -> Any:
+    return decode(packet, max_values=None)["value"]
+
+
 def digest_of(value: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(packed(value))
+    return xxhash.xxh3_64_hexdigest(
+        bytes_of(value).data if isinstance(value, Tensor) else packed(value)
+    )
 
 
 class Belongings:
@@ -77,7 +87,7 @@ def _separate(state: Any) -> Any:
 
 def _with_moments(state: Mapping[str, Any], change: Any) -> dict[str, Any]:
     entries = {
-        index: {key: change(each) if key in _MOMENTS else each for key, each in entry.items()}
+        index: {key: change(key, each) for key, each in entry.items()}
         if isinstance(entry, Mapping)
         else entry
         for index, entry in state.get("state", {}).items()
@@ -85,19 +95,25 @@ def _with_moments(state: Mapping[str, Any], change: Any) -> dict[str, Any]:
     return {**state, "state": entries} if entries else {**state}
 
 
-def _roughened(moment: Any) -> Any:
-    """A sign and a logarithm in each byte, as Adam divides every entry by its own size."""
+def _roughened(key: object, moment: Any) -> Any:
+    """A logarithm in each byte, as Adam divides every entry by its own size."""
     if not (isinstance(moment, Tensor) and moment.is_floating_point() and moment.numel() > 1):
         return moment
-    values = moment.float().nan_to_num(0, 0, 0)
-    largest = values.abs().max().clamp(min=torch.finfo().tiny)
-    codes = (values.abs() / largest).log2_().mul_(_CODES_PER_DOUBLING).round_().add_(_LARGEST_CODE)
-    return {"codes": (codes.clamp_(min=1) * values.sign()).to(torch.int8), "largest": largest}
-
-
-def _restored(moment: Any) -> Any:
-    if not (isinstance(moment, Mapping) and "codes" in moment):
+    if key in _MOMENTA:
+        return {_ZEROS: [*moment.shape], "like": moment.new_empty(0)}
+    if key not in _SQUARES or not moment.min() >= 0:
         return moment
-    codes = moment["codes"].float()
-    sizes = codes.abs().sub_(_LARGEST_CODE).div_(_CODES_PER_DOUBLING).exp2_()
-    return sizes.mul_(codes.sign()).mul_(moment["largest"])
+    values = moment.float().nan_to_num(posinf=0)
+    largest = values.max().clamp(min=torch.finfo().tiny)
+    codes = (values / largest).log2_().mul_(_CODES_PER_DOUBLING).round_().add_(_LARGEST_CODE)
+    return {_CODES: (codes.clamp_(min=1) * values.sign()).to(torch.uint8), "largest": largest}
+
+
+def _restored(key: object, moment: Any) -> Any:
+    if isinstance(moment, Mapping) and _ZEROS in moment:
+        return moment["like"].new_zeros(moment[_ZEROS])
+    if isinstance(moment, Mapping) and _CODES in moment:
+        codes = moment[_CODES].float()
+        sizes = (codes - _LARGEST_CODE).div_(_CODES_PER_DOUBLING).exp2_()
+        return sizes.mul_(codes.sign()).mul_(moment["largest"])
+    return moment

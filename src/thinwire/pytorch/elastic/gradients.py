@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
 from thinwire.arrays import interop
-from thinwire.codecs.api import decode
 from thinwire.codecs.plan import Placed
 from thinwire.codecs.wrappers import CodecLike
 from thinwire.collectives.bundles import Whole
@@ -29,8 +28,9 @@ from thinwire.private_names import private
 from thinwire.pytorch import ddp_model
 from thinwire.pytorch.call import Call, CallWithOutput
 from thinwire.pytorch.choice import CodecChoice
-from thinwire.pytorch.elastic.belongings import packed
+from thinwire.pytorch.elastic.belongings import packed, unpacked
 from thinwire.pytorch.elastic.hook import ElasticHook, Options, Part, part_for
+from thinwire.pytorch.elastic.likeness import Likeness
 from thinwire.pytorch.equalise import spread
 from thinwire.pytorch.parameters import real, refuse_thawed
 
@@ -70,6 +70,7 @@ class ElasticGradients(ElasticHook):
         self._exchanger, self._learned = self._engine, None
         self._syncs, self._is_queued = True, False
         self._has_gradients = self._awaits_optimizer = False
+        self._likeness = Likeness(self._optimizers)
         self._attach()
         self._handles.append(model.register_forward_hook(CallWithOutput(self._on_output)))
         on_gradient = unserializable_hook(Call(self._on_gradient))
@@ -89,8 +90,10 @@ class ElasticGradients(ElasticHook):
 
     def _before_step(self) -> None:
         self._is_queued = False
-        if not self._has_begun:
-            self._lead(self._catch_up)
+        self.join()
+
+    def _join_job(self) -> None:
+        self._lead(self._catch_up)
 
     def _on_output(self, output: Any) -> None:
         if self._syncs and getattr(self._model, "require_backward_grad_sync", True):
@@ -164,8 +167,9 @@ class ElasticGradients(ElasticHook):
             with rounds.changed:
                 committed, meeting = history.take(), rounds.running
                 if not committed and meeting and rounds.may_speak:
-                    used = [each.grad is not None for each in self._parameters]
-                    rounds.speak(not is_outdated, [bytes(used) * (not is_outdated)], holds=True)
+                    used = bytes(each.grad is not None for each in self._parameters)
+                    message = b"" if is_outdated else used + self._likeness.own(self._own_steps)
+                    rounds.speak(not is_outdated, [message], holds=True)
                 else:
                     meeting = None
             if committed:
@@ -184,11 +188,13 @@ class ElasticGradients(ElasticHook):
 
     def _scale(self, committed: Round) -> list[bool]:
         """A worker whose gradients were of outdated weights has sent zeros."""
-        flags = [each for each in committed.messages.values() if len(each)]
-        if 0 < len(flags) < committed.workers:
+        count = len(self._parameters)
+        messages = {name: each for name, each in committed.messages.items() if len(each)}
+        self._likeness.check({name: each[count:] for name, each in messages.items()}, self._name)
+        if 0 < len(messages) < committed.workers:
             for bucket in self._buckets:
-                bucket.flat.mul_(committed.workers / len(flags))
-        return np.any([np.zeros(len(self._parameters)), *flags], 0).tolist()
+                bucket.flat.mul_(committed.workers / len(messages))
+        return np.any([np.zeros(count), *(each[:count] for each in messages.values())], 0).tolist()
 
     def _take_mean(self, meeting: Meeting, is_outdated: bool) -> None:
         for bucket in self._buckets:
@@ -240,7 +246,7 @@ class ElasticGradients(ElasticHook):
             if transport.rank in ranks:
                 state = state if transport.rank == source else np.empty(best[2], np.uint8)
                 spread(transport, [ranks], state)
-                watch.load_state_dict(decode(state, max_values=None)["value"])
+                watch.load_state_dict(unpacked(state))
         self._meeting = meeting
 
     def _watch_state(self) -> Any:

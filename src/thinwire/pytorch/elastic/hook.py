@@ -7,7 +7,7 @@ holds. The answer is one packet, of the parts that differ.
 import json
 import logging
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,14 +16,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from thinwire.arrays.uncompiled import uncompiled
-from thinwire.codecs.api import decode
 from thinwire.codecs.wrappers import CodecLike
 from thinwire.collectives.elastic.history import History, Mark, Round
 from thinwire.collectives.elastic.meeting import Kind, Meeting
 from thinwire.collectives.elastic.membership import Coordinator, Membership
 from thinwire.collectives.elastic.rounds import Rounds, Terms
 from thinwire.pytorch.call import Call
-from thinwire.pytorch.elastic.belongings import Belongings, digest_of, packed
+from thinwire.pytorch.elastic.belongings import Belongings, digest_of, packed, unpacked
 from thinwire.pytorch.elastic.home import Home
 from thinwire.pytorch.equalise import has_own_bytes
 from thinwire.pytorch.hook import Hook
@@ -77,8 +76,10 @@ class ElasticHook(Hook):
         self._nbytes = sum(each.nbytes for each in self._parameters)
         values = sum(each.numel() for each in self._parameters)
         self._history = History(4 * values * self._replays)
-        terms = Terms(self._job(), options.min_workers, options.patience, self._replays)
+        job = self._job() | {"min_workers": str(options.min_workers)}
+        terms = Terms(job, options.min_workers, options.patience, self._replays)
         self._workers: list[str] = []
+        self._frozen_digests: dict[str, str] = {}
         self._was_handed = self._is_closed = False
         self._handed_bytes = self._own_steps = 0
 
@@ -126,6 +127,15 @@ class ElasticHook(Hook):
     def steps(self) -> int:
         return self._engine.steps
 
+    @uncompiled
+    def join(self) -> None:
+        """Wait for the job's state. The first training forward pass would do so too."""
+        if not self._has_begun:
+            self._join_job()
+
+    def _join_job(self) -> None:
+        raise NotImplementedError
+
     def close(self) -> None:
         """Leave the job. That also happens when the process exits."""
         self._is_closed = True
@@ -154,14 +164,19 @@ class ElasticHook(Hook):
                 self._before_joining()
                 self._membership.start()
             self._has_begun, self._was_handed = True, False
-            return [action(), self._was_handed, self._rounds.workers]
+            self._rounds.is_attended = True
+            try:
+                return [action(), self._was_handed, self._rounds.workers]
+            finally:
+                with self._rounds.changed:
+                    self._rounds.look_away()
 
         result, was_handed, self._workers = self._home.lead(on_first)
         self._has_begun, home, own = True, self._home, self._belongings
         if was_handed and home.size > 1:
             home.share_tensors([*self._parameters, *self._fixed_tensors()])
             given = packed([own.memory(), self._progress()]) if home.is_first else b""
-            memory, progress = _unpacked(home.share_bytes(given))
+            memory, progress = unpacked(home.share_bytes(given))
             if not home.is_first:
                 own.load_memory(memory)
                 self._load_progress(progress)
@@ -187,13 +202,22 @@ class ElasticHook(Hook):
 
     def _parts(self) -> dict[str, Part]:
         """In the order of loading."""
-        return {f"fixed {i}": part_for(each) for i, each in enumerate(self._fixed_tensors())}
+        frozen = {f"frozen {n}": x for n, x in self._frozen.items() if has_own_bytes(x)}
+        buffers = {f"buffer {i}": each for i, each in enumerate(self._buffers())}
+        return {name: part_for(each) for name, each in (frozen | buffers).items()}
+
+    def _digests(self, names: Iterable[str]) -> dict[str, str]:
+        """A frozen base may be most of a model, so it is read only once."""
+        parts, known = self._parts(), self._frozen_digests
+        digests = {name: known.get(name) or digest_of(parts[name].get()) for name in names}
+        known |= {name: each for name, each in digests.items() if name.startswith("frozen")}
+        return digests
 
     def _offer(self, request: Mapping[str, Any]) -> dict[str, Any]:
         """All of an answer, with the parts that have been asked for by name."""
         parts = self._parts()
-        values = {name: parts[name].get() for name in request["digests"]}
-        differing = {n: x for n, x in values.items() if digest_of(x) != request["digests"][n]}
+        own = self._digests(request["digests"])
+        differing = {n: parts[n].get() for n, each in own.items() if each != request["digests"][n]}
         landed = [*self._history.landed]
         return {"mark": landed, "rounds": [], "parts": differing, "progress": self._progress()}
 
@@ -213,8 +237,7 @@ class ElasticHook(Hook):
 
     def _fetch(self, names: list[str]) -> dict[str, Any] | None:
         """Ask for these parts. There is no answer if the workers change meanwhile."""
-        rounds, history, parts = self._rounds, self._history, self._parts()
-        digests = {name: digest_of(parts[name].get()) for name in names}
+        rounds, history, digests = self._rounds, self._history, self._digests(names)
         with rounds.changed:
             if not (meeting := rounds.running) or not (donor := _donor(meeting, rounds.name)):
                 return None
@@ -227,7 +250,7 @@ class ElasticHook(Hook):
         if gift is None:
             return None
         self._handed_bytes += len(gift)
-        return _unpacked(gift)
+        return unpacked(gift)
 
     def _accept(self, answer: Mapping[str, Any]) -> bool:
         """Load the answer's parts, if they are of the history that goes on."""
@@ -244,6 +267,7 @@ class ElasticHook(Hook):
         for name, part in self._parts().items():
             if name in answer["parts"]:
                 part.set(answer["parts"][name])
+                self._frozen_digests.pop(name, None)
         self._was_handed = True
         _log.info("thinwire: step %d, from %s", answer["progress"]["steps"], answer["donor"])
         return True
@@ -305,7 +329,3 @@ def _donor(meeting: Meeting, name: str) -> str | None:
     assert meeting.verdict
     donors = meeting.verdict.donors
     return None if name in donors else donors[meeting.players.index(name) % len(donors)]
-
-
-def _unpacked(packet: Any) -> Any:
-    return decode(packet, max_values=None)["value"]

@@ -12,12 +12,11 @@ from torch.utils._pytree import tree_map_only
 from thinwire._kernels.dtypes import Buffer
 from thinwire.arrays import interop
 from thinwire.arrays.uncompiled import uncompiled
-from thinwire.codecs.api import decode
 from thinwire.codecs.trickle import Trickle
 from thinwire.collectives.elastic.history import Mark
 from thinwire.collectives.elastic.meeting import Kind
 from thinwire.collectives.elastic.replica import ElasticReplica
-from thinwire.pytorch.elastic.belongings import digest_of, packed
+from thinwire.pytorch.elastic.belongings import digest_of, packed, unpacked
 from thinwire.pytorch.elastic.hook import ElasticHook, Options, Part, part_for
 from thinwire.pytorch.trickle.flat_tensors import FlatTensors
 from thinwire.pytorch.trickle.guard import Guard
@@ -56,6 +55,9 @@ class ElasticTrickle(ElasticHook):
                 )
             self._has_stepped, self._has_seen_forward = True, False
             self._count_step()
+
+    def _join_job(self) -> None:
+        self._move(rests=False)
 
     def _before_step(self) -> None:
         self._has_seen_forward = True
@@ -135,18 +137,18 @@ class ElasticTrickle(ElasticHook):
 
     def _rest(self) -> None:
         replica, rounds, history = self._replica, self._rounds, self._history
-        before, self._rests, buffers = replica.rested, True, self._buffers()
+        before, buffers, self._rests, replica.attached = replica.syncs, self._buffers(), True, None
         changed = enumerate(zip(buffers, self._first_buffers, strict=True))
         attached = packed({i: each for i, (each, first) in changed if digest_of(each) != first})
         try:
-            while replica.rested is before:
+            while replica.syncs == before:
                 if self._is_fresh or not rounds.is_active:
                     self._catch_up()
                     continue
                 self._exchange(attached=attached)
                 self._wait(
                     lambda: (
-                        replica.rested is not before
+                        replica.syncs != before
                         or rounds.may_speak
                         or history.landed != history.head
                         or not rounds.is_active
@@ -154,8 +156,10 @@ class ElasticTrickle(ElasticHook):
                 )
         finally:
             self._rests, self._due_since = False, None
-        for index, each in decode(replica.rested[1], max_values=None)["value"].items():
-            buffers[index].data.copy_(each)
+        # A worker that was away meanwhile has got the buffers with the state.
+        if replica.attached is not None:
+            for index, each in unpacked(replica.attached).items():
+                buffers[index].data.copy_(each)
         with self._moving() as weights:
             replica.show_point(weights)
 
@@ -191,7 +195,7 @@ class ElasticTrickle(ElasticHook):
             if answer["progress"]["steps"] > self.steps:
                 self._load_progress(answer["progress"])
             others_rest, self._was_handed = answer["rests"], True
-            if rounds.is_active and replica.rested[0] <= answer["mark"][1]:
+            if rounds.is_active and replica.syncs <= answer["syncs"]:
                 break
         self._is_fresh, self._due_since = False, None
         return others_rest
@@ -231,7 +235,8 @@ class ElasticTrickle(ElasticHook):
         digests = request["digests"]
         if missed is not None:
             digests = {name: each for name, each in digests.items() if not name.startswith("point")}
-        answer = super()._offer({"digests": digests}) | {"rests": self._rests}
+        answer = super()._offer({"digests": digests})
+        answer |= {"rests": self._rests, "syncs": self._replica.syncs}
         answer["rounds"] = [each for each in rounds or () if each.after.rounds <= start.rounds]
         if missed is None:
             memory = self._belongings.memory(roughly=True)
