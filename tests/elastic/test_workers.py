@@ -66,7 +66,7 @@ def test_the_dead_are_not_waited_for_until_their_heartbeats_expire():
 
 
 def test_trickle_keeps_stepping_and_a_worker_that_returns_gets_only_the_difference():
-    job = SmallJob("trickle:bits=0.05,every=4", width=512, sleep=0.01)
+    job = SmallJob("trickle:bits=0.02,every=4", width=512, sleep=0.01)
     with Farm(3) as farm:
         frozen, *others = workers = started(farm, job, "abc")
         frozen.freeze()
@@ -75,10 +75,11 @@ def test_trickle_keeps_stepping_and_a_worker_that_returns_gets_only_the_differen
         farm.until(lambda: others[0].steps > steps + 20)
         marks = Counter(event["mark"] for event in others[0].events if len(event["workers"]) == 3)
         assert max(marks.values()) > 20  # steps without an exchange
-        before = frozen.latest("bytes_fetched")
+        before, rounds = frozen.latest("bytes_fetched"), frozen.latest("mark")[1]
         frozen.freeze(False)
         farm.until(lambda: frozen.steps > steps and have_met(workers))
-        assert 0 < frozen.latest("bytes_fetched") - before < 4 * 512 * 512 / 10
+        messages, values = 2 * (frozen.latest("mark")[1] - rounds), 512 * 552
+        assert 0 < frozen.latest("bytes_fetched") - before < messages * values * 0.1 / 8 + 10_000
         end(farm, workers, 10)
 
 
