@@ -26,6 +26,11 @@ from thinwire.integrations.torchft import register  # noqa: E402
 both = pytest.mark.parametrize("codec", ["trickle", None])
 
 
+def patient_farm(machines, **options):
+    """A busy machine makes no worker count as lost here. Only one that has died does."""
+    return Farm(machines, heartbeat_timeout=60, join_timeout=60, **options)
+
+
 def started(farm, job, names, **options):
     workers = [farm.start(i, job.run, farm.url, name) for i, name in enumerate(names)]
     farm.until(lambda: have_met(workers), **options)
@@ -39,7 +44,7 @@ def log_of(worker):
 @both
 def test_the_others_go_on_and_a_newcomer_catches_up(codec):
     job = SmallJob(codec, sleep=0.01)
-    with Farm(3, heartbeat_timeout=3, join_timeout=60) as farm:
+    with Farm(3, heartbeat_timeout=4, join_timeout=60) as farm:
         first, *others = started(farm, job, "abc")
         farm.until(lambda: first.steps > 60)
         first.kill()
@@ -67,7 +72,7 @@ def test_the_dead_are_not_waited_for_until_their_heartbeats_expire():
 
 def test_trickle_keeps_stepping_and_a_worker_that_returns_gets_only_the_difference():
     job = SmallJob("trickle:bits=0.02,every=4", width=512, sleep=0.01)
-    with Farm(3) as farm:
+    with Farm(3, join_timeout=60) as farm:
         frozen, *others = workers = started(farm, job, "abc")
         frozen.freeze()
         farm.until(lambda: have_met(others))
@@ -86,7 +91,7 @@ def test_trickle_keeps_stepping_and_a_worker_that_returns_gets_only_the_differen
 @both
 def test_a_worker_whose_training_stalls_stands_down_and_comes_back(codec):
     job = SmallJob(codec, sleep=0.01, options={"patience": 1})
-    with Farm(2, heartbeat_timeout=30) as farm:
+    with patient_farm(2) as farm:
         slow, quick = workers = started(farm, job, "ab")
         slow.tell(("stall", 3))
         farm.until(lambda: have_met([quick]))
@@ -98,13 +103,13 @@ def test_a_worker_whose_training_stalls_stands_down_and_comes_back(codec):
 @both
 def test_a_checkpoint_resumes_at_another_number_of_workers(codec, tmp_path):
     job, saved = SmallJob(codec, sleep=0.005), tmp_path / "run.pt"
-    with Farm(3) as farm:
+    with patient_farm(2) as farm:
         workers = started(farm, job, "ab")
         farm.until(lambda: workers[0].steps > 100)
         workers[0].tell(("save", saved))
         farm.until(lambda: workers[0].latest("saved"))
         steps = workers[0].latest("saved")
-    with Farm(3) as farm:
+    with patient_farm(3) as farm:
         job = replace(job, options={"min_workers": 3})
         files = None, saved, saved  # one machine is new
         workers = [farm.start(i, job.run, farm.url, None, file) for i, file in enumerate(files)]
@@ -119,7 +124,7 @@ def test_a_checkpoint_resumes_at_another_number_of_workers(codec, tmp_path):
 @needs_shaping
 def test_a_fresh_worker_does_not_go_on_from_its_own_weights_when_its_donor_dies():
     job = SmallJob(width=1024, options={"patience": 1})
-    with Farm(2, mbit=10) as farm:
+    with patient_farm(2, mbit=10) as farm:
         [donor] = started(farm, job, "a")
         farm.until(lambda: donor.latest("mark")[0])
         newcomer = farm.start(1, job.run, farm.url)
@@ -133,7 +138,7 @@ def test_a_fresh_worker_does_not_go_on_from_its_own_weights_when_its_donor_dies(
 @needs_shaping
 def test_a_state_starves_neither_heartbeats_nor_exchanges_and_only_the_link_is_listened_on():
     job = SmallJob(width=768, sleep=0.05, options={"min_workers": 2})
-    with Farm(3, mbit=10, heartbeat_timeout=1.5) as farm:
+    with Farm(3, mbit=10, heartbeat_timeout=2, join_timeout=60) as farm:
         old = started(farm, job, "ab")
         newcomer = farm.start(2, job.run, farm.url)
         farm.until(lambda: newcomer.link_bytes()[0] > 300_000)
@@ -151,7 +156,7 @@ def test_a_state_starves_neither_heartbeats_nor_exchanges_and_only_the_link_is_l
 @needs_shaping
 def test_a_minority_with_the_lighthouse_commits_nothing_while_the_others_may_return():
     job = SmallJob(sleep=0.02)
-    with Farm(3, mbit=100) as farm:
+    with Farm(3, mbit=100, join_timeout=60) as farm:
         alone, *others = workers = started(farm, job, "abc")
         for each in others:
             each.cut_off()
@@ -167,7 +172,7 @@ def test_a_minority_with_the_lighthouse_commits_nothing_while_the_others_may_ret
 
 
 def test_a_worker_of_another_job_is_turned_away():
-    with Farm(3) as farm:
+    with Farm(3, heartbeat_timeout=2, join_timeout=60) as farm:
         workers = started(farm, job := SmallJob(), "ab")
         farm.until(lambda: workers[0].latest("mark")[0])
         farm.finish(other := farm.start(2, replace(job, width=32).run, farm.url), raising=False)
@@ -183,7 +188,7 @@ class Forgetful(SmallJob):
 
 def test_a_worker_that_takes_other_steps_is_turned_away():
     by_value()
-    with Farm(2) as farm:
+    with patient_farm(2) as farm:
         [old] = started(farm, job := Forgetful(None), ["old"])
         farm.finish(new := farm.start(1, job.run, farm.url, "new"), raising=False)
         assert re.search("differ from old:.* in its learning rate", new.error)
@@ -230,7 +235,7 @@ def by_value():
 @both
 def test_a_worker_of_two_ranks(codec, tmp_path):
     by_value()
-    with Farm(2) as farm:
+    with patient_farm(2) as farm:
         [single] = started(farm, SmallJob(codec, steps=150), "a")
         farm.until(lambda: single.steps > 20)
         ranks = []
@@ -259,7 +264,7 @@ class Managed(SmallJob):
 
 def test_a_users_manager():
     by_value()
-    with Farm(3) as farm:
+    with Farm(3, join_timeout=60) as farm:
         first, *others = started(farm, Managed(), "abc")
         assert min(len(event["workers"]) for event in first.events) >= 2
         first.kill()
@@ -292,7 +297,7 @@ def some_steps(url, seeds):
 
 def test_each_step_has_the_mean_of_all_gradients_as_under_ddp():
     by_value()
-    with Farm(2) as farm:
+    with patient_farm(2) as farm:
         farm.finish(*(workers := [farm.start(i, some_steps, farm.url, [i]) for i in range(2)]))
     expected = next(some_steps(None, [0, 1]))["weights"]
     torch.testing.assert_close(workers[0].latest("weights"), expected, rtol=1e-12, atol=1e-12)

@@ -68,6 +68,7 @@ def register(
             return [each for module, each in hooks.items() if module in owner._models]
 
         def for_each(call: Callable[[Hook, str, str], None], folder: str) -> None:
+            """Each hook has a file of its own."""
             for number, each in enumerate(live()):
                 call(each, folder, f"thinwire_{number}")
 

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from thinwire.arrays.uncompiled import uncompiled
 from thinwire.codecs.wrappers import CodecLike
 from thinwire.collectives.elastic.history import History, Mark, Round
-from thinwire.collectives.elastic.meeting import Kind, Meeting
+from thinwire.collectives.elastic.meeting import Kind
 from thinwire.collectives.elastic.membership import Coordinator, Membership
 from thinwire.collectives.elastic.rounds import Rounds, Terms
 from thinwire.pytorch.call import Call
@@ -235,11 +235,19 @@ class ElasticHook(Hook):
                 if rounds.meeting is meeting:
                     meeting.send(Kind.STATE, [name], answer)
 
+    def _donor(self) -> str | None:
+        """Whom to ask in the running meeting, unless this worker held the state at its start."""
+        meeting = self._rounds.running
+        assert meeting
+        assert meeting.verdict
+        donors, place = meeting.verdict.donors, meeting.players.index(self._name)
+        return None if self._name in donors else donors[place % len(donors)]
+
     def _fetch(self, names: list[str]) -> dict[str, Any] | None:
         """Ask for these parts. There is no answer if the workers change meanwhile."""
         rounds, history, digests = self._rounds, self._history, self._digests(names)
         with rounds.changed:
-            if not (meeting := rounds.running) or not (donor := _donor(meeting, rounds.name)):
+            if not (meeting := rounds.running) or not (donor := self._donor()):
                 return None
             marks = {"landed": history.landed, "start": history.start, "whole": history.is_whole}
             rounds.gift = None
@@ -322,10 +330,3 @@ class ElasticHook(Hook):
 
 def part_for(tensor: Tensor) -> Part:
     return Part(tensor.detach, tensor.data.copy_)
-
-
-def _donor(meeting: Meeting, name: str) -> str | None:
-    """Newcomers spread over the donors."""
-    assert meeting.verdict
-    donors = meeting.verdict.donors
-    return None if name in donors else donors[meeting.players.index(name) % len(donors)]

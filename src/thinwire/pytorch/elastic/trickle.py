@@ -33,7 +33,8 @@ class ElasticTrickle(ElasticHook):
         self._trickle, self._weights = codec, FlatTensors(self._parameters.copy)
         remedy = "load them before the first step"
         self._guard = Guard(self._module, self._weights, self._frozen, self._is_member, remedy)
-        self._has_stepped = self._has_synced = self._has_moved = self._rests = False
+        self._has_stepped = self._has_synced = self._has_moved = False
+        self._resting_since: int | None = None  # the count of syncs, while it is in one
         self._has_seen_forward = self._is_fresh = True
         self._due_since: float | None = None
         self._saved_digests: str | None = None  # of the weights that a loaded state belongs to
@@ -137,7 +138,8 @@ class ElasticTrickle(ElasticHook):
 
     def _rest(self) -> None:
         replica, rounds, history = self._replica, self._rounds, self._history
-        before, buffers, self._rests, replica.attached = replica.syncs, self._buffers(), True, None
+        self._resting_since = before = replica.syncs
+        buffers, replica.attached = self._buffers(), None
         changed = enumerate(zip(buffers, self._first_buffers, strict=True))
         attached = packed({i: each for i, (each, first) in changed if digest_of(each) != first})
         try:
@@ -155,7 +157,7 @@ class ElasticTrickle(ElasticHook):
                     )
                 )
         finally:
-            self._rests, self._due_since = False, None
+            self._resting_since = self._due_since = None
         # A worker that was away meanwhile has got the buffers with the state.
         if replica.attached is not None:
             for index, each in unpacked(replica.attached).items():
@@ -173,7 +175,7 @@ class ElasticTrickle(ElasticHook):
         while True:
             self._wait(lambda: rounds.running, serves=False)
             with rounds.changed:
-                is_donor = rounds.is_active and not self._is_admitted_alone()
+                is_donor = rounds.is_active and rounds.running and not self._donor()
             if is_donor:
                 others_rest = False
                 break
@@ -199,11 +201,6 @@ class ElasticTrickle(ElasticHook):
                 break
         self._is_fresh, self._due_since = False, None
         return others_rest
-
-    def _is_admitted_alone(self) -> bool:
-        """Whether it made itself active in this meeting, and so has others to ask."""
-        meeting = self._rounds.running
-        return bool(meeting and meeting.verdict and self._name not in meeting.verdict.donors)
 
     def _load_own(self, answer: Mapping[str, Any]) -> None:
         """With a whole new point, this worker's lead and its optimizer's memory are outdated."""
@@ -232,11 +229,11 @@ class ElasticTrickle(ElasticHook):
         with self._rounds.changed:
             missed = [] if request["whole"] else history.since(theirs)
             rounds = history.since(history.landed) if missed is None else missed
-        digests = request["digests"]
+        digests, syncs = request["digests"], self._replica.syncs
         if missed is not None:
             digests = {name: each for name, each in digests.items() if not name.startswith("point")}
         answer = super()._offer({"digests": digests})
-        answer |= {"rests": self._rests, "syncs": self._replica.syncs}
+        answer |= {"rests": self._resting_since == syncs, "syncs": syncs}
         answer["rounds"] = [each for each in rounds or () if each.after.rounds <= start.rounds]
         if missed is None:
             memory = self._belongings.memory(roughly=True)

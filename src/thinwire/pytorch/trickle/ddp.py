@@ -1,6 +1,6 @@
 """Trickle under DDP, which is given the machine's ranks for its process group.
 
-So its gradients, its buffers, its map of unused parameters and `join()` all stay at home.
+So its gradients, its buffers, its map of unused parameters and `join()` never cross the link.
 """
 
 # DDP compares the hook's annotations with real classes, so they must not be postponed.
