@@ -58,13 +58,18 @@ class Model:
         self._torch = torch
         self._tensor_types = (torch.Tensor, torch.nn.Parameter) if torch else ()
         skeleton = self._node(tree, 0)
-        found = [*map(self._look_at, self.leaves)]
-        forms, places = zip(*found, strict=True) if found else ((), ())
+        # Equal forms share a tuple. Thousands of new ones would set off a full garbage collection.
+        forms: list[Any] = []
+        places, distinct = [], dict[object, object]()
+        for form, place in map(self._look_at, self.leaves):
+            forms.append(distinct.setdefault(form, form))
+            places.append(place)
         if len({*places}) < len(places):
             firsts: dict[object, int] = {}
-            ties = (firsts.setdefault(each, i) if each[1] else i for i, each in enumerate(found))
-            forms = tuple(forms[i] if first == i else first for i, first in enumerate(ties))
-        self.outline = outline = _outline_of(skeleton, forms)
+            for leaf, place in enumerate(places):
+                if place and (first := firsts.setdefault((forms[leaf], place), leaf)) != leaf:
+                    forms[leaf] = first
+        self.outline = outline = _outline_of(skeleton, tuple(forms))
         # Arrays that kernels cannot read where they lie are copied.
         own = (places[leaf] for leaf in outline.first_leaves)
         self.addresses = np.array([each if type(each) is int else 0 for each in own], np.int64)
