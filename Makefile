@@ -14,9 +14,8 @@ setup: .venv/installed
 demo: setup
 	$(BIN)/thinwire demo
 
-# One more process than CI has cores, as many tests wait for a slow link or a timeout.
 test: setup
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: setup
 	$(BIN)/ruff check .

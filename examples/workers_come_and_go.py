@@ -52,7 +52,8 @@ def main():
     # On real machines: torchft_lighthouse --min_replicas 1 --bind ADDRESS:29510
     server = LighthouseServer("127.0.0.1:0", min_replicas=1)
     lighthouse = f"http://127.0.0.1:{server.address().rpartition(':')[2]}"
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")  # so that a worker starts at once
+    context.set_forkserver_preload(["torch._dynamo", "thinwire.integrations.torchft"])
     last_step = context.RawValue("i", 10**6)
 
     def start(name):

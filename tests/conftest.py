@@ -8,7 +8,7 @@ from support.seeding import seed_everything
 
 economise()
 
-# Workers take whole files in this order, and then the rest. Those are short, so all end together.
+# Workers take whole files in this order, and then the rest. Those are short, so both end together.
 _LONGEST_FIRST = (
     "gpu/",
     "integrations/",

@@ -20,6 +20,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import thinwire as tw
+from thinwire.collectives.trickle.pace import Pacer
 
 THIN = tw.Trickle(bits=0.15, every=2)
 
@@ -66,6 +67,14 @@ def test_it_learns_within_its_budget_and_sync_leaves_equal_weights(size):
     run_ranks(train, size)
 
 
+def on_a_steady_link(pacer, timings, observe=Pacer.observe):
+    """With what was measured made steady, as a busy machine would choose thinner messages."""
+    steady = timings.copy()
+    for name, seconds in ("transfer", 2e-4), ("step", 2e-3), ("work", 1e-4), ("latency", 1e-4):
+        steady[name] = seconds * (timings[name] > 0)
+    observe(pacer, steady)
+
+
 def test_sync_loses_no_progress_however_early_or_often_it_comes():
     def train(rank):
         def losses(codec, steps, period):
@@ -94,7 +103,8 @@ def test_sync_loses_no_progress_however_early_or_often_it_comes():
         for period in (1, 4, 20):
             assert losses(THIN, 160, period)[1] < 0.05
         for codec in ("trickle", tw.Trickle(overlap=False)):
-            *_, loss, timings = losses(codec, 160, 20)
+            with mock.patch.object(Pacer, "observe", on_a_steady_link):
+                *_, loss, timings = losses(codec, 160, 20)
             assert loss < 0.1
             assert len(timings) == 3
 
