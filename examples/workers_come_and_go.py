@@ -44,7 +44,7 @@ def work(name, lighthouse, progress, last_step):
 
     torch.manual_seed(0)
     with torch.no_grad():
-        print(f"{name:6} | ends with a loss of {loss_of(model, torch.randn(1000, 16)):.6f}")
+        logging.warning("ends with a loss of %.6f", loss_of(model, torch.randn(1000, 16)))
     hook.close()
 
 
