@@ -14,7 +14,7 @@ from unittest import mock
 
 import cloudpickle
 
-from thinwire.harness.network import plug, shaped_machines, this_machine
+from thinwire.harness.network import link_bytes, plug, shaped_machines, this_machine
 
 context = multiprocessing.get_context("forkserver")
 _LIFETIME = 3600  # seconds; no process outlives a parent that was killed by longer
@@ -55,9 +55,7 @@ class Worker:
 
     def link_bytes(self):
         """What its machine has received and sent, as the kernel counts."""
-        table = Path(f"/proc/{self.machine.holder}/net/dev").read_text()
-        counters = table.partition(f" {self.machine.interface}:")[2].split()
-        return int(counters[0]), int(counters[8])
+        return link_bytes(self.machine.holder)
 
 
 class Farm(contextlib.ExitStack):

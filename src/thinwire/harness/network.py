@@ -82,10 +82,16 @@ def plug(machine: Machine, is_in: bool) -> None:
     _configure(switch, f"ip link set dev {port} {'master switch' if is_in else 'nomaster'}")
 
 
+def link_bytes(process: int | str = "self") -> tuple[int, int]:
+    """The kernel's count of all that a process's shaped machine has received and sent."""
+    table = Path(f"/proc/{process}/net/dev").read_text()
+    counters = table.partition(f" {_INTERFACE}:")[2].split()
+    return int(counters[0]), int(counters[8])
+
+
 def link_bytes_sent() -> int:
-    """The kernel's count of all that the caller's shaped machine has sent, headers included."""
-    counters = Path("/proc/net/dev").read_text().partition(f" {_INTERFACE}:")[2]
-    return int(counters.split()[8])
+    """All that the caller's shaped machine has sent, headers included."""
+    return link_bytes()[1]
 
 
 @contextmanager

@@ -15,7 +15,6 @@ from thinwire import extras as packages
 
 packages.require("torchft", __name__)
 
-import psutil
 import xxhash
 from torch import nn
 from torch._C._distributed_c10d import TCPStore
@@ -30,6 +29,7 @@ from thinwire.codecs.stateful import Stateful
 from thinwire.codecs.trickle import Trickle
 from thinwire.codecs.wrappers import CodecLike, codec_or_mode
 from thinwire.collectives.elastic.meeting import View
+from thinwire.collectives.interfaces import interface_towards, own_interfaces
 from thinwire.collectives.transport import check_timeout
 from thinwire.errors import PeerError
 from thinwire.private_names import private
@@ -118,23 +118,19 @@ def _url(given: str | None) -> str:
     return f"http://{host}:{parts.port or _PORT}"
 
 
-def _own_address(url: str) -> tuple[socket.AddressFamily, str]:
+def _own_address(url: str) -> str:
     """That of gloo's interface, which is by default the one that leads to the Lighthouse."""
-    interfaces, parts = psutil.net_if_addrs(), urlsplit(url)
+    interfaces = own_interfaces()
     if not os.environ.get("GLOO_SOCKET_IFNAME"):
-        family, kind, _, _, far = socket.getaddrinfo(
-            parts.hostname, parts.port, type=socket.SOCK_DGRAM
-        )[0]
-        with socket.socket(family, kind) as probe:
-            probe.connect(far)  # which sends nothing
-            near = probe.getsockname()[0]
-        owners = (name for name, each in interfaces.items() if near in (a.address for a in each))
-        os.environ["GLOO_SOCKET_IFNAME"] = next(owners)
+        os.environ["GLOO_SOCKET_IFNAME"] = interface_towards(
+            str(urlsplit(url).hostname), interfaces
+        )
     chosen = os.environ["GLOO_SOCKET_IFNAME"].split(",")[0]
-    for each in interfaces.get(chosen, ()):
-        if each.family in (socket.AF_INET, socket.AF_INET6):
-            return each.family, each.address
-    raise ValueError(f"GLOO_SOCKET_IFNAME names {chosen!r}, which has no address on this machine")
+    if not interfaces.get(chosen):
+        raise ValueError(
+            f"GLOO_SOCKET_IFNAME names {chosen!r}, which has no address on this machine"
+        )
+    return interfaces[chosen][0]
 
 
 def _is_closed(store: str) -> bool:
@@ -160,11 +156,12 @@ class _Lighthouse:
         self.name, self._url = f"{name}:{uuid.uuid4().hex[:8]}", url
         try:
             self._client = LighthouseClient(url, timedelta(seconds=patience))
-            family, self._host = _own_address(url)
         except (OSError, RuntimeError) as error:
             raise PeerError(
                 f"cannot reach the Lighthouse at {url}; is torchft_lighthouse running? ({error})"
             ) from None
+        self._host = _own_address(url)
+        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
         listener = socket.create_server((self._host, 0), family=family)
         port = listener.getsockname()[1]
         self._store: Any = TCPStore(

@@ -9,11 +9,8 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-import psutil
-
+from thinwire.collectives.interfaces import interface_of, interface_towards, own_interfaces
 from thinwire.collectives.machines import whereabouts
-
-_FAMILIES = socket.AF_INET, socket.AF_INET6
 
 
 @dataclass
@@ -30,7 +27,7 @@ class Facts:
 
     @property
     def interface(self) -> str:
-        return _interface_of(self.address, self.interfaces)
+        return interface_of(self.address, self.interfaces)
 
     @property
     def offers_loopback(self) -> bool:
@@ -38,12 +35,7 @@ class Facts:
 
 
 def own_facts(first_host: str) -> Facts:
-    states = psutil.net_if_stats()
-    interfaces = {
-        name: [each.address for each in addresses if each.family in _FAMILIES]
-        for name, addresses in psutil.net_if_addrs().items()
-        if name not in states or states[name].isup
-    }
+    interfaces = own_interfaces()
     chosen = os.environ.get("GLOO_SOCKET_IFNAME", "")
     offers = interfaces.get(chosen.partition(",")[0], []) if chosen else _offers_by_host_name()
     versions = {"thinwire": version("thinwire"), "PyTorch": version("torch")}
@@ -55,7 +47,7 @@ def own_facts(first_host: str) -> Facts:
         interfaces=interfaces,
         chosen=chosen,
         address=next(iter(offers), ""),
-        towards_first=_interface_of(_own_end_towards(first_host), interfaces),
+        towards_first=interface_towards(first_host, interfaces),
         restarts_slowly=restart.exists() and restart.read_text().strip() == "1",
     )
 
@@ -68,19 +60,3 @@ def _offers_by_host_name() -> list[str]:
                 trial.bind(place)
                 return [str(place[0])]
     return ["127.0.0.1"]
-
-
-def _own_end_towards(host: str) -> str:
-    """Connecting a datagram socket looks up the route, and sends nothing."""
-    with suppress(OSError):
-        for family, *_, place in socket.getaddrinfo(host, 9, 0, socket.SOCK_DGRAM):
-            with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as trial:
-                trial.connect(place)
-                return trial.getsockname()[0]
-    return ""
-
-
-def _interface_of(address: str, interfaces: dict[str, list[str]]) -> str:
-    if address.startswith("127."):  # all of which belong to loopback, listed or not
-        address = "127.0.0.1"
-    return next((name for name, own in interfaces.items() if address in own), "")

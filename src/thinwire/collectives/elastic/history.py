@@ -43,6 +43,10 @@ class History:
         self._rounds: deque[Round] = deque()
         self._budget, self._nbytes = budget, 0
 
+    def begin_at(self, mark: Mark) -> None:
+        """For a state that is loaded before any round."""
+        self.head = self.landed = mark
+
     @property
     def start(self) -> Mark:
         return self._rounds[0].before if self._rounds else self.head

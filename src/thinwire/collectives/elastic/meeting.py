@@ -67,11 +67,11 @@ class Meeting:
             thread.start()
 
     def send(self, kind: Kind, peers: Iterable[str], *parts: Any) -> None:
-        frame = framed(bytes([kind]), *parts)
-        for peer in peers:
-            if peer in self._ranks:
+        if others := [each for each in peers if each in self._ranks]:
+            frame = framed(bytes([kind]), *parts)
+            for peer in others:
                 self._lanes[peer, kind is Kind.STATE].send(frame)
-                self._sent[kind] += len(frame)
+            self._sent[kind] += len(frame) * len(others)
 
     @property
     def arriving_state(self) -> int:

@@ -114,10 +114,8 @@ class Membership:
             self._has_repeated, self._answer = numbered == self._answer, numbered
             rounds.attempt, view = max(rounds.attempt, answer.attempt), self._view
             lost = rounds.meeting.lost | rounds.meeting.gone if rounds.meeting else set()
-            left_out, now = (
-                {*(view.names if view else ())} - {*answer.names} - lost,
-                time.monotonic(),
-            )
+            left_out = {*view.names} - {*answer.names} - lost if view else set()
+            now = time.monotonic()
             self._missed = {name: self._missed.get(name, now) for name in left_out}
             is_too_soon = any(now - since < _LATENESS for since in self._missed.values())
             if answer == view or is_too_soon or self._is_closed:

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import Array, Buffer
 from thinwire.codecs.trickle import Trickle
 from thinwire.collectives.elastic.history import Round
@@ -108,8 +107,7 @@ class ElasticReplica(Lead):
         pacer = Pacer.from_state(self._settings, state["pacer"])
         self.landed_bits, self._catches_up = float(state["landed bits"]), bool(state["catches up"])
         self.pacer, self._pace, self.syncs = pacer, pacer.pace, int(state["syncs"])
-        for own, saved in zip(self.point.velocity, state["velocity"], strict=True):
-            own[...] = device_of(own).put(saved)
+        self.point.set_velocity(state["velocity"])
 
     def drop_lead(self, weights: Sequence[Buffer]) -> None:
         self._aside = None

@@ -45,7 +45,7 @@ class Rounds:
         self.meeting: Meeting | None = None
         self.attempt = 0  # that the next view should at least have
         self.is_active = self._is_away = False
-        self.is_attended = False  # the training thread is at work on them, however long that takes
+        self._is_attended = False
         self.workers: list[str] = []  # of the latest meeting
         self.holdup = "the coordinator has not answered"  # while none runs
         self.failure: Exception | None = None
@@ -81,15 +81,15 @@ class Rounds:
             self.changed.notify_all()
 
     def attend(self) -> None:
-        """The training thread is still there. Raise what it cannot get past."""
-        self._awaited_since, self._is_away = None, False
+        """The training thread is there until it looks away. Raise what it cannot get past."""
+        self._is_attended, self._is_away = True, False
         if self.meeting and self.meeting.standings[self.name].is_away:
             self.ask_for_meeting()
         if self.failure:
             raise self.failure
 
     def look_away(self) -> None:
-        self.is_attended, self._awaited_since = False, None
+        self._is_attended, self._awaited_since = False, None
 
     def speak(self, steps: int, parts: Sequence[Any], holds: bool = False) -> None:
         """If it `holds`, the round is not prepared until the meeting's `is_held` is cleared."""
@@ -212,7 +212,7 @@ class Rounds:
         self._awaited_since = self._awaited_since or time.monotonic()
         # A state gets at least half of the link, or the rounds would pile up behind it.
         is_state_behind = 0 < meeting.arriving_state < meeting.passed_bytes
-        if not self.is_attended and time.monotonic() - self._awaited_since > self.terms.patience:
+        if not self._is_attended and time.monotonic() - self._awaited_since > self.terms.patience:
             self._is_away = True
             self.ask_for_meeting()
         elif self.terms.passes and not (self.is_active or is_state_behind):

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import BYTE, Array, Buffer
 from thinwire.codecs.trickle import LONGEST_PERIOD, Trickle
 from thinwire.collectives.digests import digests_of
@@ -135,8 +134,7 @@ class Replica(Lead):
         self.pacer = Pacer(self._settings, self._courier.machines - 1)
         self.pacer.pace, self.is_running = pace or self.pacer.pace, bool(running)
         self.landed_bits, self._shown, self._aside = landed_bits, shown, aside and copies(aside)
-        for own, saved in zip(point.velocity, velocity, strict=True):
-            own[...] = device_of(own).put(saved)
+        point.set_velocity(velocity)
         self._restart()
         if running:
             point.move_to(running["point"])

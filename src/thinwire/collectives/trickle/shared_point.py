@@ -110,6 +110,10 @@ class SharedPoint:
         for device, own, each in zip(self._devices, self.values, values, strict=True):
             own[...] = device.put(each)
 
+    def set_velocity(self, velocity: Sequence[Array]) -> None:
+        for own, given in zip(self.velocity, velocity, strict=True):
+            own[...] = device_of(own).put(given)
+
     def _cut_into_waves(self) -> list[_Wave]:
         """This also sets where each segment starts in its wave."""
         starts, filled, last = [], 0, None

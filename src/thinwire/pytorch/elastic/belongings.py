@@ -41,9 +41,13 @@ class Belongings:
         for name, each in extras.items():
             if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
                 raise TypeError(f"extras[{name!r}] has no state_dict and load_state_dict")
-        self.check()
+        self._check_sendable()
 
-    def check(self) -> None:
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for each in self.optimizers for group in each.param_groups]
+
+    def _check_sendable(self) -> None:
         """Find out now, and not when another worker is in need."""
         named = {f"extras[{name!r}]": each for name, each in self.extras.items()}
         for name, each in [*named.items(), *(("the optimizer", o) for o in self.optimizers)]:
@@ -56,18 +60,16 @@ class Belongings:
 
     def progress(self) -> dict[str, Any]:
         """What follows from the number of steps, such as the learning rate."""
-        groups = (group for each in self.optimizers for group in each.param_groups)
         return {
-            "groups": [{k: v for k, v in each.items() if k != "params"} for each in groups],
+            "groups": [{k: v for k, v in each.items() if k != "params"} for each in self.groups],
             "extras": {name: each.state_dict() for name, each in self.extras.items()},
         }
 
     def load_progress(self, progress: Mapping[str, Any]) -> None:
         progress = _separate(progress)
-        groups = (group for each in self.optimizers for group in each.param_groups)
         for name, each in self.extras.items():
             each.load_state_dict(progress["extras"][name])
-        for own, given in zip(groups, progress["groups"], strict=True):
+        for own, given in zip(self.groups, progress["groups"], strict=True):
             own.update(given)
 
     def memory(self, roughly: bool = False) -> list[Any]:

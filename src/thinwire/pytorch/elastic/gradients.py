@@ -1,8 +1,8 @@
 """A mean of gradients in every step, among workers that come and go.
 
-Each step is a round. Its messages only say which parameters were used; the gradients go through an
-engine, and a worker prepares the round once it has their mean. Until the round is committed, it
-keeps its own gradients, so it can send them again among the survivors.
+Each step is a round. Its messages say which parameters were used, and hold a `Likeness`. The
+gradients go through an engine, and a worker prepares the round once it has their mean. Until the
+round is committed, it keeps its own gradients, so it can send them again among the survivors.
 """
 
 import contextlib
@@ -218,9 +218,8 @@ class ElasticGradients(ElasticHook):
             choice.before_finish()
         engine.wait()
         for bucket, values in started:
-            bucket.flat.copy_(
-                interop.as_tensor(values)
-            )  # which is itself, unless on another device
+            if (mean := interop.as_tensor(values)).data_ptr() != bucket.flat.data_ptr():
+                bucket.flat.copy_(mean)  # from the host, for a device without kernels
             if watch and needs_means:
                 watch.see_mean(bucket.flat, bucket.bundle.placed)
         if needs_means:
@@ -269,4 +268,4 @@ class ElasticGradients(ElasticHook):
         trial.connect(self._engine, self._buckets[0].flat.device, 1, False)
         trial.load_state_dict(choices)
         self._learned = choices.get("watch")
-        self._history.head = self._history.landed = mark
+        self._history.begin_at(mark)

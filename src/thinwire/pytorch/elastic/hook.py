@@ -65,12 +65,11 @@ class ElasticHook(Hook):
         self._optimizers = Optimizers(options.optimizer, self._parameters)
         if any(map(is_sharded, self._optimizers.each)):
             raise ValueError("a newcomer needs a whole optimizer, and ZeRO's is sharded")
-        if not all(map(self._optimizers.holds, self._optimized())):
+        self._belongings = Belongings(self._optimizers.each, options.extras)
+        optimized = (each for group in self._belongings.groups for each in group["params"])
+        if not all(self._optimizers.holds(each) for each in optimized if each.requires_grad):
             raise ValueError("the optimizer trains parameters outside the model; put them in it")
-        self._belongings, self._home = (
-            Belongings(self._optimizers.each, options.extras),
-            Home(model),
-        )
+        self._home = Home(model)
         trained = set(self._parameters)
         self._frozen = {n: each for n, each in module.named_parameters() if each not in trained}
         self._nbytes = sum(each.nbytes for each in self._parameters)
@@ -96,10 +95,6 @@ class ElasticHook(Hook):
         """Last, so that a refused call leaves the model as it was."""
         self._handles = [self._model.register_forward_pre_hook(Call(self._on_forward, keeps=True))]
         self._optimizers.after_step(self._on_step)
-
-    def _optimized(self) -> list[Tensor]:
-        groups = (group for each in self._optimizers.each for group in each.param_groups)
-        return [each for group in groups for each in group["params"] if each.requires_grad]
 
     def _buffers(self) -> list[Tensor]:
         """Asked each time, as modules may replace theirs."""
@@ -164,8 +159,9 @@ class ElasticHook(Hook):
                 self._before_joining()
                 self._membership.start()
             self._has_begun, self._was_handed = True, False
-            self._rounds.is_attended = True
             try:
+                with self._rounds.changed:
+                    self._rounds.attend()
                 return [action(), self._was_handed, self._rounds.workers]
             finally:
                 with self._rounds.changed:
@@ -228,12 +224,17 @@ class ElasticHook(Hook):
             if not (meeting := rounds.running) or not rounds.is_active:
                 return
             asking = [each for each in meeting.players if meeting.inbox[Kind.REQUEST, each]]
+        if asking:
+            self._before_serving()
         for name in asking:
             request = json.loads(meeting.inbox[Kind.REQUEST, name].popleft().tobytes())
             answer = packed(self._offer(request) | {"donor": rounds.name})
             with rounds.changed:
                 if rounds.meeting is meeting:
                     meeting.send(Kind.STATE, [name], answer)
+
+    def _before_serving(self) -> None:
+        pass
 
     def _donor(self) -> str | None:
         """Whom to ask in the running meeting, unless this worker held the state at its start."""
@@ -316,7 +317,7 @@ class ElasticHook(Hook):
             raise RuntimeError("this worker has joined the job; load before the first step")
         super().load_state_dict(state, strict=strict)
         if not self._history.landed.work:  # it is from another kind of hook, or another rank
-            self._history.head = self._history.landed = Mark.first(self.steps)
+            self._history.begin_at(Mark.first(self.steps))
 
     def _own_state(self) -> dict[str, Any]:
         return {"mark": [*self._history.landed]} if self._home.is_first else {}

@@ -14,7 +14,6 @@ from thinwire.arrays import interop
 from thinwire.arrays.uncompiled import uncompiled
 from thinwire.codecs.trickle import Trickle
 from thinwire.collectives.elastic.history import Mark
-from thinwire.collectives.elastic.meeting import Kind
 from thinwire.collectives.elastic.replica import ElasticReplica
 from thinwire.pytorch.elastic.belongings import digest_of, packed, unpacked
 from thinwire.pytorch.elastic.hook import ElasticHook, Options, Part, part_for
@@ -99,9 +98,7 @@ class ElasticTrickle(ElasticHook):
             with self._moving() as weights:
                 replica.take_back(weights)
         is_due = self._has_stepped and replica.count_step()
-        with rounds.changed:
-            rounds.attend()
-            is_behind = self._is_fresh or not rounds.is_active
+        is_behind = self._is_fresh or not rounds.is_active
         if rests or (is_behind and self._catch_up()):
             self._rest()
             if not rests:
@@ -215,14 +212,8 @@ class ElasticTrickle(ElasticHook):
         point = map(interop.as_tensor, self._replica.point.values)
         return super()._parts() | {f"point {i}": part_for(each) for i, each in enumerate(point)}
 
-    def _serve(self) -> None:
-        rounds = self._rounds
-        with rounds.changed:
-            meeting = rounds.running
-            if not (meeting and any(meeting.inbox[Kind.REQUEST, each] for each in meeting.players)):
-                return
+    def _before_serving(self) -> None:
         self._exchange(sends=False)
-        super()._serve()
 
     def _offer(self, request: Mapping[str, Any]) -> dict[str, Any]:
         history, theirs, start = self._history, Mark(*request["landed"]), Mark(*request["start"])
@@ -277,4 +268,4 @@ class ElasticTrickle(ElasticHook):
         except (IndexError, KeyError, TypeError) as error:
             raise ValueError(f"Trickle's state is malformed: {error!r}") from None
         self._saved_digests = digests
-        self._history.head = self._history.landed = mark
+        self._history.begin_at(mark)
