@@ -20,6 +20,7 @@ class SmallJob:
     width: int = 64
     sleep: float = 0.02  # in place of computing
     reports_digests: bool = True
+    place: str = "cpu"
     options: dict = field(default_factory=dict)  # for `register`
 
     def model(self):
@@ -34,13 +35,13 @@ class SmallJob:
         return register(model, self.codec, lighthouse=url, **options, **self.options)
 
     def loss(self, model):
-        inputs = torch.randn(16, 32)
+        inputs = torch.randn(16, 32, device=self.place)
         return (model(inputs) - inputs[:, :4].tanh() - inputs[:, 4:8]).square().mean()
 
     def run(self, url, name=None, checkpoint=None):
         """Each run starts from weights of its own. The orders are "end", "stall" and "save"."""
         torch.manual_seed(os.getpid())
-        module, lines = self.model(), _log_lines()
+        module, lines = self.model().to(self.place), _log_lines()
         model, steps = self.distribute(module), self.steps
         optimizer = torch.optim.AdamW(module.parameters(), 3e-3)
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9995)
@@ -82,7 +83,7 @@ _REPORTED = "steps", "workers", "name", "bytes_fetched", "bytes_sent", "bytes_pl
 
 
 def digest(tensors):
-    return xxhash.xxh3_64_hexdigest(b"".join(x.detach().numpy().tobytes() for x in tensors))
+    return xxhash.xxh3_64_hexdigest(b"".join(x.numpy(force=True).tobytes() for x in tensors))
 
 
 def _log_lines():

@@ -8,6 +8,7 @@ import pytest
 import torch
 from support.codecs import MAIN_CODECS, normal
 from support.gpu import INTERPRETED, MARKS, assert_same_values, on_gpu
+from torch import nn
 
 import thinwire as tw
 from thinwire.codecs.factors import Factors
@@ -49,6 +50,35 @@ def test_a_graph_takes_hashes_and_refuses_codecs():
     ids += 5000
     graph.replay()
     assert_same_values(buckets, tw.mix_hash(ids.cpu().numpy(), 1000))
+
+
+@pytest.mark.parametrize("codec", ["exact", "rotated:bits=4", "topk:k=0.01"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_whole_models_give_the_hosts_bytes_and_stay_on_their_device(codec, dtype):
+    def state(step, place):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(999, 64), nn.BatchNorm1d(64), nn.Linear(64, 999))
+        model[2].weight = model[0].weight
+        model[0].weight.data[::9] += step / 64
+        model[1].num_batches_tracked += step
+        return model.to(place, dtype).state_dict()
+
+    def check(actual, expected):
+        assert all(each.is_cuda for each in actual.values())
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
+
+    old, new, old_on_host = state(0, "cuda"), state(1, "cuda"), state(0, "cpu")
+    check(tw.decode(tw.encode(new, codec, 1)), tw.decode(tw.encode(state(1, "cpu"), codec, 1)))
+    update = bytes(tw.encode(new, codec, 1, base=old))
+    assert update == bytes(tw.encode(state(1, "cpu"), codec, 1, base=old_on_host))
+    expected = tw.decode(update, base=old_on_host)
+    check(tw.decode(update, base=old), expected)
+    means = tw.PacketMean(old), tw.PacketMean(old_on_host)
+    for mean in means:
+        mean.add(update)
+    check(*(mean.result() for mean in means))
+    tw.decode(update, out=old, base=old)
+    check(old, expected)
 
 
 def test_without_a_working_compiler_tensors_go_through_the_host(tmp_path):

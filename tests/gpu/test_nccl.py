@@ -104,6 +104,31 @@ def test_a_side_stream_changes_nothing_and_checkpoints_stay_off_the_gpu():
     run_nccl(run, 2)
 
 
+@pytest.mark.parametrize("backend", ["nccl", BOTH])
+def test_trickle_at_its_own_pace_beside_a_scaler_and_the_users_collectives(backend):
+    def run(rank):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            model = DistributedDataParallel(ddp.mlp().cuda())
+        torch.cuda.synchronize()
+        optimizer = torch.optim.Adam(model.parameters(), 3e-3, fused=True)
+        scaler, losses = torch.amp.GradScaler(), []
+        hook = tw.register(model, "trickle", optimizer=optimizer)
+        for step in range(150):
+            optimizer.zero_grad()
+            with torch.autocast("cuda", torch.float16):
+                loss = ddp.loss_of(model(ddp.batch(step).cuda()))
+            scaler.scale(loss * (np.inf if step == 20 + rank else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            losses.append(loss.detach())
+            dist.all_reduce(losses[-1])
+        hook.sync()
+        ddp.assert_same_on_all_ranks(ddp.weights(model))
+        assert losses[-1] < losses[0] / 20
+
+    run_nccl(run, 2, backend)
+
+
 def test_capture_is_refused_and_a_stalled_rank_times_out():
     def run(rank):
         group, x = tw.Group.torch(), torch.full((2048,), 2.0 * rank, device="cuda")

@@ -43,13 +43,17 @@ def on_machines(machines):
     os.environ["THINWIRE_MACHINE"] = str(machines[dist.get_rank()])
 
 
+def _flat(tensors):
+    parts = [getattr(each, "_local_tensor", each) for each in tensors]
+    return torch.cat([part.flatten() for part in parts]).numpy(force=True)
+
+
 def _train(model, hook, place):
     results, sent = [], [0]
     for step, rows in enumerate(ROWS):
         model.zero_grad()
         model(gradients(step, place, rows)).backward()
-        parts = [getattr(each.grad, "_local_tensor", each.grad) for each in model.parameters()]
-        results.append(torch.cat([part.flatten() for part in parts]).cpu().numpy())
+        results.append(_flat(each.grad for each in model.parameters()))
         sent.append(hook.stats()["traffic"]["exchanges"]["sent"])
     return np.stack(results), np.diff(sent)
 
@@ -76,6 +80,28 @@ def fsdp(place, machines, mesh):
     return _train(model, tw.register(model), place)
 
 
+def trickle(place, machines, bits=0.1, mesh=None):
+    """The weights after a run from unequal starts, in which the hook's state was loaded once."""
+    on_machines(machines)
+    module = Given().to(place)
+    if mesh:
+        mesh = init_device_mesh(place, mesh, mesh_dim_names=("replicas", "shards"))
+        model = fully_shard(module, mesh=mesh)
+    else:
+        module.weights[2].data += dist.get_rank()
+        model = DistributedDataParallel(module, init_sync=False)
+    optimizer = torch.optim.SGD(model.parameters(), 2**-4)  # its products are exact
+    hook = tw.register(model, tw.Trickle(bits, every=1), optimizer=optimizer)
+    for step, rows in enumerate(ROWS):
+        optimizer.zero_grad()
+        model(gradients(step, place, rows)).backward()
+        optimizer.step()
+        if step == 2:
+            hook.load_state_dict(hook.state_dict())
+    hook.sync()
+    return _flat(model.parameters()), None
+
+
 def mean(place, machines):
     """Rank 0's second array is on the host in any case."""
     on_machines(machines)
@@ -84,7 +110,9 @@ def mean(place, machines):
         group.mean(x, "rotated:bits=4", seed=1).cpu().numpy()
         for x in (table, table if group.rank else table.cpu())
     ]
-    return np.stack(means), None
+    model = group.mean({"table": table, "bias": table[0] + 1}, "rotated:bits=4", seed=1)
+    assert all(each.device == table.device for each in model.values())
+    return np.append(means, _flat(model.values())), None
 
 
 JOBS = {
@@ -93,6 +121,8 @@ JOBS = {
         "feedback": (ddp, (0, 1), "rotated:bits=4,ef=vanilla"),
         "fsdp": (fsdp, (0, 1), (2,)),
         "mean": (mean, (0, 1)),
+        "thin trickle": (trickle, (0, 1)),
+        "dense trickle": (trickle, (0, 1), 4.5),
     },
     4: {
         "four machines": (ddp, (0, 1, 2, 3)),
@@ -102,6 +132,8 @@ JOBS = {
         "fsdp": (fsdp, (0, 0, 1, 1), (4,)),
         "hsdp": (fsdp, (0, 0, 1, 1), (2, 2)),
         "mean": (mean, (0, 0, 1, 1)),
+        "trickle on three machines": (trickle, (0, 0, 1, 2)),
+        "trickle under hsdp": (trickle, (0, 0, 1, 1), 0.1, (2, 2)),
     },
 }
 
