@@ -96,7 +96,8 @@ def low_rank_calls(direction, text, how, size):
     """The peer is one step of PowerSGD with feedback, which leaves its factors in float32."""
     (array, x), codec = given(values(size, how).reshape(-1, ROW), how), tw.codec(text)
     packet, out = tw.encode(x, codec, key="x"), np.empty(array.shape, array.dtype)
-    yield partial(tw.encode, x, codec) if direction == "encode" else partial(tw.decode, packet, out)
+    ours = partial(tw.encode, x, codec, key="x"), partial(tw.decode, packet, out)
+    yield ours[direction == "decode"]
     tensor, residual, right = as_tensor(array), torch.zeros(array.shape), torch.randn(ROW, 4)
 
     def encode():
