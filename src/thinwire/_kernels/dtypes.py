@@ -54,6 +54,6 @@ def to_numpy(tensor: Any) -> Array:
 def to_tensor(array: Array) -> Any:
     """A CPU tensor that shares the array's memory."""
     torch = sys.modules["torch"]
-    if array.dtype == BFLOAT16:
+    if array.itemsize == 2 and array.dtype == BFLOAT16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -92,5 +92,6 @@ def for_decoder(tiles: TileFormat) -> tuple[TileFormat, int]:
 
 
 @functools.cache
-def cast(stored: DType, dtype: DType) -> TileFormat:
+def cast(widest: DType | str, dtype: DType) -> TileFormat:
+    stored = np.dtype(widest) if np.dtype(widest).itemsize < dtype.itemsize else dtype
     return TileFormat("cast", (stored, dtype), TILE * stored.itemsize, truncates=True)

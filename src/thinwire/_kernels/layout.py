@@ -1,6 +1,7 @@
 """Where values and their encoded bytes lie, so that one kernel call serves many tensors."""
 
 import functools
+import struct
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ SEGMENT = np.dtype(
 
 # One of the payloads whose weighted mean is decoded.
 SOURCE = np.dtype([("seed", np.uint64), ("weight", np.float64)])
+_SOURCE_BYTES = struct.Struct("=Qd")
 
 
 def segment_table(rows: Iterable[tuple[int, int, int, int, int, int]]) -> Array:
@@ -54,7 +56,8 @@ def mask_sizes(segments: Array) -> Array:
 
 
 def one_source(seed: int) -> Array:
-    return np.array([(seed, 1.0)], SOURCE)
+    """Read-only."""
+    return np.frombuffer(_SOURCE_BYTES.pack(seed, 1), SOURCE)
 
 
 def starts_of(sizes: Array) -> Array:
@@ -83,6 +86,12 @@ class Layout:
     def task_segments(self) -> Array:
         """Each task's segment. It grows with the values, so a refused packet must not build it."""
         return np.repeat(np.arange(len(self.segments)), self._tasks)
+
+    @functools.cached_property
+    def is_whole(self) -> bool:
+        """Whether it is all of one array, with no mask, as in a packet."""
+        is_first = not (self.segments["start"].any() or self.segments["offset"].any())
+        return is_first and not (self.keeps_zero_rows or self.between_ranks)
 
     @functools.cached_property
     def packed(self) -> "Layout":

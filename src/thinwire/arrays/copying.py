@@ -1,54 +1,87 @@
-"""Copying between memory orders, which NumPy does with a cache miss per element."""
+"""Copying between memory orders, which NumPy does on one thread, with a cache miss per element."""
 
-import itertools
+import functools
 import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from thinwire._kernels.cpu import pool
-from thinwire._kernels.dtypes import Array, Buffer
+from thinwire._kernels.cpu import crew
+from thinwire._kernels.cpu.arrays.copying import copier
+from thinwire._kernels.cpu.arrays.strided import corner_of
+from thinwire._kernels.dtypes import BYTE, Array, Buffer
 
-_FITS_THE_CACHE = 1 << 17  # elements
-_SHORT = 8  # NumPy's inner loop is slow on this few elements
+_FEW = 1 << 15  # elements, up to which NumPy is done before a kernel would gain
+_TASK = 1 << 14  # elements
+_TRANSPOSED_ROW = 256  # in a task; each comes from another page
+_SHORT = 8  # a loop over this few elements is slow
 
 
 def flattened(buffer: Buffer) -> Buffer:
     """The values in C order: a view if they lie so, and otherwise a copy."""
     if not isinstance(buffer, np.ndarray) or buffer.flags.c_contiguous:
         return buffer.ravel()
-    result = np.empty(buffer.shape, buffer.dtype)
-    copy_into(result, buffer)
-    return result.ravel()
+    return copied(buffer).ravel()
+
+
+def copied(array: Array) -> Array:
+    """A copy in C order."""
+    result = np.empty(array.shape, array.dtype)
+    copy_into(result, array)
+    return result
 
 
 def copy_into(out: Buffer, values: Buffer) -> None:
-    """`out[...] = values`, for equal shapes."""
-    if not isinstance(out, np.ndarray) or out.size <= _FITS_THE_CACHE:
+    """`out[...] = values`, for numbers of one shape and dtype that share no memory."""
+    if not isinstance(out, np.ndarray) or out.size <= _FEW or out.itemsize > 8:
         out[...] = values
         return
-    axes = _from_the_inside(out)
-    transposes, extents = axes[0] != _from_the_inside(values)[0], list(out.shape)
-    while math.prod(extents) > _FITS_THE_CACHE:
-        long_axes = [axis for axis in axes if extents[axis] > 1]
-        axis = max(axes, key=extents.__getitem__) if transposes else long_axes[-1]
-        extents[axis] = extents[axis] // 2 | 1  # round strides compete for few places in a cache
-    if transposes and (length := out.shape[axes[0]]) <= _SHORT:
-        joins_the_next = values.strides[axes[1]] == length * values.strides[axes[0]]
-        extents[axes[0]] = length if joins_the_next else 1
-    cuts = (
-        [slice(start, start + extent) for start in range(0, length, extent)]
-        for length, extent in zip(out.shape, extents, strict=True)
-    )
-    blocks = list(itertools.product(*cuts))
-
-    def copy_blocks(first: int, last: int) -> None:
-        for block in blocks[first:last]:
-            # Reading a block in its own order brings it into the cache at full speed.
-            out[block] = values[block].copy("K") if transposes else values[block]
-
-    pool.run(copy_blocks, len(blocks), out.nbytes)
+    corners, count, effort, tables = _plan(out.shape, values.strides, out.strides, out.itemsize)
+    arrays = values[corners[0]].view(BYTE), out[corners[1]].view(BYTE)
+    crew.run(copier(out.itemsize), count, effort, *arrays, *tables)
 
 
-def _from_the_inside(array: Array) -> list[int]:
-    axes = (axis for axis in range(array.ndim) if array.shape[axis] > 1)
-    return sorted(axes, key=lambda axis: abs(array.strides[axis]))
+class _Axis(NamedTuple):
+    length: int
+    source: int  # bytes per step
+    out: int
+
+
+@functools.lru_cache(maxsize=256)
+def _plan(
+    shape: tuple[int, ...], source: tuple[int, ...], out: tuple[int, ...], itemsize: int
+) -> tuple[Any, int, int, tuple[Array, Array]]:
+    along, *others = _merged([*map(_Axis, shape, source, out)])
+    down = min(others, key=lambda axis: abs(axis.source), default=_Axis(1, 0, 0))
+    transposes = bool(others) and abs(down.source) < abs(along.source)
+    others = [axis for axis in others if axis is not down]
+    if along.length <= _SHORT < down.length:
+        along, down = down, along
+    columns = min(along.length, _TRANSPOSED_ROW if transposes else _TASK)
+    columns = min(columns, _TASK // min(down.length, _SHORT))
+    rows = _TASK // columns & -16 or _TASK // columns
+
+    def cut(axis: _Axis, step: int) -> list[int]:
+        return [-(-axis.length // step), step * axis.source, step * axis.out]
+
+    loops = [[*cut(down, rows), rows, 0], [*cut(along, columns), 0, columns]]
+    loops += [[*axis, 0, 0] for axis in others]
+    loops.sort(key=lambda loop: abs(loop[2]))  # tasks follow each other through the output
+    reaches = [(np.array(shape) - 1) * strides for strides in (source, out)]
+    starts = [-each.clip(max=0).sum() for each in reaches]
+    spans = [abs(each).sum() + itemsize for each in reaches]
+    sizes = [*spans, down.length, rows, *down[1:], along.length, columns, *along[1:]]
+    tables = np.array([*loops, [1, *starts, 0, 0]], np.int64), np.array(sizes, np.int64)
+    effort = math.prod(shape) * (2 * itemsize if along[1:] == (itemsize, itemsize) else 16)
+    return (corner_of(source), corner_of(out)), math.prod(each[0] for each in loops), effort, tables
+
+
+def _merged(axes: list[_Axis]) -> list[_Axis]:
+    """The same copy in as few loops as possible, from the output's innermost."""
+    merged: list[_Axis] = []
+    for axis in sorted((axis for axis in axes if axis.length > 1), key=lambda axis: abs(axis.out)):
+        if merged and axis[1:] == tuple(merged[-1].length * step for step in merged[-1][1:]):
+            merged[-1] = merged[-1]._replace(length=merged[-1].length * axis.length)
+        else:
+            merged.append(axis)
+    return merged

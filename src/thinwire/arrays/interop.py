@@ -55,15 +55,21 @@ def dense(tensor: Any) -> Any:
 
 def stays(x: Any) -> bool:
     """Whether `x` is a tensor on a GPU that has kernels. A subclass may own no memory at all."""
-    if type(x) is np.ndarray or not is_tensor(x) or not devices.has_kernels(x.device):
+    return type(x) is not np.ndarray and is_tensor(x) and _stays(x)
+
+
+def _stays(tensor: Any) -> bool:
+    if not devices.has_kernels(tensor.device):
         return False
     plain = sys.modules["torch"].Tensor
-    return type(x) is plain or type(x.detach()) is plain
+    return type(tensor) is plain or type(tensor.detach()) is plain
 
 
 def as_buffer(x: Any) -> Buffer:
     """As `as_numpy`, but a tensor on a GPU that has kernels stays there."""
-    return _detached(dense(x)).resolve_neg() if stays(x) else as_numpy(x)
+    if type(x) is np.ndarray or not is_tensor(x):
+        return as_numpy(x)
+    return _detached(dense(x)).resolve_neg() if _stays(x) else to_numpy(dense(x))
 
 
 def _detached(tensor: Any) -> Any:
@@ -108,34 +114,36 @@ def check_dtype(dtype: DType, allowed: Collection[DType], what: str) -> None:
 
 
 def _check_output(out: Any, shape: tuple[int, ...], dtype: DType) -> None:
-    if not isinstance(out, np.ndarray):
-        if not is_tensor(out):
-            raise TypeError(
-                f"out must be a NumPy array or a torch tensor, not {type(out).__name__}"
-            )
-        dense(out)
-    if tuple(out.shape) != shape:
+    if isinstance(out, np.ndarray):
+        given = out.dtype
+    elif not is_tensor(out):
+        raise TypeError(f"out must be a NumPy array or a torch tensor, not {type(out).__name__}")
+    elif dense(out).is_neg():
+        raise ValueError("out is a negated view, which cannot be written to")
+    else:
+        given = _of_torch(out.dtype)
+    if out.shape != shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, but the result has shape {shape}")
-    if out.dtype is not dtype and as_dtype(out.dtype) != dtype:
+    if given is not dtype and given != dtype:
         raise TypeError(f"out has dtype {out.dtype}, but the result has dtype {dtype}")
 
 
 def refuse_broadcast(shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
-    if (
-        0 in strides
-        and all(shape)
-        and any(n > 1 and not s for n, s in zip(shape, strides, strict=True))
-    ):
+    if all(shape) and any(n > 1 and not s for n, s in zip(shape, strides, strict=True)):
         raise ValueError("out is broadcast: several of its elements share memory")
 
 
 def output_view(out: Any, shape: tuple[int, ...], dtype: DType) -> Array:
     """A checked array to compute into; hand it to `finish_output` afterwards."""
     _check_output(out, shape, dtype)
-    view = as_numpy(out) if isinstance(out, np.ndarray) or out.is_cpu else np.empty(shape, dtype)
+    if isinstance(out, np.ndarray):
+        view = as_numpy(out)
+    else:
+        view = to_numpy(out) if out.is_cpu else np.empty(shape, dtype)
     if not view.flags.writeable:
         raise ValueError("out is read-only")
-    refuse_broadcast(shape, view.strides)
+    if 0 in (strides := view.strides):
+        refuse_broadcast(shape, strides)
     return view
 
 
@@ -144,7 +152,8 @@ def output_buffer(out: Any, shape: tuple[int, ...], dtype: DType) -> Buffer:
     if not stays(out):
         return output_view(out, shape, dtype)
     _check_output(out, shape, dtype)
-    refuse_broadcast(shape, out.stride())
+    if 0 in (strides := out.stride()):
+        refuse_broadcast(shape, strides)
     return _detached(out)
 
 
@@ -154,7 +163,7 @@ def is_contiguous(buffer: Buffer) -> bool:
 
 def finish_output(view: Buffer, out: Any) -> Any:
     """Return `out`, now holding what was written to its `output_view` or `output_buffer`."""
-    if is_tensor(out):
+    if not isinstance(out, np.ndarray):
         if not (out.is_cpu or is_tensor(view)):
             out.detach().copy_(as_tensor(view))
         elif not out.is_inference():

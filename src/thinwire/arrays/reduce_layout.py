@@ -7,6 +7,7 @@ import numpy as np
 
 from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.arrays.reduce_rules import COMBINED_BY
+from thinwire._kernels.cpu.arrays.strided import corner_of
 from thinwire._kernels.dtypes import Array, DType, storage
 from thinwire.arrays.reduce_plan import Axis, Pass, inwardness, plan_passes
 
@@ -15,7 +16,7 @@ from thinwire.arrays.reduce_plan import Axis, Pass, inwardness, plan_passes
 class Reduction:
     """A reduction of non-empty arrays with one dtype, shape and strides."""
 
-    corner: tuple[Any, ...]  # picks the element at the lowest address, as an array
+    corner: tuple[Any, ...]
     passes: tuple[Pass, ...]
     shape: tuple[int, ...]
     # How the last pass's output holds the result, if not in C order: first byte, and strides.
@@ -83,7 +84,7 @@ def reduction(
     long_axes = [i for i, length in enumerate(shape) if length > 1 and i not in axes]
     in_c_order = not offset and long_axes == [i for i in walked if i not in axes]
     return Reduction(
-        corner=(*(-1 if stride < 0 else 0 for stride in strides), None),
+        corner=corner_of(strides),
         passes=tuple(plan_passes(op, source, result, kept, reduced, start)),
         shape=shape_out,
         arrangement=None if in_c_order else (offset, strides_out),

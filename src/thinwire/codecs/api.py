@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from thinwire._kernels.capture import refuse_capture
 from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import BYTE, FLOATS, DType
@@ -24,11 +26,10 @@ from thinwire.codecs.wrappers import CodecLike
 def for_one_call(spec: CodecLike, dtype: DType) -> Codec | Stateful:
     """The codec that `spec` names, if it can encode `dtype`."""
     codec = parsed(spec)
-    if isinstance(codec, Codec):
-        if dtype not in codec.dtypes:
-            interop.check_dtype(dtype, codec.dtypes, f"the dtype for {codec.name}")
-        return codec
-    interop.check_dtype(dtype, FLOATS, "the dtype for feedback and momentum")
+    if isinstance(codec, Stateful):
+        interop.check_dtype(dtype, FLOATS, "the dtype for feedback and momentum")
+    elif dtype not in codec.dtypes:
+        interop.check_dtype(dtype, codec.dtypes, f"the dtype for {codec.name}")
     return codec
 
 
@@ -63,23 +64,23 @@ def encode(
     new one. A codec with feedback or momentum must be an object, which keeps the state of each
     tensor under its `key`, or in a model under its name.
     """
-    if base is not None or is_model(x):
+    place = x.device if type(x) is not np.ndarray and interop.is_tensor(x) else None
+    if base is not None or (place is None and is_model(x)):
         chosen = _refusing_lost_state(parsed(codec), codec)
         return coding.encode(x, chosen, seed_for(recipe_of(chosen).codec, seed), key, base)
-    place = x.device if interop.is_tensor(x) else None
-    if place is not None:
+    if place is not None and not x.is_cpu:
         refuse_capture(place, "encode")
     array = interop.as_buffer(x)
     dtype, shape = interop.dtype_of(array), tuple(array.shape)
     chosen = for_one_call(codec, dtype)
-    used = chosen if isinstance(chosen, Codec) else chosen.recipe.codec
-    if not isinstance(chosen, Codec):
+    if isinstance(chosen, Stateful):
         _refusing_lost_state(chosen, codec)
         chosen.require_key(key)
+    used = chosen.recipe.codec if isinstance(chosen, Stateful) else chosen
     seed = seed_for(used, seed)
     layout = wire.format_of(used, dtype, shape).layout
     payload = device_of(array).empty(layout.nbytes, BYTE)
-    if not isinstance(chosen, Codec):
+    if isinstance(chosen, Stateful):
         step = chosen.begin_step(str(key), f"{dtype} of shape {shape}")
         chosen.recipe.encode(flattened(array), layout, payload, seed, step)
         step.state.finish_step()
@@ -132,4 +133,7 @@ def decode(
         copy_into(result, values.reshape(shape))
     if out is not None:
         return interop.finish_output(result, out)
-    return result if packet.device is None else interop.as_tensor(result).to(packet.device)
+    if packet.device is None:
+        return result
+    tensor = interop.as_tensor(result)
+    return tensor if tensor.device == packet.device else tensor.to(packet.device)

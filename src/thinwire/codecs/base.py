@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import secrets
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
@@ -79,7 +79,7 @@ class Codec(ABC):
     def next_seed(self) -> int:
         """The seed for a call that gives none."""
         if self.seed is None:
-            return secrets.randbits(64)
+            return int.from_bytes(os.urandom(8))
         return (self.seed + (next(self._draws) << 32)) % 2**64
 
     def under_feedback(self) -> Self:

@@ -3,20 +3,47 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from thinwire._kernels import formats
 from thinwire._kernels.device import Flags
-from thinwire._kernels.dtypes import BOOL, FLOATS, REALS, Array, Buffer, DType
+from thinwire._kernels.dtypes import BOOL, REALS, Array, Buffer, DType
 from thinwire._kernels.formats import TileFormat
 from thinwire._kernels.layout import Blend, Layout
+from thinwire.arrays.copying import copy_into
 from thinwire.codecs.dense import DenseCodec
 from thinwire.codecs.settings import float_name
 from thinwire.errors import DecodeError
 
 
+class _Plain(DenseCodec):
+    """Where a payload is just the values' bytes, and nobody asks if they are finite, it copies."""
+
+    def encode(
+        self,
+        values: Buffer,
+        layout: Layout,
+        payload: Buffer,
+        seed: int,
+        blend: Blend | None = None,
+        merged: Buffer | None = None,
+    ) -> None:
+        if blend is not None or not (
+            layout.is_whole and len(payload) == layout.nbytes == values.nbytes
+        ):
+            super().encode(values, layout, payload, seed, blend, merged)
+        else:  # a boolean array that views other bytes may hold any number for True
+            copy_into(payload.view(values.dtype), values != 0 if layout.dtype == BOOL else values)
+
+    def decode(
+        self, payloads: Buffer, sources: Array, layout: Layout, out: Buffer, subtract: bool = False
+    ) -> Flags:
+        if subtract or not (layout.is_whole and payloads.nbytes == layout.nbytes == out.nbytes):
+            return super().decode(payloads, sources, layout, out, subtract)
+        copy_into(out, payloads[0].view(out.dtype))
+        return True
+
+
 @dataclass(frozen=True)
-class Cast(DenseCodec):
+class Cast(_Plain):
     """Round to `dtype`: "bfloat16", "float16" or "float32".
 
     Values that are already that narrow travel unchanged. Under "float16", magnitudes past 65504
@@ -32,12 +59,11 @@ class Cast(DenseCodec):
         self.settle(dtype=float_name("dtype", self.dtype))
 
     def tile_format(self, dtype: DType) -> TileFormat:
-        stored = np.dtype(self.dtype)
-        return formats.cast(stored if stored.itemsize < dtype.itemsize else dtype, dtype)
+        return formats.cast(self.dtype, dtype)
 
 
 @dataclass(frozen=True)
-class Uncompressed(DenseCodec):
+class Uncompressed(_Plain):
     """Send values as they are.
 
     Means take floats, so integers and booleans come only in packets: one segment, which is copied.
@@ -49,28 +75,6 @@ class Uncompressed(DenseCodec):
 
     def tile_format(self, dtype: DType) -> TileFormat:
         return formats.cast(dtype, dtype)
-
-    def encode(
-        self,
-        values: Buffer,
-        layout: Layout,
-        payload: Buffer,
-        seed: int,
-        blend: Blend | None = None,
-        merged: Buffer | None = None,
-    ) -> None:
-        if layout.dtype in FLOATS:
-            super().encode(values, layout, payload, seed, blend, merged)
-        else:  # a boolean array that views other bytes may hold any number for True
-            payload.view(values.dtype)[...] = values != 0 if layout.dtype == BOOL else values
-
-    def decode(
-        self, payloads: Buffer, sources: Array, layout: Layout, out: Buffer, subtract: bool = False
-    ) -> Flags:
-        if layout.dtype in FLOATS:
-            return super().decode(payloads, sources, layout, out, subtract)
-        out[...] = payloads[0].view(out.dtype)
-        return True
 
     def check(self, payload: Array, layout: Layout) -> None:
         if layout.dtype == BOOL and payload.max(initial=0) > 1:

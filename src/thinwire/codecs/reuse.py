@@ -21,6 +21,8 @@ def _reusable(text: str | None, settings: tuple[tuple[str, Any, type], ...] = ()
 def parsed(spec: CodecLike) -> Codec | Stateful:
     """As `wrappers.codec`, but a spelling that names a reusable codec is read only once."""
     known = None
+    if isinstance(spec, Codec):
+        return spec
     if type(spec) is str:
         known = _reusable(spec)
     elif type(spec) is dict and _PLAIN.issuperset(types := [*map(type, spec.values())]):

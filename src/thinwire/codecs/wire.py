@@ -21,6 +21,7 @@ from thinwire.errors import DecodeError
 MAX_VALUES = 2**30
 
 _MAGIC, _VERSION, MODEL_VERSION = b"TWIR", 1, 2
+_MODEL_START = _MAGIC + bytes([MODEL_VERSION])
 # magic, version, dtype, axes, length of the codec's name, length of the packet, seed
 _HEADER = struct.Struct("<4sBBBBQQ")
 _CHECKSUM = struct.Struct("<Q")
@@ -102,19 +103,9 @@ def read_frame(stored: Any, max_values: int | None) -> Packet:
     """As `read`, but of the payload only the length is checked, so no kernel runs."""
     limit = limit_of(max_values)
     data, (dtype_code, axes, name_length), seed = unframed(as_bytes(stored))
-    name_at = 8 * axes
-    if axes > MAX_AXES or (payload_at := name_at + name_length) > len(data):
+    if axes > MAX_AXES or (payload_at := 8 * axes + name_length) > len(data):
         raise DecodeError(f"the header is malformed: {axes} axes, a {name_length}-byte codec name")
-    if dtype_code >= len(_DTYPES):
-        raise DecodeError(f"unknown dtype code {dtype_code}")
-    dtype, codec = _DTYPES[dtype_code], read_codec(bytes(data[name_at:payload_at]))
-    if dtype not in codec.dtypes:
-        raise DecodeError(f"{codec.name} does not encode {dtype}")
-
-    shape = struct.unpack_from(f"<{axes}Q", data)
-    if math.prod(filter(None, shape)) > ADDRESSABLE_VALUES:
-        raise DecodeError(f"the packet claims shape {shape}, past the limit of any array")
-    check_count(shape, math.prod(shape), limit)
+    codec, dtype, shape = _described(dtype_code, axes, data[:payload_at].tobytes(), limit)
     layout, payload = format_of(codec, dtype, shape).layout, data[payload_at:]
     if len(payload) != layout.nbytes:
         raise DecodeError(
@@ -124,7 +115,25 @@ def read_frame(stored: Any, max_values: int | None) -> Packet:
     return Packet(codec, dtype, shape, seed, np.frombuffer(payload, np.uint8))
 
 
+@functools.lru_cache(maxsize=1024)
+def _described(
+    dtype_code: int, axes: int, description: bytes, limit: float
+) -> tuple[Codec, DType, tuple[int, ...]]:
+    if dtype_code >= len(_DTYPES):
+        raise DecodeError(f"unknown dtype code {dtype_code}")
+    dtype, codec = _DTYPES[dtype_code], read_codec(description[8 * axes :])
+    if dtype not in codec.dtypes:
+        raise DecodeError(f"{codec.name} does not encode {dtype}")
+    shape = struct.unpack_from(f"<{axes}Q", description)
+    if math.prod(filter(None, shape)) > ADDRESSABLE_VALUES:
+        raise DecodeError(f"the packet claims shape {shape}, past the limit of any array")
+    check_count(shape, math.prod(shape), limit)
+    return codec, dtype, shape
+
+
 def limit_of(max_values: int | None) -> float:
+    if max_values is MAX_VALUES:
+        return MAX_VALUES
     limit = math.inf if max_values is None else number("max_values", max_values)
     if not limit >= 0:
         raise ValueError(f"max_values must be at least 0, or None for no limit, not {max_values}")
@@ -141,7 +150,7 @@ def check_count(claim: tuple[int, ...] | str, count: int, limit: float) -> None:
 
 def holds_model(stored: Any) -> bool:
     """By its first bytes, unless it is an array's packet."""
-    return not isinstance(stored, Packet) and as_bytes(stored)[:5] == _MAGIC + b"%c" % MODEL_VERSION
+    return not isinstance(stored, Packet) and as_bytes(stored)[:5] == _MODEL_START
 
 
 def as_bytes(stored: Any) -> memoryview:

@@ -8,16 +8,17 @@ import functools
 import math
 import operator
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from thinwire._kernels.dtypes import COMPLEXES, FLOAT64, REALS, Array, DType
+from thinwire.arrays.copying import flattened
 from thinwire.arrays.integers import INT64, INT64_MAX, could_wrap, refuse_wrapped, whole_number
 from thinwire.arrays.interop import as_numpy, check_dtype, is_tensor, like
 from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes
-from thinwire.collectives.shares import DIRECT_BYTES, split, start_gathering, start_scattering
+from thinwire.collectives.shares import DIRECT_BYTES, combine
 from thinwire.collectives.transport import Transport
 
 _NUMBERS = frozenset((int, float, bool, np.int64, np.float64))
@@ -129,7 +130,7 @@ def _aggregate_array(transport: Transport, plan: _Plan, array: Array) -> Array:
     else:
         plan.terms.agree(transport)
         if array.nbytes * transport.size > DIRECT_BYTES:
-            result = _aggregate_in_shares(transport, plan, flat := array.ravel())
+            result = _aggregate_in_shares(transport, plan, flat := flattened(array))
             if plan.can_wrap and any(transport.gather(bytes([could_wrap(flat, transport.size)]))):
                 rough = _plan("sum", FLOAT64, flat.shape)
                 float_sums = _aggregate_in_shares(transport, rough, flat.astype(FLOAT64))
@@ -146,21 +147,16 @@ def _aggregate_array(transport: Transport, plan: _Plan, array: Array) -> Array:
 
 
 def _aggregate_in_shares(transport: Transport, plan: _Plan, flat: Array) -> Array:
-    rank = transport.rank
-    own = split(flat, transport.size)[rank]
-    parts = [own if i == rank else np.empty_like(own) for i in range(transport.size)]
-    wait = start_scattering(transport, flat, parts)
-    result = np.empty(len(flat), plan.result)
-    mine = split(result, transport.size)[rank]
-    wait()
-    if len(parts) == 2:  # one addition rounds once, however wide it is
-        plan.ufunc(*parts, out=mine, dtype=plan.result)
-    else:
-        for start in range(0, len(mine), _FOLDED_AT_ONCE):
+    def fold(parts: Sequence[Array], out: Array) -> None:
+        if len(parts) == 2:  # one addition rounds once, however wide it is
+            plan.ufunc(*parts, out=out, dtype=plan.result)
+            return
+        for start in range(0, len(out), _FOLDED_AT_ONCE):
             block = slice(start, start + _FOLDED_AT_ONCE)
             total = parts[0][block].astype(plan.accumulator)
             for part in parts[1:]:
                 plan.ufunc(total, part[block], out=total)
-            mine[block] = total
-    start_gathering(transport, result)()
+            out[block] = total
+
+    combine(transport, flat, result := np.empty(len(flat), plan.result), fold)
     return result

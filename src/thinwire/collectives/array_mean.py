@@ -85,9 +85,11 @@ class ArrayMean:
         terms = _terms(shape, given, named, None if seed is None else proposed, weight is not None)
         is_plain = recipe == UNCOMPRESSED.recipe and plain_mean.suits(values, machines)
         agreed = self._agree(terms, preferred, proposed, is_plain and weight is None, weight)
-        is_plain = agreed.is_quick and not agreed.transport.reaches_devices
-        bundle = self._bundles.of_array(recipe, dtype, shape, is_plain)
-        self._exchange(agreed, machines, [(bundle, step, values, out.ravel())])
+        if agreed.is_quick and not agreed.transport.reaches_devices:
+            plain_mean.take(agreed.transport, values, out.ravel())
+        else:
+            bundle = self._bundles.of_array(recipe, dtype, shape)
+            self._exchange(agreed, machines, [(bundle, step, values, out.ravel())])
         return out[()] if np.isscalar(x) else interop.like(out, x)
 
     def _of_model(

@@ -87,7 +87,7 @@ class Exchange:
         self._expected_seed: int | None = None
 
         # Each use writes its seeds into these.
-        self._sources, self._one_source = np.zeros(size, SOURCE), one_source(0)
+        self._sources, self._one_source = np.zeros(size, SOURCE), one_source(0).copy()
         self._sources["weight"] = [*map(len, self._homes)]
         self._seeds, self._one_seed = self._sources["seed"], self._one_source["seed"]
         self._senders = np.arange(size, dtype=np.uint64)

@@ -12,7 +12,6 @@ from thinwire.codecs.plan import Placed
 from thinwire.codecs.recipe import Policy, Recipe
 from thinwire.codecs.state import Step
 from thinwire.collectives.bundles import Bundle, Whole
-from thinwire.collectives.plain_mean import PlainMean
 
 Part: TypeAlias = tuple[Bundle, Step, Buffer, Buffer]  # with its values, and where their mean goes
 
@@ -23,9 +22,7 @@ class Bundles:
         self.of_arrays = functools.lru_cache(maxsize=32)(_of_arrays)
 
 
-def _of_array(recipe: Recipe, dtype: DType, shape: tuple[int, ...], is_plain: bool) -> Bundle:
-    if is_plain:
-        return PlainMean(math.prod(shape), dtype.itemsize)
+def _of_array(recipe: Recipe, dtype: DType, shape: tuple[int, ...]) -> Bundle:
     return Whole([Placed(0, 0, shape)], dtype, [math.prod(shape)], Policy(recipe))
 
 

@@ -1,12 +1,16 @@
 """Moving a flat array in equal shares, so that no rank sends more than twice its size."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from thinwire._kernels.dtypes import Array
-from thinwire.collectives.transport import Transport, Wait, as_bytes
+from thinwire.collectives.transport import Transport, as_bytes
 
 # Up to this many bytes in all, saving a round is worth sending the whole array to every rank.
 DIRECT_BYTES = 1 << 15
+# Up to this many bytes, two ranks save more by a single round than by folding half each.
+_MOST_SWAPPED = 1 << 23
 
 
 def split(flat: Array, ranks: int) -> list[Array]:
@@ -14,18 +18,23 @@ def split(flat: Array, ranks: int) -> list[Array]:
     return [flat[len(flat) * i // ranks : len(flat) * (i + 1) // ranks] for i in range(ranks)]
 
 
-def start_scattering(transport: Transport, flat: Array, parts: Sequence[Array]) -> Wait:
-    """Send each peer its share of `flat`, and fill its entry of `parts` with what it sends."""
-    shares, peers = split(flat, transport.size), transport.peers
+def combine(
+    transport: Transport, flat: Array, out: Array, fold: Callable[[Sequence[Array], Array], None]
+) -> None:
+    """Fill `out` with all ranks' `flat`, folded in rank order. A part may be `fold`'s output."""
+    rank, peers = transport.rank, transport.peers
+    swaps = len(peers) == 1 and flat.nbytes <= _MOST_SWAPPED
+    shares, results = ([each] * 2 if swaps else split(each, transport.size) for each in (flat, out))
+    own, mine = shares[rank], results[rank]
+    parts = [own if i == rank else np.empty_like(own) for i in range(transport.size)]
+    if peers and own.dtype == mine.dtype:  # which spares fresh pages
+        parts[peers[0]] = mine
     sends = {peer: as_bytes(shares[peer]) for peer in peers}
-    return transport.start(sends, {peer: as_bytes(parts[peer]) for peer in peers})
-
-
-def start_gathering(transport: Transport, flat: Array) -> Wait:
-    """Complete `flat`, in which each rank has filled its own share."""
-    shares, peers = list(map(as_bytes, split(flat, transport.size))), transport.peers
-    own = shares[transport.rank]
-    return transport.start(dict.fromkeys(peers, own), {peer: shares[peer] for peer in peers})
+    transport.start(sends, {peer: as_bytes(parts[peer]) for peer in peers})()
+    fold(parts, mine)
+    if not swaps:
+        receives = {peer: as_bytes(results[peer]) for peer in peers}
+        transport.start(dict.fromkeys(peers, as_bytes(mine)), receives)()
 
 
 def broadcast(transport: Transport, flat: Array, root: int) -> None:

@@ -24,7 +24,7 @@ _IN_AN_ARRAY = *_NUMBERS, np.generic, list, tuple
 
 def is_model(x: Any) -> bool:
     """Lists and tuples of nothing but numbers stand for one array, as they do in NumPy."""
-    if type(x) is np.ndarray:
+    if type(x) is np.ndarray or interop.is_tensor(x):
         return False
     level = [x]
     for depth in range(outlines.DEEPEST):

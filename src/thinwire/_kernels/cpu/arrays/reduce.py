@@ -7,9 +7,8 @@ of terms first and then the groups, which keeps a float64 sum accurate.
 Both take the same arguments, with positions in the input counted in bytes:
 
 - `corner` starts at the input's lowest address, from which it spans `span` bytes.
-- `tasks` has a line per loop over tasks, innermost first: its length, then how far one step moves
-  in the input, in `out`, across the `width` results and through the `depth` terms. The last line
-  holds where the input and `out` start.
+- `tasks` is as for `locate`; its two counts run across the `width` results and through the `depth`
+  terms.
 - `rows` lists where a task's rows start. A row holds `run` terms of each result.
 - `sizes` holds the numbers named here. `stride` leads to the next lane, `result_stride` to the next
   result, and `ahead` to what will be read soon.
@@ -27,12 +26,8 @@ import numba
 import numpy as np
 
 from thinwire._kernels.cpu import jit
-from thinwire._kernels.cpu.arrays.reduce_access import (
-    DOUBT_LANES,
-    Reader,
-    bytes_from,
-    write,
-)
+from thinwire._kernels.cpu.arrays.reduce_access import DOUBT_LANES, Reader, write
+from thinwire._kernels.cpu.arrays.strided import bytes_from, locate
 from thinwire._kernels.cpu.jit import Kernel
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
@@ -45,22 +40,6 @@ BATCH = 16  # results that `along_rows` folds together
 _BATCH_LANES = 8
 
 _new_doubts = stack_array(np.uint64, DOUBT_LANES)
-
-
-@jit.inline
-def _locate(tasks: Any, task: int) -> tuple[int, int, int, int]:
-    loops = len(tasks) - 1
-    source, target, across, through = tasks[loops, 1], tasks[loops, 2], 0, 0
-    for loop in range(loops):
-        index = task
-        if loop < loops - 1:
-            task = numba.int64(numba.uint64(task) // numba.uint64(tasks[loop, 0]))
-            index -= task * tasks[loop, 0]
-        source += index * tasks[loop, 1]
-        target += index * tasks[loop, 2]
-        across += index * tasks[loop, 3]
-        through += index * tasks[loop, 4]
-    return source, target, across, through
 
 
 @traced
@@ -119,7 +98,7 @@ def down_columns(reader: Reader, result: DType) -> Kernel:
         data, totals, doubts = bytes_from(corner, span), new_totals(), _new_doubts()
         _clear(doubts)
         for task in range(first, last):
-            source, target, across, through = _locate(tasks, task)
+            source, target, across, through = locate(tasks, task)
             count, terms = min(tile, width - across), min(chunk, depth - through)
             for band in range(0, terms, BAND):
                 band_end = min(band + BAND, terms)
@@ -182,7 +161,7 @@ def along_rows(reader: Reader, result: DType) -> Kernel:
         data, totals, doubts = bytes_from(corner, span), new_totals(), _new_doubts()
         _clear(doubts)
         for task in range(first, last):
-            source, target, across, through = _locate(tasks, task)
+            source, target, across, through = locate(tasks, task)
             count, terms = min(tile, width - across), min(chunk, depth - through)
             reset(totals)
             row = 0

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba.core import cgutils, types
-from numba.extending import intrinsic
-from numba.np.arrayobj import populate_array
+from numba.core import cgutils
 
 from thinwire._kernels.cpu.arrays.reduce_rules import Rule
 from thinwire._kernels.cpu.simd import Vector, first_lanes, llvm_type
@@ -108,20 +106,3 @@ def _copied(data: Memory, at: Vector, lanes: int, dtype: DType, count: Vector) -
 def _note(doubts: Memory, bits: Vector) -> None:
     bits = bits.fold(operator.or_, DOUBT_LANES).astype(np.uint64)
     doubts.store(0, doubts.load(0, DOUBT_LANES) | bits)
-
-
-def _type_bytes_from(typing_context: Any, corner: Any, length: Any) -> Any:
-    """The `length` bytes from the start of `corner`: all that a strided array spans."""
-    bytes_type = types.Array(types.uint8, 1, "C", readonly=True)
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        start = context.make_array(corner)(context, builder, values[0]).data
-        array, one = context.make_array(bytes_type)(context, builder), cgutils.intp_t(1)
-        data = builder.bitcast(start, cgutils.voidptr_t)
-        populate_array(array, data, [values[1]], [one], one, meminfo=None)
-        return array._getvalue()
-
-    return bytes_type(corner, length), emit
-
-
-bytes_from = intrinsic(_type_bytes_from)

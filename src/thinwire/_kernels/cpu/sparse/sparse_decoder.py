@@ -19,6 +19,7 @@ from thinwire._kernels.formats import SHARE, SparseFormat
 from thinwire._kernels.layout import SEGMENT, SOURCE, TASK, Layout
 
 _UNROLLED = 4
+_BYTES_PER_SENT_BYTE = 48  # that could be cleared in the time that it takes
 
 
 def _scaled(values: Vector, scale: Vector, dtype: DType) -> Vector:
@@ -165,6 +166,6 @@ def decode(
     return not crew.run(
         _decoder(layout.dtype, sent_as, len(sources) > 1, subtract),
         tasks,
-        layout.count * out.itemsize,
+        layout.count * out.itemsize + _BYTES_PER_SENT_BYTE * layout.nbytes * len(sources),
         *(payloads, sources, layout.segments, layout.task_segments, shares, cursors, storage(out)),
     )
