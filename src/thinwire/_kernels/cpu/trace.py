@@ -184,3 +184,17 @@ def stack_array(dtype: DTypeLike, length: int) -> Kernel:
     compiled = intrinsic(type_call)
     compiled.py_func = (element, length)
     return compiled
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def tail(typing_context: Any, array: Any, start: Any) -> Any:
+    """`array[start:]`, without the dozen instructions that wrap `start` and hold it in range."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        view = context.make_array(array)(context, builder, values[0])
+        offset = context.cast(builder, values[1], start, types.int64)
+        view.data, view.nitems = builder.gep(view.data, [offset]), builder.sub(view.nitems, offset)
+        view.shape = cgutils.pack_array(builder, [view.nitems])
+        return view._getvalue()
+
+    return (array(array, start), emit) if (array.ndim, array.layout) == (1, "C") else None

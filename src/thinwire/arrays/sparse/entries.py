@@ -4,11 +4,12 @@ import sys
 from typing import Any
 
 from thinwire._kernels.dtypes import COMPLEXES, FLOAT64, INTEGERS, REALS
+from thinwire.arrays.copying import copied
 from thinwire.arrays.integers import could_wrap, refuse_wrapped
 from thinwire.arrays.interop import as_dtype, as_numpy, check_dtype, dense, is_tensor, like, stays
 from thinwire.arrays.sparse.coordinates import as_coords, check_one_value_per_row
 from thinwire.arrays.sparse.on_device import DeviceOrder
-from thinwire.arrays.sparse.order import Order
+from thinwire.arrays.sparse.order import Order, copy_if_ordered
 from thinwire.arrays.uncompiled import uncompiled
 
 _VALUE_DTYPES = dict.fromkeys(REALS + COMPLEXES)
@@ -56,7 +57,10 @@ def _ordered(coords: Any, values: Any, merged: bool) -> tuple[Any, Any]:
         data = as_numpy(values)
         check_dtype(data.dtype, _VALUE_DTYPES, "the dtype of values")
         check_one_value_per_row(rows, data)
-        order = Order(as_numpy(rows), merged, data)
+        rows = as_numpy(rows)
+        if not merged and (ordered := copy_if_ordered(rows)) is not None:
+            return like(ordered, coords), like(copied(data), values)
+        order = Order(rows, merged, data)
         result = like(order.sum(data) if merged else order.gather(data), values)
     return like(order.coords(), coords), result
 

@@ -15,7 +15,7 @@ from thinwire._kernels.cpu.arrays import row_keys, row_ties, row_values
 from thinwire._kernels.dtypes import Array, storage
 from thinwire.arrays.sparse.radix import BYTES_PER_KEY, sort_pairs
 
-_SAMPLE_SIZE = 512
+_SAMPLE_SIZE, _MANY = 512, 1 << 15
 _UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
@@ -101,6 +101,18 @@ class Order:
         pick = row_values.run_picker(keys.dtype, items.dtype)
         pool.run(pick, self._chunks, 4 * keys.nbytes, keys, items, self._runs_before, out)
         return out
+
+
+def copy_if_ordered(coords: Array) -> Array | None:
+    """Many rows that are in order already need no keys."""
+    if len(coords) < _MANY:
+        return None
+    copy = row_keys.ordered_copier(coords.dtype, coords.shape[1])
+    for rows in coords[:: len(coords) // _SAMPLE_SIZE], coords:
+        out = np.empty(rows.shape, rows.dtype)
+        if not all(pool.run(copy, len(rows), 2 * out.nbytes, rows, out)):
+            return None
+    return out
 
 
 def _holds_scalars(values: Array) -> bool:

@@ -1,9 +1,11 @@
 """A parallel, stable sort of unsigned keys with a payload each."""
 
+import itertools
+
 import numpy as np
 
 from thinwire._kernels.cpu import pool
-from thinwire._kernels.cpu.arrays import radix
+from thinwire._kernels.cpu.arrays import radix, tagging
 from thinwire._kernels.dtypes import Array
 
 # Sorting a key, or reading a scattered row, takes about as long as streaming this many bytes.
@@ -26,7 +28,10 @@ def sort_pairs(keys: Array, key_bits: int, payloads: Array) -> tuple[Array, Arra
         return keys, payloads
     if _ascend(keys[:: size // _SAMPLE_SIZE + 1]) and _ascend(keys):
         return keys, payloads.copy()
-    edges = _deal(keys, min(key_bits, 64), payloads, other_keys, moved)
+    labels, shift, bits = _label(keys, min(key_bits, 64))
+    edges = _deal(keys, payloads, labels, shift, bits, other_keys, moved)
+    if labels is not keys:
+        sort_buckets, edges = _sort_skewed, _coarser(edges)
 
     def sort_buckets_that_start_in(first: int, last: int) -> None:
         start, stop = edges.searchsorted((first, last))
@@ -45,9 +50,29 @@ def _ascend(keys: Array) -> bool:
     return all(pool.run(ascend, len(keys) - 1, keys.nbytes))
 
 
-def _deal(keys: Array, key_bits: int, payloads: Array, *outputs: Array) -> Array:
+def _coarser(edges: Array) -> Array:
+    """Without the edges between small buckets, for which calls from Python would not pay."""
+    after = edges.searchsorted(np.arange(0, edges[-1], 1 << _BUCKET_BITS), "right")
+    return np.unique(edges[[*(after - 1), *after, -1]])
+
+
+def _sort_skewed(
+    keys: Array, payloads: Array, spare_keys: Array, spare_payloads: Array, edges: Array
+) -> None:
+    """As the kernel of `radix.bucket_sorter`."""
+    tag, untag = tagging.tagger(keys.dtype), tagging.untagger(keys.dtype, payloads.dtype)
+    words = np.empty(len(spare_payloads), np.uint64)
+    for start, stop in itertools.pairwise(edges.tolist()):
+        if (dropped := tag(keys[start:stop], words)) != tagging.IN_ORDER:
+            words[: stop - start].sort()
+            pairs = keys[start:stop], payloads[start:stop]
+            untag(*pairs, spare_keys, spare_payloads, words, dropped)
+
+
+def _deal(
+    keys: Array, payloads: Array, labels: Array, shift: int, bits: int, *outputs: Array
+) -> Array:
     """Deal the pairs into buckets of ascending keys, and return the edges of the buckets."""
-    labels, shift, bits = _label(keys, key_bits)
     work = len(keys) * BYTES_PER_KEY
     parts = min(pool.thread_count(), work // pool.MIN_BYTES_PER_THREAD)
     counts = np.zeros((parts, 1 << bits), np.int64)
@@ -75,7 +100,8 @@ def _quantiles(keys: Array, sample: Array) -> Array:
     splitters = sample[:: len(sample) >> radix.QUANTILE_BITS].copy()
     splitters[1:] += splitters[1:] == splitters[:-1]  # a frequent key gets a bucket to itself
     splitters.sort()
-    levels = (splitters[1 << up :: 2 << up] for up in reversed(range(radix.QUANTILE_BITS)))
-    tree, out = np.concatenate((splitters[:1], *levels)), np.empty(len(keys), np.uint16)
+    splitters[0] = 0
+    tree = np.concatenate([splitters[::stride] for stride in radix.QUANTILE_STRIDES])
+    out = np.empty(len(keys), np.uint16)
     pool.run(radix.quantile_finder(keys.dtype), len(keys), 4 * keys.nbytes, keys, tree, out)
     return out

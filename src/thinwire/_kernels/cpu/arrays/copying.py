@@ -23,10 +23,17 @@ def _move_line(arrays: tuple[Memory, Memory], at: _Pair, offset: Vector) -> None
     arrays[1].store(at[1] + offset, arrays[0].load(at[0] + offset, CACHE_LINE))
 
 
+@traced
+def _to_next_line(out: Memory, at: Vector) -> Vector:
+    address = at.holding(out.builder.ptrtoint(out.array.data, at.value.type)) + at
+    return CACHE_LINE - (address & CACHE_LINE - 1)
+
+
 @inline
 def _copy_run(arrays: Any, at: Any, nbytes: int) -> None:
-    """Of a line or more. The last line overlaps the one before."""
-    offset = 0
+    """Of a line or more. The first and last overlap the others, so that those are aligned."""
+    _move_line(arrays, at, 0)
+    offset = _to_next_line(arrays[1], at[1])
     while offset < nbytes - CACHE_LINE:
         _move_line(arrays, at, offset)
         offset += CACHE_LINE
@@ -52,6 +59,11 @@ def copier(itemsize: int) -> Kernel:
         return move
 
     move_one, move_some = mover(1), mover(_AT_ONCE)
+
+    @traced
+    def reverse(arrays: tuple[Memory, Memory], at: _Pair) -> None:
+        values = arrays[0].load(at[0] - (side - 1) * itemsize, side, dtype)
+        arrays[1].store(at[1], values.shuffle(reversed(range(side))))
 
     @traced
     def transpose(arrays: tuple[Memory, Memory], at: _Pair, down: _Pair, along: _Pair) -> None:
@@ -84,6 +96,9 @@ def copier(itemsize: int) -> Kernel:
                 if along[0] == along[1] == itemsize and columns * itemsize >= CACHE_LINE:
                     _copy_run(arrays, start, columns * itemsize)
                     continue
+                while -along[0] == along[1] == itemsize and done + side <= columns:
+                    reverse(arrays, _moved(start, along, done))
+                    done += side
                 while done + _AT_ONCE <= columns:
                     move_some(arrays, _moved(start, along, done), along)
                     done += _AT_ONCE

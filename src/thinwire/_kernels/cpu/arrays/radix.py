@@ -16,12 +16,11 @@ from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import Array, DType
 
 MAX_DIGIT_BITS = 11  # more counters than this fall out of the first-level cache
-QUANTILE_BITS = 9
+QUANTILE_BITS, QUANTILE_STRIDES = 9, (64, 8, 1)
 
 # Sorting on this many bits more than it takes to count the keys leaves under 1% of them tied.
 _SPARE_BITS = 6
 _LONGEST_INSERTION_SORT = 24
-_SEARCHES_AT_ONCE = 6  # side by side, they hide each other's waits
 _MAX_DEPTH = 64 // _SPARE_BITS + 2
 
 _int, _u = numba.int64, np.uint64
@@ -34,36 +33,26 @@ def _slice_of(keys: Array, part: int, parts: int) -> tuple[np.uint64, np.uint64]
     return _u(len(keys) * part // parts), _u(len(keys) * (part + 1) // parts)
 
 
-def _searcher(count: int) -> Kernel:
-    @traced
-    def search(keys: Memory, tree: Memory, quantiles: Memory, at: Vector) -> None:
-        sought = [keys.load(at + each) for each in range(count)]
-        nodes = [at.full(1)] * count
-        for _ in range(QUANTILE_BITS):
-            for each, node in enumerate(nodes):
-                nodes[each] = node + node + (tree.load(node) <= sought[each])
-        for each, node in enumerate(nodes):
-            quantiles.store(at + each, (node - (1 << QUANTILE_BITS)).astype(np.uint16))
-
-    return search
+@traced
+def _quantile(key: Vector, tree: Memory) -> Vector:
+    node, level_start = key.full(0, np.int64), 0
+    for stride in reversed(QUANTILE_STRIDES):
+        reached = (tree.load(level_start + 8 * node, 8) <= key).view(np.uint8).apply("ctpop")
+        node, level_start = 8 * node + reached - 1, level_start + 8 * stride
+    return node
 
 
 @functools.cache
 def quantile_finder(key: DType) -> Kernel:
-    """A kernel that counts the splitters that each key has reached.
+    """A kernel that finds the last of some ascending splitters, from 0, that each key has reached.
 
-    They form a binary search tree, stored level by level from index 1.
+    They form a search tree with eight to a node: a level for each of `QUANTILE_STRIDES`.
     """
-
-    search_many, search_one = _searcher(_SEARCHES_AT_ONCE), _searcher(1)
 
     @kernel(reads(key), reads(key), writes(np.uint16), _int, _int)
     def find_quantiles(keys: Array, tree: Array, quantiles: Array, first: int, last: int) -> None:
-        rest = last - (last - first) % _SEARCHES_AT_ONCE
-        for index in range(first, rest, _SEARCHES_AT_ONCE):
-            search_many(keys, tree, quantiles, index)
-        for index in range(rest, last):
-            search_one(keys, tree, quantiles, index)
+        for index in range(_u(first), _u(last)):
+            quantiles[index] = _quantile(keys[index], tree)
 
     return find_quantiles
 
@@ -171,7 +160,7 @@ def _sort_by_leading_bits(
 
 
 @inline
-def _tied_run(keys: Array, at: int, shift: int) -> tuple[int, int]:
+def tied_run(keys: Array, at: int, shift: int) -> tuple[int, int]:
     """The bounds of the keys around `at` that equal it but for their lowest `shift` bits."""
     start, stop, leading = at, at, keys[at] >> _u(shift)
     while start and keys[start - 1] >> _u(shift) == leading:
@@ -182,7 +171,7 @@ def _tied_run(keys: Array, at: int, shift: int) -> tuple[int, int]:
 
 
 @inline
-def _sort(keys: Array, payloads: Array, spare_keys: Array, spare_payloads: Array) -> None:
+def sort_run(keys: Array, payloads: Array, spare_keys: Array, spare_payloads: Array) -> None:
     """Sort on the leading bits, then do the same to each run of ties that is still in disorder."""
     stops, shifts = _levels(), _levels()
     start, stop, depth = 0, len(keys), 0
@@ -199,7 +188,7 @@ def _sort(keys: Array, payloads: Array, spare_keys: Array, spare_payloads: Array
             if depth == 0:
                 return
             depth -= 1
-        start, stop = _tied_run(keys, at, shifts[depth])
+        start, stop = tied_run(keys, at, shifts[depth])
         depth += 1
 
 
@@ -213,6 +202,6 @@ def bucket_sorter(key: DType, payload: DType) -> Kernel:
     ) -> None:
         for bucket in range(len(edges) - 1):
             run = slice(edges[bucket], edges[bucket + 1])
-            _sort(keys[run], payloads[run], spare_keys, spare_payloads)
+            sort_run(keys[run], payloads[run], spare_keys, spare_payloads)
 
     return sort_buckets

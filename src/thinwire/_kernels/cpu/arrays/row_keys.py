@@ -106,3 +106,22 @@ def unpacker(dtype: DType, rank: int, key: DType) -> Kernel:
         unpack_rows(keys, fields, out, last - rest, rest)
 
     return unpack
+
+
+@functools.cache
+def ordered_copier(dtype: DType, rank: int) -> Kernel:
+    """A kernel that copies rows. It gives up, and returns False, at one that is out of order."""
+
+    @kernel(reads(dtype, 2, "A"), writes(dtype, 2), _int, _int)
+    def copy_ordered(coords: Array, out: Array, first: int, last: int) -> bool:
+        for row in range(_u(first), _u(last)):
+            before, descends = row - _u(row > 0), False
+            for axis in range(rank - 1, -1, -1):
+                own, other = coords[row, axis], coords[before, axis]
+                descends = (own < other) | (own == other) & descends
+                out[row, axis] = own
+            if descends:
+                return False
+        return True
+
+    return copy_ordered

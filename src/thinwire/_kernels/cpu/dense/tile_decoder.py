@@ -25,7 +25,7 @@ from thinwire._kernels.cpu.dense.tiles import (
 )
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.trace import Memory, stack_array, traced
+from thinwire._kernels.cpu.trace import Memory, stack_array, tail, traced
 from thinwire._kernels.dtypes import Array, DType, storage, working
 from thinwire._kernels.formats import TileFormat, for_decoder
 from thinwire._kernels.layout import SEGMENT, SOURCE, TASK, TILE, Layout
@@ -128,13 +128,13 @@ def _decoder(
             for i in range(begin, min(begin + TASK, segment.count), TILE):
                 count = min(segment.count - i, TILE)
                 at = segment.offset + norm_bytes + i // TILE * tile_bytes
-                output = out[segment.start + i :]
+                output = tail(out, segment.start + i)
                 if count < TILE:
                     output = padded(spare_output, output, count if subtracts else 0)
                 index, shrink = 0, 1.0
                 while True:
                     payload, source = payloads[index], sources[index]
-                    stored, mask = payload[at:], payload[mask_at:end]
+                    stored, mask = tail(payload, at), payload[mask_at:end]
                     if truncates and count < TILE:
                         stored = padded(spare_input, stored, -(-count * tile_bytes // TILE))
                     hides = (
@@ -167,7 +167,7 @@ def _decoder(
                         break
                     index, shrink = 0, safe  # the sum overflowed, but the mean may fit
                 if count < TILE:
-                    copy(out[segment.start + i :], output, count)
+                    copy(tail(out, segment.start + i), output, count)
         return not finite
 
     return decode_tiles

@@ -24,7 +24,7 @@ from thinwire._kernels.cpu.dense.tiles import (
 from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
 from thinwire._kernels.cpu.shortcuts import replaced_if
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.trace import Memory, stack_array, traced
+from thinwire._kernels.cpu.trace import Memory, stack_array, tail, traced
 from thinwire._kernels.dtypes import FLOAT32, FLOAT64, Array, DType, storage, working
 from thinwire._kernels.formats import Norm, TileFormat
 from thinwire._kernels.layout import SEGMENT, TASK, TILE, Blend, Layout
@@ -96,8 +96,8 @@ def _scanner(dtype: DType, tiles: TileFormat | None, norm: Norm | None, blends: 
             begin, statistic = (task - segment.first_task) * TASK, 0.0
             for i in range(begin, min(begin + TASK, segment.count), TILE):
                 count, at = segment.count - i, segment.offset + norm_bytes + i // TILE * tile_bytes
-                source, output = values[segment.start + i :], payload[at:]
-                old, new = carried[segment.state + i :], result[segment.state + i :]
+                source, output = tail(values, segment.start + i), tail(payload, at)
+                old, new = tail(carried, segment.state + i), tail(result, segment.state + i)
                 if count < TILE:
                     source = padded(spare_values, source, count)
                     output = spare_output if truncates else output
@@ -111,9 +111,9 @@ def _scanner(dtype: DType, tiles: TileFormat | None, norm: Norm | None, blends: 
                     encode(tile, output, counter, scale)
                 statistic = combine(statistic, measure(tile))
                 if count < TILE and blends:
-                    copy(result[segment.state + i :], new, count)
+                    copy(tail(result, segment.state + i), new, count)
                 if count < TILE and truncates:
-                    copy(payload[at:], output, -(-count * tile_bytes // TILE))
+                    copy(tail(payload, at), output, -(-count * tile_bytes // TILE))
             if measures:
                 measured[task] = statistic
 

@@ -22,7 +22,7 @@ from thinwire._kernels.cpu.lowrank.rows import (
     zero_block,
 )
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.trace import CACHE_LINE, Memory, traced
+from thinwire._kernels.cpu.trace import CACHE_LINE, Memory, tail, traced
 from thinwire._kernels.dtypes import Array, DType, storage, working
 from thinwire._kernels.layout import Blend
 from thinwire._kernels.matrices import MATRIX, SLICE, Matrices
@@ -67,17 +67,17 @@ def _row_projector(dtype: DType) -> Kernel:
             whole = columns - columns % LANES
             for i in range(band.first, band.last):
                 fresh, old = (
-                    values[matrix.start + i * columns :],
-                    carried[matrix.state + i * columns :],
+                    tail(values, matrix.start + i * columns),
+                    tail(carried, matrix.state + i * columns),
                 )
-                row, used = result[matrix.state + i * columns :], False
+                row, used = tail(result, matrix.state + i * columns), False
                 for at in range(0, whole, LANES):
                     used |= blend(fresh, old, row, weight, at, LANES) != 0
                 if whole < columns:
                     used |= blend(fresh, old, row, weight, whole, columns - whole) != 0
-                products = left[matrix.left + i * rank :]
+                products = tail(left, matrix.left + i * rank)
                 if used:
-                    dots(products, right[matrix.right :], rank, row, columns)
+                    dots(products, tail(right, matrix.right), rank, row, columns)
                 else:
                     padded(products[:rank], products, 0)
 
@@ -124,9 +124,9 @@ def _project_block(
         sums = zero_block(values, count)
         for i in range(rows):
             sums = add_outer(
-                sums, weights[i * rank + k :], 1, rank - k, values[i * columns :], count
+                sums, tail(weights, i * rank + k), 1, rank - k, tail(values, i * columns), count
             )
-        _add_block(out[k * columns :], columns, rank - k, sums, count)
+        _add_block(tail(out, k * columns), columns, rank - k, sums, count)
 
 
 @functools.cache
@@ -143,21 +143,25 @@ def _column_projector(work: DType) -> Kernel:
     ) -> None:
         for strip in strips[first:last]:
             matrix, width = matrices[strip.matrix], strip.last - strip.first
-            columns, rank, sums = matrix.columns, matrix.rank, right[matrix.right + strip.first :]
+            columns, rank, sums = (
+                matrix.columns,
+                matrix.rank,
+                tail(right, matrix.right + strip.first),
+            )
             for k in range(rank):
                 for j in range(width):
                     sums[k * columns + j] = 0
             whole = width - width % WIDTH
             for i in range(0, matrix.rows, _DEPTH):
-                weights, rows = left[matrix.left + i * rank :], min(_DEPTH, matrix.rows - i)
+                weights, rows = tail(left, matrix.left + i * rank), min(_DEPTH, matrix.rows - i)
                 if is_zero(weights, rows * rank):
                     continue
-                values = state[matrix.state + i * columns + strip.first :]
+                values = tail(state, matrix.state + i * columns + strip.first)
                 for at in range(0, whole, WIDTH):
-                    _project_block(sums[at:], weights, values[at:], matrix, rows, WIDTH)
+                    _project_block(tail(sums, at), weights, tail(values, at), matrix, rows, WIDTH)
                 if whole < width:
                     _project_block(
-                        sums[whole:], weights, values[whole:], matrix, rows, width - whole
+                        tail(sums, whole), weights, tail(values, whole), matrix, rows, width - whole
                     )
 
     return project_columns
@@ -186,7 +190,8 @@ def _expander(dtype: DType, subtracts: bool) -> Kernel:
             if subtracts:
                 stored = out.load(at, LANES, count=count - at) - stored.astype(work)
             out.store(at, stored, count - at)
-            finite.append(abs(stored.astype(work)) < math.inf)
+            # What has been saturated is finite, or NaN.
+            finite.append(abs(stored) < math.inf if subtracts else vector == vector)
         return ~shown | (functools.reduce(Vector.__and__, finite).view(np.uint16) == 2**LANES - 1)
 
     @inline
@@ -196,11 +201,13 @@ def _expander(dtype: DType, subtracts: bool) -> Kernel:
         """`used` has a bit for each row whose weights are not all zero."""
         sums, columns = zero_block(right, count), matrix.columns
         for k in range(matrix.rank if used else 0):
-            sums = add_outer(sums, weights[k:], matrix.rank, rows, right[k * columns :], count)
+            sums = add_outer(
+                sums, tail(weights, k), matrix.rank, rows, tail(right, k * columns), count
+            )
         finite = write(out, sums[0], used & 1 != 0, count)
-        finite &= rows < 2 or write(out[columns:], sums[1], used & 2 != 0, count)
-        finite &= rows < 3 or write(out[2 * columns :], sums[2], used & 4 != 0, count)
-        return finite & (rows < 4 or write(out[3 * columns :], sums[3], used & 8 != 0, count))
+        finite &= rows < 2 or write(tail(out, columns), sums[1], used & 2 != 0, count)
+        finite &= rows < 3 or write(tail(out, 2 * columns), sums[2], used & 4 != 0, count)
+        return finite & (rows < 4 or write(tail(out, 3 * columns), sums[3], used & 8 != 0, count))
 
     @kernel(
         *(reads(work), reads(work), reads(MATRIX), reads(SLICE)),
@@ -213,22 +220,22 @@ def _expander(dtype: DType, subtracts: bool) -> Kernel:
         for band in bands[first:last]:
             matrix = matrices[band.matrix]
             columns, start = matrix.columns, matrix.state if subtracts else matrix.start
-            whole, rank, basis = columns - columns % WIDTH, matrix.rank, right[matrix.right :]
+            whole, rank, basis = columns - columns % WIDTH, matrix.rank, tail(right, matrix.right)
             for i in range(band.first, band.last, HEIGHT):
-                weights, block = left[matrix.left + i * rank :], out[start + i * columns :]
+                weights, block = tail(left, matrix.left + i * rank), tail(out, start + i * columns)
                 rows, used = min(HEIGHT, band.last - i), 0
                 for row in range(rows):
-                    used |= (not is_zero(weights[row * rank :], rank)) << row
+                    used |= (not is_zero(tail(weights, row * rank), rank)) << row
                 if subtracts and not used:
                     continue
                 for at in range(0, whole, WIDTH):
                     finite &= expand_block(
-                        block[at:], weights, basis[at:], matrix, rows, used, WIDTH
+                        tail(block, at), weights, tail(basis, at), matrix, rows, used, WIDTH
                     )
                 if whole < columns:
-                    tail = columns - whole
+                    rest = columns - whole
                     finite &= expand_block(
-                        block[whole:], weights, basis[whole:], matrix, rows, used, tail
+                        tail(block, whole), weights, tail(basis, whole), matrix, rows, used, rest
                     )
         return not finite
 

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 from thinwire._kernels.cpu.dense.tiles import LANES
 from thinwire._kernels.cpu.jit import inline
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.trace import Memory, traced
+from thinwire._kernels.cpu.trace import Memory, tail, traced
 from thinwire._kernels.dtypes import Array
 
 # A block of sums has this many rows and columns. More would not fit in AVX2's registers.
@@ -63,11 +63,13 @@ def dots(out: Array, many: Array, rows: int, one: Array, count: int) -> None:
     for k in range(0, rows, HEIGHT):
         sums = zero_block(one, count)
         for at in range(0, whole, WIDTH):
-            sums = _add_products(sums, many[k * count + at :], count, rows - k, one[at:], WIDTH)
+            sums = _add_products(
+                sums, tail(many, k * count + at), count, rows - k, tail(one, at), WIDTH
+            )
         if whole < count:
-            rest = many[k * count + whole :]
-            sums = _add_products(sums, rest, count, rows - k, one[whole:], count - whole)
-        _store_totals(out[k:], sums, rows - k)
+            rest = tail(many, k * count + whole)
+            sums = _add_products(sums, rest, count, rows - k, tail(one, whole), count - whole)
+        _store_totals(tail(out, k), sums, rows - k)
 
 
 @inline

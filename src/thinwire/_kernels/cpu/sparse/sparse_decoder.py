@@ -13,7 +13,7 @@ from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.sparse import elias_fano, randomk
 from thinwire._kernels.cpu.sparse.sparse_values import task_offsets, task_span, wrapped
-from thinwire._kernels.cpu.trace import Memory, stack_array, traced
+from thinwire._kernels.cpu.trace import Memory, stack_array, tail, traced
 from thinwire._kernels.dtypes import FLOATS, Array, DType, storage, working
 from thinwire._kernels.formats import SHARE, SparseFormat
 from thinwire._kernels.layout import SEGMENT, SOURCE, TASK, Layout
@@ -121,7 +121,7 @@ def _decoder(dtype: DType, sent_as: SparseFormat, averages: bool, subtracts: boo
                 output[:] = 0
             while number < len(sources):
                 own, source = payloads[number][segment.offset :], sources[number]
-                sent, cursor = own[share.position_bytes :], cursors[task, number]
+                sent, cursor = tail(own, share.position_bytes), cursors[task, number]
                 for i in range(2):
                     cursor[i] = cursors[task - 1, number, i] if task > first and begin > 0 else 0
                 index, count = locate(own, segment, share, source.seed, begin, end, cursor, offsets)
@@ -129,7 +129,7 @@ def _decoder(dtype: DType, sent_as: SparseFormat, averages: bool, subtracts: boo
                 while done < count:
                     at = wrapped(index + done, kept)
                     step = min(LANES, count - done, kept - at)
-                    fits &= prepare(sent, at, step, factor, ready[done:])
+                    fits &= prepare(sent, at, step, factor, tail(ready, done))
                     done += step
                 if averages:
                     if number == 0:
