@@ -385,6 +385,25 @@ def test_a_rank_may_use_none_of_a_units_parameters(shape, steps):
     on_mesh(check, shape)
 
 
+def test_a_forward_pass_outside_the_backward_pass_holds_up_no_unit():
+    def check(rank):
+        torch.manual_seed(0)
+        model = copy.deepcopy(whole := Choosy())
+        for module in (*model.layers, model):
+            fully_shard(module, mesh=make_mesh((2,)))
+        tw.register(model, "none")
+        x, ways, kept = torch.randn(2, 3, 8, requires_grad=True), ("uppp", "uuuu"), []
+        for _ in range(2):
+            model(x[rank], ways[rank])  # as in an evaluation without no_grad
+            kept.append(model(x[rank], ways[rank]))
+            model(x[rank], ways[rank]).backward()
+            sum(whole(x[i], ways[i]) / 2 for i in range(2)).backward()
+        exact = {name: p.grad for name, p in whole.named_parameters()}
+        torch.testing.assert_close(gradients(model), exact)
+
+    run_ranks(check, 2, timeout=20)
+
+
 def test_each_of_several_roots_travels_only_with_its_own_backward_pass():
     def build(mesh):
         model = nn.ModuleList(fully_shard(nn.Linear(8, 8), mesh=mesh) for _ in range(3))

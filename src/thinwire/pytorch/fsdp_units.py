@@ -7,6 +7,7 @@ and does the rest of its work as usual.
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +38,8 @@ _GROUP_NAMES = (
 # Newer releases have these public methods, and so must have what is behind them.
 _CAN_ZERO_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 _CAN_RESET = hasattr(FSDPModule, "reset_iter_state")
+_tensors_in = private(torch.nn.parallel.distributed, "_find_tensors")
+_will_run = private(torch._C, "_will_engine_execute_node")
 
 
 class Shard:
@@ -111,7 +114,9 @@ class Unit:
         # The process groups of the shards and of the replicas. A mesh may lack either.
         private(group.mesh_info, *(names := ("shard_process_group", "replicate_process_group")))
         self.process_groups = tuple(map(vars(group.mesh_info).get, names))
-        self._open_calls = 0  # forward passes whose backward pass is still to come
+        # FSDP ends a call's backward pass in a node behind its inputs, if any needs a gradient.
+        self._nodes: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._bare_calls = self._ended_calls = 0  # without a node; in this backward pass
 
     @property
     def is_reduced(self) -> bool:
@@ -165,13 +170,18 @@ class Unit:
                 on_gather(gathered.all_gather_output.nbytes)
 
         def pre_forward(original: Callable[..., Any], *arguments: Any) -> Any:
-            self._open_calls += torch.is_grad_enabled()
             on_forward(self.number)
-            return original(*arguments)
+            inputs = original(*arguments)
+            if torch.is_grad_enabled():
+                nodes = (each.grad_fn for each in _tensors_in(inputs))
+                own = {each for each in nodes if getattr(each, "param_group", None) is group}
+                self._nodes |= own
+                self._bare_calls += not own
+            return inputs
 
         def post_backward(original: Callable[[], None], *_: Any) -> None:
-            self._open_calls -= 1
-            if self.has_gradient() or (self.is_reduced and self._open_calls == 0):
+            self._ended_calls += 1
+            if self.has_gradient() or (self.is_reduced and self._has_ended_all_calls()):
                 with torch.no_grad():
                     reduce(self)
             zeroes_unused, group.reduce_scatter_unused_params = self.zeroes_unused, False
@@ -182,6 +192,10 @@ class Unit:
 
         _wrap(group, pre_forward=pre_forward, post_backward=post_backward)
         _wrap(group, unshard=unshard, wait_for_unshard=_naming_lost_peers)
+
+    def _has_ended_all_calls(self) -> bool:
+        """Of those in this backward pass. To wait for others would leave the peers waiting."""
+        return self._ended_calls == self._bare_calls + sum(map(_will_run, self._nodes))
 
     def replicate_among(self, replicas: Any) -> None:
         group = self._group
@@ -194,7 +208,7 @@ class Unit:
         _wrap(group, post_backward=lambda original, *arguments: original(*arguments))  # a mark
 
     def end_backward(self) -> None:
-        self._open_calls = 0
+        self._bare_calls = self._ended_calls = 0
 
 
 class ShardedModel:
