@@ -587,3 +587,14 @@ def test_refusals_say_what_to_do():
     on_mesh(check, (2, 2))
     with pytest.raises(TypeError, match="use DistributedDataParallel"):
         tw.register(nn.DataParallel(Net()))
+
+
+@pytest.mark.parametrize("setter", ["set_all_reduce_hook", "set_custom_reduce_scatter"])
+def test_a_reduction_that_is_customised_after_register_is_refused(setter):
+    def check(mesh):
+        tw.register(model := sharded(mesh), "none")
+        getattr(model.first, setter)(print)
+        with pytest.raises(ValueError, match="leave out set_all_reduce_hook"):
+            once(model)
+
+    on_mesh(check, (2,))

@@ -141,9 +141,12 @@ class Unit:
         return self.is_reduced and any(map(Shard.has_gradient, self.shards))
 
     def check_not_customised(self) -> None:
-        group = self._group
-        if "post_backward" in vars(group):
+        if "post_backward" in vars(self._group):
             raise ValueError("this model is registered already; register it once")
+        self._check_stock_reduction()
+
+    def _check_stock_reduction(self) -> None:
+        group = self._group
         is_stock = type(group._reduce_scatter_comm).__module__.startswith("torch.")
         if group._all_reduce_hook is not None or not is_stock:
             raise ValueError(
@@ -170,6 +173,7 @@ class Unit:
                 on_gather(gathered.all_gather_output.nbytes)
 
         def pre_forward(original: Callable[..., Any], *arguments: Any) -> Any:
+            self._check_stock_reduction()  # one that was set after `register` would never run
             on_forward(self.number)
             inputs = original(*arguments)
             if torch.is_grad_enabled():
