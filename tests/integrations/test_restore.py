@@ -13,6 +13,7 @@ import thinwire as tw
 from thinwire.collectives import torch_transport
 from thinwire.integrations import checkpoints
 from thinwire.integrations.checkpoints import restore
+from thinwire.integrations.lightning_events import LightningEvents
 
 
 def only_own(state):
@@ -50,6 +51,25 @@ def test_checkpoints_of_different_steps_are_refused():
             restore(hook, only_own(hook.state_dict() | {"steps": 4 - 2 * rank}))
 
     run_ranks(check, 2)
+
+
+def test_a_checkpoint_that_only_some_machines_have_is_refused():
+    def check(rank):
+        model, hook = ddp.hooked(ddp.mlp())
+        refused = pytest.raises(tw.PeerError, match=r"rank 0 resumes .* rank 1 from none")
+        with refused:  # as under Accelerate, where the script decides whether to load
+            model(ddp.batch(0)).sum().backward() if rank else restore(hook, {}.get)
+
+        for codec in None, "trickle":
+            model, events = DistributedDataParallel(ddp.mlp()), LightningEvents(codec)
+            trainer = mock.Mock(optimizers=[], precision_plugin=None)
+            trainer.strategy.model, trainer.state.fn = model, "fit"
+            if rank == 0:
+                events.on_load_checkpoint(trainer, model, {})
+            with refused:
+                events.on_train_start(trainer, model)
+
+    run_ranks(check, 2, timeout=60)
 
 
 def test_rank_0_collects_states_in_pieces_and_without_the_backend():

@@ -88,6 +88,7 @@ def restore(hook: Hook, state_of: Callable[[int], Mapping[str, Any] | None]) -> 
     A framework's checkpoint should stay usable after any change. So a state that does not fit is
     not an error here: residuals and momentum restart at zero, with a warning.
     """
+    hook.check_all_resume(True)
     first, own = state_of(0), state_of(rank_and_size()[0])
     if first and (not own or own["steps"] != first["steps"]):  # left by an earlier, larger run
         own = first

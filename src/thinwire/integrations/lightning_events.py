@@ -35,7 +35,9 @@ class LightningEvents(LateHook):
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         hook = self._register(trainer.strategy.model, scaler, trainer.optimizers)
         self._logged = trainer.global_step
-        if self._loaded is not None:
+        if self._loaded is None:
+            hook.check_all_resume(False)
+        else:
             restore(hook, dict(enumerate(self._loaded)).get)
             self._loaded = None
 

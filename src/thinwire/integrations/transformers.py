@@ -59,7 +59,9 @@ class ThinwireCallback(LateHook, TrainerCallback):
             trainer.args.average_tokens_across_devices = False
         elif trainer.args.average_tokens_across_devices and trainer.model_accepts_loss_kwargs:
             hook.ledger.mention(_COUNTING_TOKENS, trainer.args.process_index)
-        if self._resumed_from is not None:
+        if self._resumed_from is None:
+            hook.check_all_resume(False)
+        else:
             load_from(hook, self._resumed_from)
             self._resumed_from = None
 

@@ -35,6 +35,7 @@ from thinwire.pytorch.streams import OneStream
 _STATE_VERSION = 2
 _KEYS = ("codec", "parameters", "world size", "rank", "machines", "steps", "carried", "choices")
 _START = struct.Struct("<QI")  # a rank's steps, and a checksum of what it has learned
+_RESUMING = 2**64 - 1  # in place of the steps, from a rank that is about to read a checkpoint
 # Values a second that no backward pass exceeds, with their coding.
 _HOST_PACE, _GPU_PACE = 4e8, 4e9
 
@@ -235,14 +236,29 @@ class Hook:
             pace = _HOST_PACE if place.type == "cpu" else _GPU_PACE
             self._engine.lag = int(seconds[0] / 2 * pace)
 
+    def check_all_resume(self, resumes: bool) -> None:
+        """Or none. A rank that does not may come straight to its first step in place of this."""
+        self._starts(_RESUMING if resumes else 0, 0)
+
+    def _starts(self, steps: int, checksum: int) -> list[tuple[int, int]]:
+        joined = _START.pack(steps, checksum)
+        for transport, *_ in self._engine.groups:
+            joined = bytes(transport.gather(joined))
+        starts = [*_START.iter_unpack(joined)]
+        resume = [each == _RESUMING for each, _ in starts]
+        if len(set(resume)) > 1:
+            raise PeerError(
+                f"rank {resume.index(True)} resumes from a checkpoint, and rank "
+                f"{resume.index(False)} from none; name one that every machine has"
+            )
+        return starts
+
     def _check_same_start(self) -> None:
         """Ranks that start with different codecs would abort or hang before the check of seeds."""
         if self._has_begun:
             return
-        starts = _START.pack(self._engine.steps % 2**64, zlib.crc32(repr(self.learned()).encode()))
-        for transport, *_ in self._engine.groups:
-            starts = bytes(transport.gather(starts))
-        first, *others = _START.iter_unpack(starts)
+        checksum = zlib.crc32(repr(self.learned()).encode())
+        first, *others = self._starts(self._engine.steps % _RESUMING, checksum)
         for rank, start in enumerate(others, 1):
             if start != first:
                 subject = f"the step: {first[0]} on rank 0, {start[0]} on rank {rank}"
