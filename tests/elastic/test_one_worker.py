@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -89,6 +90,18 @@ def test_accumulation_needs_no_sync(worker):
     assert hook.steps == 1
     with pytest.raises(RuntimeError, match="no_sync"):
         model(inputs).sum().backward()
+
+
+def test_trickle_refuses_a_scheduler_that_a_newcomer_would_not_get(worker):
+    _, optimizer, hook = worker("trickle")
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda steps: steps / 10)
+    with pytest.raises(ValueError, match="pass the scheduler"):
+        hook.join()
+    everything = SimpleNamespace(
+        state_dict=lambda: {"inner": scheduler.state_dict()}, load_state_dict=None
+    )
+    for extra in scheduler, everything:
+        Belongings([optimizer], {"any name": extra}).check_has_scheduler()
 
 
 def test_too_few_workers_wait_and_then_say_why(worker):

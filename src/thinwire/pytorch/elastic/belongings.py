@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import xxhash
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import MappingKey, tree_flatten_with_path, tree_map_only
 
 from thinwire.codecs.api import decode, encode
 from thinwire.pytorch.equalise import bytes_of
@@ -57,6 +57,16 @@ class Belongings:
                 raise TypeError(
                     f"the state of {name} cannot be sent, as nothing is pickled: {error}"
                 ) from None
+
+    def check_has_scheduler(self) -> None:
+        """PyTorch's schedulers mark their optimizer's step. One may lie deep in an extra."""
+        if any(hasattr(each.step, "_wrapped_by_lr_sched") for each in self.optimizers):
+            leaves, _ = tree_flatten_with_path(self.progress()["extras"])
+            if not any(MappingKey("last_epoch") in path for path, _ in leaves):
+                raise ValueError(
+                    "a worker that joins later would begin the learning rate's schedule anew; "
+                    'pass the scheduler to register, as in extras={"scheduler": scheduler}'
+                )
 
     def progress(self) -> dict[str, Any]:
         """What follows from the number of steps, such as the learning rate."""

@@ -84,6 +84,7 @@ class ElasticTrickle(ElasticHook):
 
     def _before_joining(self) -> None:
         """Weights that do not belong to the loaded point would count as an enormous lead."""
+        self._belongings.check_has_scheduler()  # workers' rates are never compared
         self._first_buffers = [*map(digest_of, self._buffers())]
         with self._moving() as weights:
             if self._saved_digests is None:
