@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.ranks import run_ranks
 from torch import nn
 
 pytest.importorskip("torchft")
@@ -133,6 +134,21 @@ class Unsendable:
 def test_bad_arguments(options, error, cause, worker):
     with pytest.raises(error, match=cause):
         worker(**{"codec": "trickle", **options})
+
+
+def test_shards_of_a_model_or_an_optimizer_are_refused():
+    def check(rank):
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        model = nn.Linear(8, 8)
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD)
+        with pytest.raises(ValueError, match="ZeRO's is sharded"):
+            register(model, optimizer=optimizer, lighthouse="127.0.0.1")
+        with pytest.raises(TypeError, match="must hold the whole model"):
+            register(fully_shard(model), optimizer=optimizer, lighthouse="127.0.0.1")
+
+    run_ranks(check, 1)
 
 
 def test_a_rough_copy_of_adams_state_gives_nearly_the_same_step():

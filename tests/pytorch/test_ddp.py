@@ -100,6 +100,15 @@ def test_unsupported_set_ups_are_refused_with_advice():
             tw.register(model)
         with pytest.raises(ValueError, match="skip_all_reduce_unused_params"):
             ddp.hooked(ddp.mlp(), find_unused_parameters=True, skip_all_reduce_unused_params=True)
+        model = DistributedDataParallel(nn.Embedding(4, 4, sparse=True))
+        optimizer = torch.optim.SGD(model.parameters(), weight_decay=0.1)
+        with pytest.raises(ValueError, match="sparse=False"):
+            tw.register(model, "onebit:momentum=0.9", optimizer=optimizer)
+        model = DistributedDataParallel(ddp.mlp())
+        optimizer = torch.optim.SGD(model.parameters(), weight_decay=0.1)
+        tw.register(model, "onebit:momentum=0.9", optimizer=optimizer)
+        with pytest.raises(ValueError, match="set weight_decay=0"), model.join():
+            ddp.train(model, optimizer, range(1))
         importlib.import_module("torch._dynamo.config").optimize_ddp = "python_reducer"
         with pytest.raises(ValueError, match="Python reducer"):
             ddp.hooked(ddp.mlp())

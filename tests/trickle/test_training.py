@@ -455,5 +455,8 @@ def test_hsdp():
                 tw.register(model)
         with pytest.raises(ValueError, match="a whole replica on each machine"):
             tw.register(sharded(1, 4)[0], "trickle")
+        (model := sharded(2, 2)[0])[0].set_gradient_divide_factor(4.0)
+        with pytest.raises(ValueError, match="set_gradient_divide_factor after register"):
+            tw.register(model, "trickle")
 
     run_ranks(train, 4)
