@@ -26,7 +26,7 @@ SLICE = np.dtype([("matrix", np.int64), ("first", np.int64), ("last", np.int64)]
 
 Side: TypeAlias = Literal["left", "right"]
 
-STRIP = 1024  # columns in one unit of work
+STRIP = 32  # columns in one unit of work
 
 # Before they are made orthonormal, vectors are rounded to whole numbers up to this. Their
 # products then add up exactly in any order, so that every processor gets the same bits.

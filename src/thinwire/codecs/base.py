@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
@@ -13,6 +14,10 @@ from thinwire._kernels.layout import Blend, Layout
 from thinwire.codecs.settings import whole_setting
 
 REGISTRY: dict[str, type["Codec"]] = {}
+
+# Apart from the generators that users seed. Asking the system each time would take a microsecond.
+_fresh_seeds = random.Random()
+os.register_at_fork(after_in_child=_fresh_seeds.seed)
 
 
 def spelled(named: Any) -> str:
@@ -79,7 +84,7 @@ class Codec(ABC):
     def next_seed(self) -> int:
         """The seed for a call that gives none."""
         if self.seed is None:
-            return int.from_bytes(os.urandom(8))
+            return _fresh_seeds.getrandbits(64)
         return (self.seed + (next(self._draws) << 32)) % 2**64
 
     def under_feedback(self) -> Self:

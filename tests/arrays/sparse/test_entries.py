@@ -68,6 +68,17 @@ def with_outlier(rng, n, outlier):
     return coords
 
 
+def with_late_row(n, row):
+    coords = np.arange(n)[:, None] // (1000, 10, 3)
+    coords[row, 2] -= 9  # in no sample
+    return coords
+
+
+def close_among_far(rng, n):
+    """A bucket of these spans so many bits that its keys differ only in those it first ignores."""
+    return (1 << rng.integers(0, 63, n)) + rng.integers(0, 50, n)
+
+
 DISTRIBUTIONS = {
     "dense": lambda rng, n: rng.integers(-9, 9, (n, 3)),
     "32 bits": lambda rng, n: rng.integers(0, (2**10, 2**11, 2**11), (n, 3)),
@@ -83,6 +94,9 @@ DISTRIBUTIONS = {
     "low outlier": lambda rng, n: with_outlier(rng, n, LOW),
     "all equal": lambda rng, n: np.full((n, 3), -7),
     "ascending": lambda rng, n: np.arange(n)[:, None] // (1000, 10, 3),
+    "ascending but for one row": lambda rng, n: with_late_row(n, n // 2 + 1),
+    "ascending but for the last": lambda rng, n: with_late_row(n, n - 1),
+    "close keys among far ones": lambda rng, n: close_among_far(rng, n)[:, None] * (0, 0, 1),
     "descending": lambda rng, n: np.arange(n, 0, -1)[:, None] // (1000, 10, 3),
 }
 

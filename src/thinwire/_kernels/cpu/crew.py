@@ -28,7 +28,8 @@ from thinwire._kernels.dtypes import Array
 
 # Posting a call costs about as much as streaming this many bytes.
 MIN_BYTES_PER_THREAD = 1 << 19
-_LINGER = 500  # looks at the board: one or two tenths of a millisecond
+_LINGER = 150  # yields: a few tenths of a millisecond
+_LOOKS = 4096  # at the board between two yields, each of which is deaf for up to a microsecond
 
 # The board. A thread reads the call only after claiming a share, while its caller must wait.
 _UNCLAIMED, _UNFINISHED, _LINGERING, _BITS, _ENTRY, _CALL, _TASKS, _SHARES = range(8)
@@ -93,6 +94,14 @@ def _packer(signature: Any) -> Kernel:
 
 
 @inline
+def _pause_while(board: Array, at: int, is_positive: bool) -> None:
+    for _ in range(_LOOKS):
+        if (_peek(board, at) > 0) != is_positive:
+            return
+    _yield()
+
+
+@inline
 def _take_shares(board: Array) -> bool:
     took = False
     while _peek(board, _UNCLAIMED) > 0:
@@ -118,7 +127,7 @@ def _leader(signature: Any) -> Kernel:
         _exchange(board, _UNCLAIMED, shares)
         _take_shares(board)
         while _peek(board, _UNFINISHED):
-            _yield()
+            _pause_while(board, _UNFINISHED, True)
         return np.uint64(board[_BITS])
 
     return lead
@@ -131,7 +140,7 @@ def _crew() -> tuple[Kernel, Array, threading.Lock]:
         looks = 0
         while looks < _LINGER and _peek(pool_calls, 0) == seen:
             looks = 0 if _take_shares(board) else looks + 1
-            _yield()
+            _pause_while(board, _UNCLAIMED, False)
         _add(board, _LINGERING, -1)
 
     return linger, np.zeros(8, np.int64), threading.Lock()

@@ -83,6 +83,10 @@ def processor() -> tuple[str, str, str]:
     return cpu_target.target_context.codegen().magic_tuple()
 
 
+def has_avx512() -> bool:
+    return "+avx512f" in processor()[-1]
+
+
 class _VariantCache(FunctionCache):
     """One file per variant, so that racing processes can only write the same thing."""
 

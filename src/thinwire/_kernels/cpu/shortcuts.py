@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from llvmlite import ir
 
 from thinwire._kernels.cpu.jit import processor
 from thinwire._kernels.cpu.simd import Vector, call_llvm
@@ -26,6 +27,39 @@ def replaced_if(
         phi.add_incoming(new.value, replacing)
         merged.append(old.holding(phi))
     return merged
+
+
+def looped(
+    start: Vector,
+    stop: Vector,
+    step: int,
+    state: Sequence[Vector],
+    advance: Callable[[Vector, Sequence[Vector]], Sequence[Vector]],
+) -> Sequence[Vector]:
+    """`state = advance(i, state)` for each i in the range, in a loop that stays as it is.
+
+    LLVM would unroll a kernel's own loop, which for a few turns takes longer to set up than to run.
+    """
+    builder, entry = start.builder, start.builder.block
+    head, body, end = (builder.append_basic_block() for _ in range(3))
+    builder.branch(head)
+    builder.position_at_end(head)
+    index, *current = phis = [each.holding(builder.phi(each.value.type)) for each in (start, *state)]
+    builder.cbranch((index < stop).value, body, end)
+    builder.position_at_end(body)
+    following = [*advance(index, current)]
+    for phi, first, later in zip(phis, (start, *state), (_opaque(index + step), *following), strict=True):
+        phi.value.add_incoming(first.value, entry)
+        phi.value.add_incoming(later.value, builder.block)
+    builder.branch(head)
+    builder.position_at_end(end)
+    return current
+
+
+def _opaque(number: Vector) -> Vector:
+    """The same integer, of which the optimiser knows nothing."""
+    kind = ir.FunctionType(number.value.type, [number.value.type])
+    return number.holding(number.builder.asm(kind, "", "=r,0", [number.value], side_effect=False))
 
 
 def tabulated(function: Callable[[Vector], Vector], codes: Vector, bits: int) -> Vector:

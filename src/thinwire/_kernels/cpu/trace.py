@@ -20,7 +20,7 @@ from numba.np.arrayobj import populate_array
 from numba.np.numpy_support import as_dtype
 from numpy.typing import DTypeLike
 
-from thinwire._kernels.cpu.jit import Kernel
+from thinwire._kernels.cpu.jit import Kernel, has_avx512
 from thinwire._kernels.cpu.simd import Vector, call_llvm, first_lanes, llvm_type
 from thinwire._kernels.dtypes import DType, stored_as
 
@@ -60,10 +60,18 @@ class Memory:
         pointer = self._pointer(at, vector, count)
         if count is None:
             self.builder.store(vector.value, pointer, align=1)
-        else:
-            arguments = (vector.value, pointer, _int32(1), first_lanes(count, vector.lanes).value)
-            name = f"llvm.masked.store.{vector.llvm_name}.p0"
-            call_llvm(self.builder, name, ir.VoidType(), *arguments)
+        elif has_avx512():
+            self._store_masked(pointer, vector, count)
+        else:  # AMD's masked stores take a dozen cycles, whatever the mask
+            with self.builder.if_else((count >= vector.lanes).value) as (whole, partial):
+                with whole:
+                    self.builder.store(vector.value, pointer, align=1)
+                with partial, self.builder.if_then((count > 0).value):
+                    self._store_masked(pointer, vector, count)
+
+    def _store_masked(self, pointer: Any, vector: Vector, count: Vector) -> None:
+        arguments = (vector.value, pointer, _int32(1), first_lanes(count, vector.lanes).value)
+        call_llvm(self.builder, f"llvm.masked.store.{vector.llvm_name}.p0", ir.VoidType(), *arguments)
 
     def atomic(self, operation: str, at: Vector | int, value: Vector) -> Vector:
         """Apply "add", "or" or "xchg" to an element that threads share; return its old value."""

@@ -64,8 +64,13 @@ def _accumulating(reader: Reader) -> tuple[Kernel, Kernel]:
         return reader.rule.identity(scalar.repeat(reader.lanes))
 
     @traced
-    def take(total: Vector, *where: Any) -> Vector:
-        return reader.rule.combine(total, reader.read(*where))
+    def take(total: Vector, data: Memory, at: Vector, steps: Any, *rest: Any) -> Vector:
+        terms = reader.read(data, at, steps, *rest)
+        if not reader.rule.sums_converted_floats:
+            return reader.rule.combine(total, terms)
+        # AMD's adders also do the converting, while its multipliers would idle. Times 1 the sum has
+        # the same bits, fused or not; LLVM must not see that it is 1.
+        return terms.apply("fmuladd", steps[1].minimum(1), total)
 
     return nothing, take
 
@@ -169,16 +174,19 @@ def along_rows(reader: Reader, result: DType) -> Kernel:
                 length = min(run, terms)
                 whole = (length - 1) & -lanes  # the last vector is read apart, full or not
                 for index in range(count if whole else 0):
-                    start = source + rows[row] + index * result_stride
-                    for block in range(0, whole, BLOCK * lanes):
-                        total, done = nothing(0), block
-                        while done < min(block + BLOCK * lanes, whole):
+                    start, done = source + rows[row] + index * result_stride, 0
+                    while done < whole:
+                        total, stop = nothing(0), min(done + BLOCK * lanes, whole)
+                        while done < stop:
                             total = take(total, data, start + done * stride, steps, doubts)
                             done += lanes
+                        if done == whole:
+                            at = start + done * stride
+                            total = take(total, data, at, steps, doubts, length - whole)
                         deposit(total, totals, index)
-                for index in range(count):
-                    at = source + rows[row] + index * result_stride + whole * stride
-                    deposit(read(data, at, steps, doubts, length - whole), totals, index)
+                for index in range(0 if whole else count):
+                    at = source + rows[row] + index * result_stride
+                    deposit(read(data, at, steps, doubts, length), totals, index)
                 row, terms = row + 1, terms - length
             emit(totals, out, target, doubts, count)
         return _gathered(doubts)

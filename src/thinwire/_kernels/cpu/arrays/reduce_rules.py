@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.dtypes import FLOAT32, FLOAT64, FLOATS, HALVES, DType, unsigned
+from thinwire._kernels.dtypes import FLOAT16, FLOAT32, FLOAT64, FLOATS, HALVES, DType, unsigned
 
 # Each operation, and the one that combines its partial results. They differ in taking magnitudes.
 COMBINED_BY = {
@@ -38,6 +38,11 @@ class Rule(ABC):
     @property
     def takes_magnitudes(self) -> bool:
         return self.op != COMBINED_BY[self.op]
+
+    @property
+    def sums_converted_floats(self) -> bool:
+        converts = self.source in (FLOAT16, FLOAT32) and self.accumulator != self.source
+        return converts and COMBINED_BY[self.op] == "sum"
 
     @property
     def max_terms(self) -> int:

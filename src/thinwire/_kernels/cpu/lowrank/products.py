@@ -5,45 +5,56 @@ import math
 from typing import Any
 
 import numpy as np
+from ml_dtypes import finfo
 from numba import int64
 
 from thinwire._kernels.cpu import crew
-from thinwire._kernels.cpu.dense.tiles import LANES, padded, prefetch_ahead, saturated
+from thinwire._kernels.cpu.dense.tiles import LANES, Tile, padded, prefetch_ahead, saturated
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.lowrank.rows import (
     HEIGHT,
     WIDTH,
     Block,
-    add_outer,
     dots,
     is_zero,
     load_row,
+    product,
     row_starts,
-    zero_block,
 )
+from thinwire._kernels.cpu.shortcuts import replaced_if
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import CACHE_LINE, Memory, tail, traced
-from thinwire._kernels.dtypes import Array, DType, storage, working
+from thinwire._kernels.dtypes import Array, DType, storage, unsigned, working
 from thinwire._kernels.layout import Blend
 from thinwire._kernels.matrices import MATRIX, SLICE, Matrices
 
+_WIDEST = 1024  # columns whose sums are made in one pass down the rows
 _DEPTH = 8  # rows that are summed in registers, and are skipped together if all are zero
 
 
 @functools.cache
-def _row_projector(dtype: DType) -> Kernel:
+def _row_projector(dtype: DType, blends: bool) -> Kernel:
     work = working(dtype)
 
     @traced
     def blend(
         values: Memory, carried: Memory, result: Memory, weight: Vector, at: Vector, count: Vector
     ) -> Vector:
-        for memory in (values, carried, result):
+        for memory in (values, carried, result) if blends else (values,):
             prefetch_ahead(memory, at, LANES)
-        fresh = values.load(at, LANES, dtype, count).astype(work)
-        blended = fresh + carried.load(at, LANES, count=count) * weight
-        result.store(at, blended, count)
-        return (blended != 0).view(np.uint16)
+        blended = values.load(at, LANES, dtype, count).astype(work)
+        if blends:
+            blended += carried.load(at, LANES, count=count) * weight
+            result.store(at, blended, count)
+        return blended.view(unsigned(work))
+
+    @traced
+    def either(left: Vector, right: Vector) -> Vector:
+        return left | right
+
+    @traced
+    def has_magnitude(bits: Vector) -> Vector:
+        return (bits << 1 != 0).view(np.uint16) != 0
 
     @kernel(
         *(reads(dtype), reads(np.float64), reads(work), writes(work)),
@@ -70,13 +81,12 @@ def _row_projector(dtype: DType) -> Kernel:
                     tail(values, matrix.start + i * columns),
                     tail(carried, matrix.state + i * columns),
                 )
-                row, used = tail(result, matrix.state + i * columns), False
+                row = tail(result, matrix.state + i * columns)
+                bits = blend(fresh, old, row, weight, whole, columns - whole)
                 for at in range(0, whole, LANES):
-                    used |= blend(fresh, old, row, weight, at, LANES) != 0
-                if whole < columns:
-                    used |= blend(fresh, old, row, weight, whole, columns - whole) != 0
+                    bits = either(bits, blend(fresh, old, row, weight, at, LANES))
                 products = tail(left, matrix.left + i * rank)
-                if used:
+                if has_magnitude(bits):
                     dots(products, tail(right, matrix.right), rank, row, columns)
                 else:
                     padded(products[:rank], products, 0)
@@ -88,10 +98,11 @@ def project_rows(
     values: Array, blend: Blend | None, matrices: Matrices, right: Array, left: Array
 ) -> None:
     """Apply `blend`, and write its result times the transpose of `right` to `left`."""
+    project = _row_projector(values.dtype, blend is not None)
     if blend is None:
         matrices, blend = matrices.packed, Blend(np.zeros(len(matrices.table)), values, values)
     crew.run(
-        _row_projector(values.dtype),
+        project,
         len(matrices.bands),
         matrices.layout.count * 4,
         *(storage(values), *blend, matrices.table, matrices.bands, right, left),
@@ -100,11 +111,10 @@ def project_rows(
 
 @traced
 def _add_block(out: Memory, step: Vector, rows: Vector, sums: Block, count: Vector) -> None:
-    starts = row_starts(step, rows)
-    before = [load_row(out, at, count) for at in starts]  # all first, as a row may be repeated
-    for at, olds, news in zip(starts, before, sums, strict=True):
-        for i, old, new in zip(range(0, WIDTH, LANES), olds, news, strict=True):
-            out.store(at + i, old + new, count - i)
+    places = [(at + i, count - i) for at in row_starts(step, rows) for i in (0, LANES)]
+    before = [out.load(at, LANES, count=n) for at, n in places]  # first, as a row may be repeated
+    for (at, present), old, new in zip(places, before, sums, strict=True):
+        out.store(at, old + new, present)
 
 
 @traced
@@ -114,18 +124,12 @@ def _fetch(values: Memory, at: Vector) -> None:
 
 
 @inline
-def _project_block(
-    out: Array, weights: Array, values: Array, matrix: Any, rows: int, count: int
-) -> None:
-    rank, columns = matrix.rank, matrix.columns
+def _project_block(out: Array, weights: Array, values: Array, shape: Any, count: int) -> None:
+    rank, columns, rows = shape
     for i in range(_DEPTH, 2 * _DEPTH):
         _fetch(values, i * columns)
     for k in range(0, rank, HEIGHT):
-        sums = zero_block(values, count)
-        for i in range(rows):
-            sums = add_outer(
-                sums, tail(weights, i * rank + k), 1, rank - k, tail(values, i * columns), count
-            )
+        sums = product(tail(weights, k), values, (1, rank, columns), rows, rank - k, count)
         _add_block(tail(out, k * columns), columns, rank - k, sums, count)
 
 
@@ -141,8 +145,11 @@ def _column_projector(work: DType) -> Kernel:
         first: int,
         last: int,
     ) -> None:
-        for strip in strips[first:last]:
-            matrix, width = matrices[strip.matrix], strip.last - strip.first
+        while first < last:
+            strip, width = strips[first], 0
+            matrix = matrices[strip.matrix]
+            while first < last and strips[first].matrix == strip.matrix and width < _WIDEST:
+                first, width = first + 1, strips[first].last - strip.first
             columns, rank, sums = (
                 matrix.columns,
                 matrix.rank,
@@ -157,12 +164,12 @@ def _column_projector(work: DType) -> Kernel:
                 if is_zero(weights, rows * rank):
                     continue
                 values = tail(state, matrix.state + i * columns + strip.first)
+                shape = rank, columns, rows
                 for at in range(0, whole, WIDTH):
-                    _project_block(tail(sums, at), weights, tail(values, at), matrix, rows, WIDTH)
+                    _project_block(tail(sums, at), weights, tail(values, at), shape, WIDTH)
                 if whole < width:
-                    _project_block(
-                        tail(sums, whole), weights, tail(values, whole), matrix, rows, width - whole
-                    )
+                    rest = width - whole
+                    _project_block(tail(sums, whole), weights, tail(values, whole), shape, rest)
 
     return project_columns
 
@@ -177,37 +184,42 @@ def project_columns(state: Array, matrices: Matrices, left: Array, right: Array)
     )
 
 
+def _all(truths: list[Vector]) -> Vector:
+    return functools.reduce(Vector.__and__, truths).view(np.uint16) == 2**LANES - 1
+
+
 @functools.cache
 def _expander(dtype: DType, subtracts: bool) -> Kernel:
-    work = working(dtype)
+    work, largest = working(dtype), float(finfo(dtype).max)
+
+    def write_row(out: Memory, start: Vector, sums: Tile, shown: Vector, count: Vector) -> Vector:
+        def limited() -> list[Vector]:
+            vectors = [shown.select(vector, 0) for vector in saturated(sums, dtype)]
+            return [_all([vector == vector for vector in vectors]), *vectors]
+
+        prefetch_ahead(out, start, WIDTH)
+        fits = _all([abs(vector) <= largest for vector in sums])
+        finite, *vectors = replaced_if(~fits, [fits, *sums], limited)
+        stored = {i * LANES: vector.astype(dtype) for i, vector in enumerate(vectors)}
+        if subtracts:
+            pairs = zip(stored.items(), load_row(out, start, count), strict=True)
+            stored = {at: old - new.astype(work) for (at, new), old in pairs}
+            finite = ~shown | _all([abs(vector) < math.inf for vector in stored.values()])
+        for at, vector in stored.items():
+            out.store(start + at, vector, count - at)
+        return finite
 
     @traced
-    def write(out: Memory, sums: tuple[Vector, ...], shown: Vector, count: Vector) -> Vector:
-        prefetch_ahead(out, 0, WIDTH)
-        finite = []
-        for at, vector in zip(range(0, WIDTH, LANES), saturated(sums, dtype), strict=True):
-            stored = shown.select(vector, 0).astype(dtype)
-            if subtracts:
-                stored = out.load(at, LANES, count=count - at) - stored.astype(work)
-            out.store(at, stored, count - at)
-            # What has been saturated is finite, or NaN.
-            finite.append(abs(stored) < math.inf if subtracts else vector == vector)
-        return ~shown | (functools.reduce(Vector.__and__, finite).view(np.uint16) == 2**LANES - 1)
-
-    @inline
-    def expand_block(
-        out: Array, weights: Array, right: Array, matrix: Any, rows: int, used: int, count: int
-    ) -> bool:
+    def write(
+        out: Memory, sums: Block, step: Vector, rows: Vector, used: Vector, count: Vector
+    ) -> Vector:
         """`used` has a bit for each row whose weights are not all zero."""
-        sums, columns = zero_block(right, count), matrix.columns
-        for k in range(matrix.rank if used else 0):
-            sums = add_outer(
-                sums, tail(weights, k), matrix.rank, rows, tail(right, k * columns), count
-            )
-        finite = write(out, sums[0], used & 1 != 0, count)
-        finite &= rows < 2 or write(tail(out, columns), sums[1], used & 2 != 0, count)
-        finite &= rows < 3 or write(tail(out, 2 * columns), sums[2], used & 4 != 0, count)
-        return finite & (rows < 4 or write(tail(out, 3 * columns), sums[3], used & 8 != 0, count))
+        finite = write_row(out, step.full(0), sums[:2], used & 1 != 0, count)
+        for i in range(1, HEIGHT):
+            own, shown = sums[2 * i : 2 * i + 2], used >> i & 1 != 0
+            row = functools.partial(write_row, out, i * step, own, shown, count)
+            [finite] = replaced_if(rows > i, [finite], lambda row=row, old=finite: [old & row()])
+        return finite
 
     @kernel(
         *(reads(work), reads(work), reads(MATRIX), reads(SLICE)),
@@ -228,15 +240,14 @@ def _expander(dtype: DType, subtracts: bool) -> Kernel:
                     used |= (not is_zero(tail(weights, row * rank), rank)) << row
                 if subtracts and not used:
                     continue
+                terms, steps = rank if used else 0, (rank, 1, columns)
                 for at in range(0, whole, WIDTH):
-                    finite &= expand_block(
-                        tail(block, at), weights, tail(basis, at), matrix, rows, used, WIDTH
-                    )
+                    sums = product(weights, tail(basis, at), steps, terms, rows, WIDTH)
+                    finite &= write(tail(block, at), sums, columns, rows, used, WIDTH)
                 if whole < columns:
                     rest = columns - whole
-                    finite &= expand_block(
-                        tail(block, whole), weights, tail(basis, whole), matrix, rows, used, rest
-                    )
+                    sums = product(weights, tail(basis, whole), steps, terms, rows, rest)
+                    finite &= write(tail(block, whole), sums, columns, rows, used, rest)
         return not finite
 
     return expand

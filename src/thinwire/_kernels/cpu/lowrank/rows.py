@@ -1,21 +1,28 @@
-"""Arithmetic on rows of any length, with sums kept in registers, four rows at a time."""
+"""Arithmetic on rows of any length, with sums kept in registers, a few rows at a time."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from thinwire._kernels.cpu.dense.tiles import LANES
-from thinwire._kernels.cpu.jit import inline
+from thinwire._kernels.cpu.jit import has_avx512, inline
+from thinwire._kernels.cpu.shortcuts import looped
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, tail, traced
 from thinwire._kernels.dtypes import Array
 
-# A block of sums has this many rows and columns. More would not fit in AVX2's registers.
-HEIGHT, WIDTH = 4, 2 * LANES
-Block: TypeAlias = tuple[tuple[Vector, ...], ...]
+# A block of sums has this many rows and columns. More would not fit in the registers.
+# No result depends on the height.
+HEIGHT, WIDTH = 4 if has_avx512() else 2, 2 * LANES
+Block: TypeAlias = Sequence[Vector]  # two to a row
+_UNROLLED = 4
 
 
-@traced
-def zero_block(like: Memory, any_number: Vector) -> Block:
-    return ((any_number.full(0, like.dtype).repeat(LANES),) * (WIDTH // LANES),) * HEIGHT
+def _zeros(like: Memory, any_number: Vector) -> Block:
+    return [any_number.full(0, like.dtype).repeat(LANES)] * (2 * HEIGHT)
+
+
+def _added(sums: Block, terms: Block) -> Block:
+    return [old + new for old, new in zip(sums, terms, strict=True)]
 
 
 def load_row(memory: Memory, at: Vector, count: Vector) -> list[Vector]:
@@ -28,48 +35,46 @@ def row_starts(step: Vector, rows: Vector) -> list[Vector]:
 
 
 @traced
-def add_outer(
-    sums: Block, column: Memory, step: Vector, rows: Vector, row: Memory, count: Vector
-) -> Any:
-    """Add the product of a column, whose values lie `step` apart, and a row."""
-    vectors = load_row(row, count.full(0), count)
-    return [
-        [old + vector * column.load(at) for old, vector in zip(olds, vectors, strict=True)]
-        for olds, at in zip(sums, row_starts(step, rows), strict=True)
-    ]
+def product(
+    left: Memory, right: Memory, steps: Any, terms: Vector, rows: Vector, count: Vector
+) -> Block:
+    """A block of `left` times `right`. `steps` lead down and across `left`, and down `right`."""
+    starts, (_, across, down) = row_starts(steps[0], rows), steps
+
+    def add_one(k: Vector, sums: Block) -> Block:
+        row = load_row(right, k * down, count)
+        return _added(sums, [half * left.load(at + k * across) for at in starts for half in row])
+
+    def add_many(k: Vector, sums: Block) -> Block:
+        for i in range(_UNROLLED):
+            sums = add_one(k + i, sums)
+        return sums
+
+    most = terms & -_UNROLLED
+    sums = looped(terms.full(0), most, _UNROLLED, _zeros(right, terms), add_many)
+    return looped(most, terms, 1, sums, add_one)
 
 
 @traced
-def _add_products(
-    sums: Block, many: Memory, step: Vector, rows: Vector, one: Memory, count: Vector
-) -> Any:
-    vectors = load_row(one, count.full(0), count)
-    return [
-        [old + a * b for old, a, b in zip(olds, load_row(many, at, count), vectors, strict=True)]
-        for olds, at in zip(sums, row_starts(step, rows), strict=True)
-    ]
+def _some_dots(out: Memory, many: Memory, rows: Vector, one: Memory, count: Vector) -> None:
+    starts, whole = row_starts(count, rows), count & -WIDTH
 
+    def add(at: Vector, sums: Block, present: Vector) -> Block:
+        pairs = (zip(load_row(many, i + at, present), load_row(one, at, present), strict=True) for i in starts)
+        return _added(sums, [a * b for halves in pairs for a, b in halves])
 
-@traced
-def _store_totals(out: Memory, sums: Block, rows: Vector) -> None:
-    for (low, high), at in zip(sums, row_starts(rows.full(1), rows), strict=True):
+    width = count.full(WIDTH)
+    sums = looped(count.full(0), whole, WIDTH, _zeros(one, count), lambda *a: add(*a, width))
+    sums = looped(whole, count, WIDTH, sums, lambda *a: add(*a, count - whole))
+    for low, high, at in zip(sums[::2], sums[1::2], row_starts(rows.full(1), rows), strict=True):
         out.store(at, (low + high).fold(Vector.__add__))
 
 
 @inline
 def dots(out: Array, many: Array, rows: int, one: Array, count: int) -> None:
     """Write the dot product of `one` with each of the rows of `many`, all `count` long."""
-    whole = count - count % WIDTH
     for k in range(0, rows, HEIGHT):
-        sums = zero_block(one, count)
-        for at in range(0, whole, WIDTH):
-            sums = _add_products(
-                sums, tail(many, k * count + at), count, rows - k, tail(one, at), WIDTH
-            )
-        if whole < count:
-            rest = tail(many, k * count + whole)
-            sums = _add_products(sums, rest, count, rows - k, tail(one, whole), count - whole)
-        _store_totals(tail(out, k), sums, rows - k)
+        _some_dots(tail(out, k), tail(many, k * count), rows - k, one, count)
 
 
 @inline

@@ -23,22 +23,28 @@ from thinwire._kernels.formats import SHARE
 from thinwire._kernels.layout import SEGMENT, Layout
 
 _LANES = 8
+_STATE_STEPS = tuple(lane * GOLDEN_GAMMA % 2**64 for lane in range(_LANES))
 
 # The counter, the count of values and the count of strata.
 _Strata = tuple[Vector, Vector, Vector]
 
 
 def _draws(strata: _Strata, first: Vector) -> Vector:
-    """What the strata from `first` on draw, before rotation, in two laps laid end to end."""
+    """What the strata from `first` on draw, before rotation, in two laps laid end to end.
+
+    Whole numbers are held as float64, which AVX2 cannot convert to or from 64-bit integers.
+    """
     counter, count, kept = strata
-    index = first.repeat(_LANES) + tuple(range(_LANES))
-    second_lap = index >= kept
-    index = second_lap.select(index - kept, index)
-    ratio, place = count.astype(FLOAT64) / kept, index.astype(FLOAT64)
+    place = first.astype(FLOAT64).repeat(_LANES) + tuple(range(_LANES))
+    second_lap = place >= kept
+    place, ratio = second_lap.select(place - kept, place), count.astype(FLOAT64) / kept
     start = (place * ratio).apply("floor")
     width = ((place + 1) * ratio).apply("floor") - start
-    random = mix64(index.view(np.uint64) * GOLDEN_GAMMA + counter) >> 32
-    drawn = (start + (random.astype(FLOAT64) * 2.0**-32 * width).apply("floor")).astype(np.int64)
+    state = (first.view(np.uint64) * GOLDEN_GAMMA + counter).repeat(_LANES) + _STATE_STEPS
+    state = second_lap.select(state - kept.view(np.uint64) * GOLDEN_GAMMA, state)
+    # 32 random bits behind the point of a number from 2**20.
+    fraction = (mix64(state) >> 32 | (1023 + 20) << 52).view(FLOAT64) - 2.0**20
+    drawn = start + (fraction * width).apply("floor")
     return second_lap.select(drawn + count, drawn)
 
 
@@ -58,7 +64,7 @@ def _draws_below(strata: _Strata, limit: Vector) -> Vector:
 
 @traced
 def _list_draws(strata: _Strata, first: Vector, origin: Vector, found: Memory, at: Vector) -> None:
-    found.store(at, (_draws(strata, first + at) - origin).astype(found.dtype))
+    found.store(at, (_draws(strata, first + at) - origin).astype(np.int32).astype(found.dtype))
 
 
 @inline
