@@ -29,6 +29,7 @@ from thinwire._kernels.cpu import jit
 from thinwire._kernels.cpu.arrays.reduce_access import DOUBT_LANES, Reader, write
 from thinwire._kernels.cpu.arrays.strided import bytes_from, locate
 from thinwire._kernels.cpu.jit import Kernel
+from thinwire._kernels.cpu.shortcuts import looped
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import Array, DType
@@ -140,6 +141,13 @@ def along_rows(reader: Reader, result: DType) -> Kernel:
         return reader.read(*where)
 
     @traced
+    def block(data: Memory, at: Vector, count: Vector, steps: Any, doubts: Memory) -> Vector:
+        def advance(i: Vector, total: Any) -> list[Vector]:
+            return [take.py_func(*total, data, at + i * steps[0], steps, doubts)]
+
+        return looped(at.full(0), count, lanes, [nothing.py_func(at)], advance)[0]
+
+    @traced
     def reset(totals: Memory) -> None:
         totals.store(0, rule.identity(totals.load(0, BATCH * _BATCH_LANES)))
 
@@ -174,16 +182,12 @@ def along_rows(reader: Reader, result: DType) -> Kernel:
                 length = min(run, terms)
                 whole = (length - 1) & -lanes  # the last vector is read apart, full or not
                 for index in range(count if whole else 0):
-                    start, done = source + rows[row] + index * result_stride, 0
-                    while done < whole:
-                        total, stop = nothing(0), min(done + BLOCK * lanes, whole)
-                        while done < stop:
-                            total = take(total, data, start + done * stride, steps, doubts)
-                            done += lanes
-                        if done == whole:
-                            at = start + done * stride
-                            total = take(total, data, at, steps, doubts, length - whole)
-                        deposit(total, totals, index)
+                    at, left = source + rows[row] + index * result_stride, whole
+                    while left > BLOCK * lanes:
+                        deposit(block(data, at, BLOCK * lanes, steps, doubts), totals, index)
+                        at, left = at + BLOCK * lanes * stride, left - BLOCK * lanes
+                    total, at = block(data, at, left, steps, doubts), at + left * stride
+                    deposit(take(total, data, at, steps, doubts, length - whole), totals, index)
                 for index in range(0 if whole else count):
                     at = source + rows[row] + index * result_stride
                     deposit(read(data, at, steps, doubts, length), totals, index)
