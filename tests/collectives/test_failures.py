@@ -82,6 +82,19 @@ except tw.PeerError as error:
     assert "PeerError('rank 1 left the group')" in mpiexec(2, "-c", program).stdout
 
 
+def test_an_uncaught_timeout_ends_a_stalled_mpi_rank():
+    program = """
+import time, thinwire as tw
+tw.Group.mpi()  # waits for a rank that is slow to start
+group = tw.Group.mpi(timeout=0.5)
+time.sleep(1000 * group.rank)
+group.max(1)
+"""
+    ended = mpiexec(2, "-c", program, timeout=20)
+    assert ended.returncode
+    assert "PeerError: a rank died or did not answer" in ended.stdout
+
+
 _KILLED_RANK = """
 import os, pathlib, signal, sys, time
 timeout, report, hidden = sys.argv[1:]

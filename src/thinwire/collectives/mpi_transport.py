@@ -8,6 +8,7 @@ leaves says goodbye with its counts of messages, from which its peers see what w
 import atexit
 import ctypes
 import os
+import sys
 import threading
 import time
 import weakref
@@ -16,6 +17,7 @@ from typing import Any
 
 import numpy as np
 from mpi4py import MPI
+from mpi4py.run import set_abort_status
 
 from thinwire._kernels.dtypes import Array
 from thinwire.collectives.agreement import name_ranks
@@ -32,6 +34,11 @@ _unfinished: list[list[MPI.Request]] = []
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_unfinished))
 
 
+def _abort_after_uncaught_error() -> None:
+    """MPI's exit waits for all ranks, and so for ever for the one that did not answer."""
+    set_abort_status(getattr(sys, "last_value", None))
+
+
 def _poll(done: Callable[[], bool], timeout: float, check: Callable[[], None]) -> None:
     """Wait until `done`, calling `check` now and then. A long wait leaves the core to others."""
     start = time.monotonic()
@@ -42,6 +49,7 @@ def _poll(done: Callable[[], bool], timeout: float, check: Callable[[], None]) -
             os.sched_yield()
         check()
         if (waited := time.monotonic() - start) > timeout:
+            atexit.register(_abort_after_uncaught_error)
             raise PeerError(f"a rank died or did not answer within {timeout:g} s")
         if waited > _EAGER_SECONDS:
             time.sleep(_NAP_SECONDS)
