@@ -15,7 +15,7 @@ from support import ddp, frameworks
 from support.nccl_jobs import on_machines
 from support.ranks import as_nccl, run_ranks
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
@@ -333,6 +333,11 @@ def test_states_and_weights_that_do_not_fit_are_refused():
                     weights, torch.optim.SGD, lr=lr
                 )
             )
+        other = DistributedDataParallel(ddp.mlp())
+        tw.register(other, THIN)
+        unnamed = ZeroRedundancyOptimizer(other.parameters(), torch.optim.SGD)
+        with pytest.raises(ValueError, match="whole optimizer"):
+            ddp.train(other, unnamed, range(1))
         with pytest.raises(ValueError, match="already has a communication hook"):
             tw.register(model, "trickle")
         with pytest.raises(tw.PeerError, match="disagree on codec: trickle:every=1 on rank 0"):
@@ -383,6 +388,25 @@ def test_copies_are_plain_models_and_a_dropped_model_is_freed():
         gc.collect()
         gc.collect()
         assert weight() is None
+
+    run_ranks(train, 2)
+
+
+def test_every_way_into_a_model_counts_its_steps():
+    def train(rank):
+        def check(model, forward):
+            optimizer, hook = torch.optim.Adam(model.parameters()), tw.register(model, THIN)
+            ddp.train(forward, optimizer, range(5))
+            assert hook.stats()["steps"] == 5
+            assert hook.stats()["traffic"]["exchanges"]["sent"] > 0
+            hook.sync()
+
+        check(model := DistributedDataParallel(ddp.mlp()), model.forward)
+        mesh = dist.init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicas", "shards"))
+        model = fully_shard(ddp.mlp(), mesh=mesh)
+        model.loss = model.forward
+        register_fsdp_forward_method(model, "loss")
+        check(model, model.loss)
 
     run_ranks(train, 2)
 

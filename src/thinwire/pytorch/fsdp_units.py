@@ -222,11 +222,9 @@ class ShardedModel:
         self.model = model
         self._modules = modules = [each for each in model.modules() if isinstance(each, FSDPModule)]
         self.reshard()  # a forward pass may have left whole parameters in the modules
-        self.roots: list[nn.Module] = []
         self._states: dict[Any, int] = {}  # with the number of the outermost one around each
         for module in modules:
             root = self._states.get(private(module, "_get_fsdp_state")(), len(self._states))
-            self.roots += [module] * (root == len(self._states))
             for inner in (each for each in module.modules() if isinstance(each, FSDPModule)):
                 self._states.setdefault(inner._get_fsdp_state(), root)
         self._ends = ["_root_post_backward_final_callback", *["_reset_iter_state"] * _CAN_RESET]
@@ -235,7 +233,7 @@ class ShardedModel:
         self.called: dict[int, None] = {}  # units, in their order since the last backward pass
         prefixes = {module: name for name, module in model.named_modules()}
         for state, root in self._states.items():
-            require_private(state, *self._ends)
+            require_private(state, "_root_pre_forward", *self._ends)
             # Older releases have one group of parameters per call, or none.
             groups = private(state, "_fsdp_param_groups", "_fsdp_param_group")
             for group in groups if isinstance(groups, list) else filter(None, [groups]):
@@ -265,8 +263,15 @@ class ShardedModel:
         for module in self._modules:
             module.reshard()
 
-    def replicate_among(self, replicas: Any, after_backward: Callable[[], None]) -> None:
+    def replicate_among(
+        self, replicas: Any, before_forward: Callable[[], None], after_backward: Callable[[], None]
+    ) -> None:
         """Leave FSDP's own reduction in place, but with this process group for the replicas."""
+
+        # Unlike a forward hook, this sees the methods of `register_fsdp_forward_method` too.
+        def begin(original: Callable[..., Any], *arguments: Any) -> Any:
+            before_forward()
+            return original(*arguments)
 
         def end(original: Callable[[], None]) -> None:
             original()
@@ -275,7 +280,7 @@ class ShardedModel:
         for unit in self.units:
             unit.replicate_among(replicas)
         for state in self._states:
-            _wrap(state, **{self._ends[0]: end})
+            _wrap(state, _root_pre_forward=begin, **{self._ends[0]: end})
 
     def check_supported(self, has_momentum: bool) -> None:
         if has_momentum:

@@ -23,7 +23,6 @@ from thinwire.collectives.group import Group
 from thinwire.collectives.mean import Peers
 from thinwire.private_names import require_private
 from thinwire.pytorch import ddp_model
-from thinwire.pytorch.call import Call
 from thinwire.pytorch.ddp_extras import DDPExtras
 from thinwire.pytorch.optimizer_sync import in_backward
 from thinwire.pytorch.parameters import trainable
@@ -41,6 +40,7 @@ class DDPTrickle(TrickleHook):
             self.follow(None, optimizer)
             ddp_model.check_supported(model, named, has_momentum=False)
             require_private(model, "_update_process_group", "_distributed_broadcast_coalesced")
+            require_private(model, "_pre_forward")
         agree(transport, self._settings())
         ignored = model.parameters_to_ignore
         self._frozen = {n: each for n, each in self._frozen.items() if n not in ignored}
@@ -51,10 +51,15 @@ class DDPTrickle(TrickleHook):
         self._extras = DDPExtras(model, groups[0], self.ledger)
         self._active = [True] * self._home.size()  # under `join()`, the ranks that still have data
         me = weakref.proxy(self)
-        ddp_model.override(model, join_hook=lambda **options: me._join_hook(options))
+        # A forward hook would miss a script that calls `model.forward` itself.
+        alive = weakref.ref(model)
+        ddp_model.override(
+            model,
+            join_hook=lambda **options: me._join_hook(options),
+            _pre_forward=lambda *given, **named: me._pre_forward(alive(), given, named),
+        )
         model._update_process_group(self._home)
         ddp_model.install(model, self._on_bucket)
-        model.register_forward_pre_hook(Call(self._on_forward))
 
     def _shared_tensors(self) -> Iterable[Tensor]:
         return ddp_model.shared_buffers(self._model)
@@ -63,13 +68,15 @@ class DDPTrickle(TrickleHook):
     def _may_lose_ranks(self) -> bool:
         return self._model._join_config.enable and len(self._active) > 1
 
-    def _on_forward(self) -> None:
-        if self._model._join_config.enable and self._model._join_config.throw_on_early_termination:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _pre_forward(self, model: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
+        if model._join_config.enable and model._join_config.throw_on_early_termination:
             raise ValueError(
                 "under Trickle no machine learns at once that another has run out of data; "
                 "leave out throw_on_early_termination"
             )
-        super()._on_forward()
+        self._on_forward()
+        return type(model)._pre_forward(model, *given, **named)
 
     def _between_steps(self) -> None:
         # A rank that has run out of data sees no forward pass, so all wait for the gradients.

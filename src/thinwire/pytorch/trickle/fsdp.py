@@ -11,7 +11,6 @@ from thinwire.codecs.trickle import Trickle
 from thinwire.collectives.agreement import FailTogether, agree
 from thinwire.collectives.group import Group
 from thinwire.collectives.mean import Peers
-from thinwire.pytorch.call import Call
 from thinwire.pytorch.fsdp_units import ShardedModel
 from thinwire.pytorch.trickle.hook import TrickleHook
 
@@ -39,9 +38,7 @@ class FSDPTrickle(TrickleHook):
         self._frozen = {name: each for name, each in self._frozen.items() if each in held}
         groups = at_home, Peers(replicas, Group(replicas).machines)
         home = self._connect(groups, first.process_groups[1], first.device)
-        sharded.replicate_among(home, self._on_backward)
-        for root in sharded.roots:
-            root.register_forward_pre_hook(Call(self._on_forward), prepend=True)
+        sharded.replicate_among(home, self._on_forward, self._on_backward)
 
     @staticmethod
     def _own_parts(tensors: Iterable[Any]) -> list[Tensor]:

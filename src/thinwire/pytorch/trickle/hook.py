@@ -79,17 +79,23 @@ class TrickleHook(Hook):
         self._guard = Guard(
             self._module, self._weights, self._frozen, lambda: me._has_begun, remedy
         )
+        self._optimizers = Optimizers(None, self._parameters)  # `register` need not be told of any
+        self._optimizers.after_step(self._check_optimizer)
         ranks = dist.get_process_group_ranks(replicas)
         home = [ranks[each] for each in self._homes[self._courier.machine]]
         return subgroup_of(replicas, home, self.everyones(home), place)
 
     def follow(self, scaler: Any, optimizer: Any) -> None:
         for each in Optimizers(optimizer, self._parameters).each:
-            if is_sharded(each):
-                raise ValueError(
-                    "ZeroRedundancyOptimizer sends the weights over the link at every step; "
-                    "under Trickle give each rank a whole optimizer, or shard with HSDP"
-                )
+            self._check_optimizer(each)
+
+    def _check_optimizer(self, optimizer: Any) -> None:
+        """Each weight would learn from one machine's data only."""
+        if is_sharded(optimizer):
+            raise ValueError(
+                "ZeroRedundancyOptimizer sends the weights over the link at every step; "
+                "under Trickle give each rank a whole optimizer, or shard with HSDP"
+            )
 
     @uncompiled
     def sync(self) -> None:
