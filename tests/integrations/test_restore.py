@@ -55,12 +55,12 @@ def test_checkpoints_of_different_steps_are_refused():
 
 def test_a_checkpoint_that_only_some_machines_have_is_refused():
     def check(rank):
-        model, hook = ddp.hooked(ddp.mlp())
         refused = pytest.raises(tw.PeerError, match=r"rank 0 resumes .* rank 1 from none")
-        with refused:  # as under Accelerate, where the script decides whether to load
-            model(ddp.batch(0)).sum().backward() if rank else restore(hook, {}.get)
-
         for codec in None, "trickle":
+            model, hook = ddp.hooked(ddp.mlp(), codec)
+            with refused:  # as under Accelerate, where the script decides whether to load
+                model(ddp.batch(0)).sum().backward() if rank else restore(hook, {}.get)
+
             model, events = DistributedDataParallel(ddp.mlp()), LightningEvents(codec)
             trainer = mock.Mock(optimizers=[], precision_plugin=None)
             trainer.strategy.model, trainer.state.fn = model, "fit"

@@ -301,6 +301,23 @@ def test_runs_repeat_and_resume_bit_for_bit():
     run_ranks(train, 3)
 
 
+def test_machines_that_rest_on_different_checkpoints_are_refused():
+    def train(rank):
+        model, optimizer, hook = start()
+        states = [stored(hook.state_dict())]
+        for _ in range(2):
+            ddp.train(model, optimizer, range(2))
+            hook.sync()
+            states.append(stored(hook.state_dict()))
+        for behind in states[:2]:  # rank 0's weights would replace the newest
+            model, optimizer, hook = start()
+            hook.load_state_dict(states[2] if rank else behind)
+            with pytest.raises(tw.PeerError, match="on all ranks or on none"):
+                ddp.train(model, optimizer, range(1))
+
+    run_ranks(train, 2)
+
+
 def test_states_and_weights_that_do_not_fit_are_refused():
     def train(rank):
         model, optimizer, hook = start()

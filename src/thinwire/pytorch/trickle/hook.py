@@ -6,6 +6,7 @@ optimizer has had its turn. Only a backward pass begins a run, as one rank may e
 """
 
 import functools
+import operator
 import struct
 import time
 import weakref
@@ -53,6 +54,8 @@ class TrickleHook(Hook):
         trained = set(self._parameters)
         self._frozen = {n: each for n, each in module.named_parameters() if each not in trained}
         self._has_stepped = False
+        # Begun so far. At rest nothing else tells checkpoints apart, as machines' steps may differ.
+        self._runs = 0
 
     @staticmethod
     def _own_parts(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -158,23 +161,23 @@ class TrickleHook(Hook):
         if self._has_begun:
             return
         replica = self._replica
-        own = zlib.crc32(repr(replica.landmarks()).encode()), rests, replica.landed_bits
-        marks, resting, bits = zip(
-            *_START.iter_unpack(self._transport.gather(_START.pack(*own))), strict=True
-        )
+        mark = zlib.crc32(repr([self._runs, replica.landmarks()]).encode())
+        self.check_all_resume(False)
+        began = time.perf_counter()  # that has brought the ranks together
+        starts = self._transport.gather(_START.pack(mark, rests, replica.landed_bits))
+        replica.latency = time.perf_counter() - began
+        marks, resting, bits = zip(*_START.iter_unpack(starts), strict=True)
         if len(set(marks)) > 1:
             raise PeerError(
                 "ranks disagree on Trickle's shared point, as their states are from different "
                 "steps or runs; load the hook's state on all ranks or on none"
             )
-        began = time.perf_counter()  # that gather has brought the ranks together
-        self._transport.gather(b"\0")
-        replica.latency = time.perf_counter() - began
         if not replica.is_running:
             self.ledger.count(START_UP, self._equalise(self._own_parts(self._parameters)))
             if not all(resting):
                 with self._weights.opened() as weights:
                     replica.begin(weights, min(bits))
+                self._runs += 1
         self._has_begun = replica.is_running
 
     def _equalise(self, tensors: Iterable[Tensor]) -> int:
@@ -208,7 +211,8 @@ class TrickleHook(Hook):
 
     def _own_state(self) -> dict[str, Any]:
         state = tree_map_only(np.ndarray, interop.as_tensor, self._replica.state_dict())
-        return {"trickle": state | {"stepped": self._has_stepped, "holds": self._whereabouts()}}
+        own = {"stepped": self._has_stepped, "holds": self._whereabouts(), "runs": self._runs}
+        return {"trickle": state | own}
 
     def _load_own_state(self, choices: Mapping[str, Any]) -> None:
         try:
@@ -220,11 +224,12 @@ class TrickleHook(Hook):
                         "rank load its own, or call hook.sync() before saving"
                     )
                 state["aside"] = None
+            runs = operator.index(state.get("runs", 0))
             self._replica.load_state_dict(state)
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"Trickle's state is malformed: {error!r}") from None
         self._has_stepped = self._replica.is_running and state.get("stepped") is True
-        self._has_begun, self._guard.before_loading = False, None
+        self._runs, self._has_begun, self._guard.before_loading = runs, False, None
 
 
 def pace_stats(lead: Lead, names: Sequence[str]) -> dict[str, Any]:
