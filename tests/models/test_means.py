@@ -152,3 +152,13 @@ def test_a_server_holds_one_model_however_many_packets_come():
     finally:
         tracemalloc.stop()
     assert (mean.result()["7"] == 8).all()
+
+
+@pytest.mark.parametrize("is_difference", [False, True])
+def test_a_server_whose_model_has_changed_gets_no_result(is_difference):
+    server = {"weight": np.zeros((256, 256), np.float32)}
+    mean, trained = tw.PacketMean(server), {"weight": server["weight"] + 1}
+    mean.add(tw.encode(trained, "none", base=server if is_difference else None))
+    server["weight"][...] = mean.result()["weight"]  # as load_state_dict does
+    with pytest.raises(RuntimeError, match="a new PacketMean for each round"):
+        mean.result()  # it would hold the change twice

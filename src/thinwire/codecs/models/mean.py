@@ -71,8 +71,8 @@ def _precise(dtype: DType) -> DType:
 class PacketMean:
     """The weighted mean of packets that are added one at a time, in the memory of one model.
 
-    `model` is the server's own, such as its `state_dict()`, and must not change meanwhile. A packet
-    holds a model like it, or a difference from it. Integers are rounded to the nearest.
+    `model` is the server's own, such as its `state_dict()`; `result` raises if it has changed. A
+    packet holds a model like it, or a difference from it. Integers are rounded to the nearest.
     """
 
     @uncompiled
@@ -80,7 +80,7 @@ class PacketMean:
         self._model = base = Model(model)
         self._bases = [*map(view_of, base.outline.forms, base.addresses.tolist())]
         self._means: dict[int, MeanChange] = {}
-        self._digest: int | None = None
+        self._digest = 0  # of the model, when the first packet was added
         self._total, self._offered = 0.0, 0
 
     @uncompiled
@@ -112,8 +112,9 @@ class PacketMean:
             wire.check_start(b"" if isinstance(packet, wire.Packet) else wire.as_bytes(packet))
             raise DecodeError("it holds no model; encode a dict, or a difference from base=")
         packet = coding.checked(packet, 0, self._model)
+        if not self._total:
+            self._digest = self._present_digest()
         coding.arrays_in_base(packet, self._model, self._digest)
-        self._digest = packet.digests.base if packet.digests else self._digest
         for array, values, flags in self._decoded(packet):
             if flags & NOT_FINITE:
                 theirs, ours = map(_without_finite, (values, self._bases[array]))
@@ -121,6 +122,9 @@ class PacketMean:
                     path = self._model.outline.path_of(array)
                     raise DecodeError(f"{shown(path)} is not finite just where the model's is")
         return packet
+
+    def _present_digest(self) -> int:
+        return coding.digest_of(self._model.outline, self._model.addresses)
 
     def _decoded(self, packet: ModelPacket) -> Iterator[tuple[int, Array, int]]:
         """Each of the model's arrays as the packet has it, and what its change may be."""
@@ -147,6 +151,11 @@ class PacketMean:
         """A new model like the one given. More packets may be added afterwards."""
         if not self._total:
             raise ValueError("no packet with a weight above 0 has been added")
+        if self._present_digest() != self._digest:  # the means are of changes from it
+            raise RuntimeError(
+                "the model has changed since the first packet was added; make a new PacketMean "
+                "for each round, or give it a copy of the model"
+            )
         blank = Blank(self._model.outline)
         for array, base in enumerate(self._bases):
             if array in self._means:
