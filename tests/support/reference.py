@@ -42,6 +42,8 @@ _NOT_CALLED = [f"tw.{each}" for each in ("Codec", "Group", "Hook", "ModelPacket"
 _NOT_CALLED += [f"tw.{each}Error" for each in ("Decode", "Peer", "Thinwire")]
 # Their methods are for users. A codec's are for the library.
 _WITH_METHODS = "tw.ErrorFeedback", "tw.Group", "tw.Hook", "tw.PacketMean"
+# These are public only to the library's other modules.
+_NOT_FOR_USERS = {"begin_step", "check_all_resume", "everyones", "follow", "learned", "require_key"}
 
 
 def page():
@@ -56,6 +58,8 @@ def page():
         if (call := _call(name, value)) != name:
             parts.insert(-1, f"`{call}`")
         for member, found in members(value) if name in _WITH_METHODS else ():
+            if member in _NOT_FOR_USERS:
+                continue
             text = next(inspect.cleandoc(each.__doc__) for each in found if each.__doc__)
             parts += [f"### `{_call(member, found[0])}`", text]
     return "\n\n".join(parts) + "\n"
