@@ -138,8 +138,8 @@ class Hook:
     ) -> None:
         """Continue from `state_dict`, or from a list of every rank's; call it on every rank.
 
-        From a list, residuals and momentum are dealt out anew, at any world size. Alone, those of
-        another rank or world are refused, or with `strict=False` replaced by zeros.
+        From a list, residuals and momentum are divided anew, at any world size. From one state,
+        those of another rank or world are refused, or with `strict=False` replaced by zeros.
         """
         states = [
             *map(self._checked, state if isinstance(state, list | tuple) and state else [state])
@@ -171,7 +171,10 @@ class Hook:
         if missing := [key for key in _KEYS if key not in state]:
             raise ValueError(f"the hook's state lacks {missing[0]!r}")
         if repr(state["codec"]) != repr(asked := str(self._choice.asked)):
-            raise ValueError(f"the state was saved with codec {state['codec']}, not {asked}")
+            raise ValueError(
+                f"the state was saved with codec {state['codec']}, not {asked}; to change the "
+                "codec, load the model and the optimizer but not the hook"
+            )
         saved = state["parameters"] if isinstance(state["parameters"], list) else [None]
         for old, new in zip([*saved, "no more"], [*self._shapes, "no more"], strict=False):
             if repr(old) != repr(new):
@@ -237,7 +240,7 @@ class Hook:
             self._engine.lag = int(seconds[0] / 2 * pace)
 
     def check_all_resume(self, resumes: bool) -> None:
-        """Or none. A rank that does not may come straight to its first step in place of this."""
+        """Raise unless all ranks resume or none. The first step does this for one that does not."""
         self._starts(_RESUMING if resumes else 0, 0)
 
     def _starts(self, steps: int, checksum: int) -> list[tuple[int, int]]:
