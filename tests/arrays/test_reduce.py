@@ -212,3 +212,22 @@ print(along_rows.cache_info().currsize, down_columns.cache_info().currsize, "tor
 
 def test_a_dtype_name_may_be_typed_loosely():
     assert tw.reduce(np.ones(3, np.int8), "sum", dtype=" Float32 ").dtype == np.float32
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+def test_a_product_in_range_survives_partial_products_that_are_not(dtype):
+    balanced = np.tile([2, 0.5], 100_000)
+    rows = np.stack([balanced] * 6 + [balanced * 2, balanced / 2, np.sort(balanced)]).astype(dtype)
+    rows[1:6, 7] = -1.5, 0, np.inf, np.nan, 0.25
+    expected = np.array([1, -3, 0, np.inf, np.nan, 0.5, np.inf, 0, 1], np.float64)
+    for result in (
+        tw.reduce(rows, "prod", 1),
+        tw.reduce(rows.T.copy(), "prod", 0, out=np.empty(9, dtype)),
+        tw.reduce(rows.reshape(3, 3, 400, -1).swapaxes(1, 2), "prod", (3, 1), keepdims=True),
+        np.array([tw.reduce(row, "prod") for row in rows]),
+    ):
+        np.testing.assert_array_equal(result.ravel().astype(np.float64), expected)
+
+
+def test_a_zero_among_huge_integers_gives_a_float_product_of_zero():
+    assert tw.reduce(np.array([2**62] * 1000 + [0]), "prod", dtype="float64") == 0

@@ -1,6 +1,8 @@
 """What every codec promises."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -161,5 +163,16 @@ def test_wrong_arguments_are_named():
         tw.decode(packet, out=np.empty((2, 3), np.float32))
     with pytest.raises(TypeError, match="out has dtype float64"):
         tw.decode(packet, out=np.empty(6))
+    with pytest.raises(ValueError, match="negated view"):
+        tw.decode(packet, out=torch.zeros(6, dtype=torch.complex64).conj().imag)
     with pytest.raises(TypeError, match="not str"):
         tw.decode("packet")
+
+
+def test_a_forked_child_draws_other_seeds_than_its_parent():
+    script = (
+        "import os, random, thinwire as tw; codec = tw.Rotated(); os.fork(); random.seed(0); "
+        "os.write(1, b'%d ' % codec.next_seed())"
+    )
+    seeds = subprocess.check_output([sys.executable, "-c", script], timeout=60).split()
+    assert len(set(seeds)) == 2

@@ -66,3 +66,15 @@ def test_bad_settings_are_named(options, error, message):
 def test_float_ids_are_refused():
     with pytest.raises(TypeError, match=r"dtype of ids .* not float32"):
         tw.HashedEmbedding(10, 4)(torch.zeros(3))
+
+
+@pytest.mark.parametrize("others", [{"seed": 3}, {"hash": "caffe2"}])
+def test_a_state_loads_only_where_ids_get_the_same_rows(others, tmp_path):
+    def model(**options):
+        return torch.nn.Sequential(tw.HashedEmbedding(101, 4, **options))
+
+    torch.save(model().state_dict(), tmp_path / "state")
+    state = torch.load(tmp_path / "state")
+    model().load_state_dict(state)
+    with pytest.raises(ValueError, match=r"0\.weight was saved with hash='mix', seed=0"):
+        model(**others).load_state_dict(state)

@@ -55,6 +55,7 @@ def mask_sizes(segments: Array) -> Array:
     return -(-(segments["position"] % row + segments["count"]) // (8 * row)) * (segments["row"] > 0)
 
 
+@functools.lru_cache(maxsize=16)
 def one_source(seed: int) -> Array:
     """Read-only."""
     return np.frombuffer(_SOURCE_BYTES.pack(seed, 1), SOURCE)

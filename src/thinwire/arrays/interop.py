@@ -46,9 +46,10 @@ def plain(tensor: Any) -> Any:
 
 def dense(tensor: Any) -> Any:
     """`tensor`, if it holds its values as an array does."""
-    if plain(tensor).is_meta:
+    torch = sys.modules["torch"]
+    if (tensor if type(tensor) is torch.Tensor else plain(tensor)).is_meta:
         raise TypeError("a meta tensor holds no values; pass one on a real device")
-    if tensor.layout is not sys.modules["torch"].strided:
+    if tensor.layout is not torch.strided:
         raise TypeError(f"expected a dense tensor, not one with layout {tensor.layout}")
     return tensor
 
@@ -149,6 +150,8 @@ def output_view(out: Any, shape: tuple[int, ...], dtype: DType) -> Array:
 
 def output_buffer(out: Any, shape: tuple[int, ...], dtype: DType) -> Buffer:
     """As `output_view`, but for a GPU that has kernels, a tensor there."""
+    if type(out) is np.ndarray and out.dtype is dtype and out.shape == shape and out.flags.carray:
+        return out
     if not stays(out):
         return output_view(out, shape, dtype)
     _check_output(out, shape, dtype)

@@ -12,7 +12,8 @@ from thinwire._kernels.cpu.arrays.reduce_rules import COMBINED_BY
 from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, Array, Buffer, DType
 from thinwire.arrays import interop
-from thinwire.arrays.integers import whole_numbers
+from thinwire.arrays.integers import INT64, whole_numbers
+from thinwire.arrays.long_products import row_products
 from thinwire.arrays.reduce_layout import Reduction, reduction, result_shape
 from thinwire.arrays.uncompiled import uncompiled
 
@@ -72,7 +73,7 @@ def reduce(
         return result if request.shape else result[()]
 
     view = interop.output_view(out, request.shape, request.dtype)
-    if plan and _can_write_directly(plan, array, view):
+    if plan and request.op != "prod" and _can_write_directly(plan, array, view):
         plan.run(array, view.reshape(-1))
     else:
         view[...] = _compute(array, request, plan)
@@ -125,7 +126,26 @@ def _compute(x: Array, request: _Request, plan: Reduction | None) -> Array:
     result, doubtful = plan.run(x)
     if doubtful:
         _check_overflow(x, request, result)
+    elif request.op == "prod" and request.dtype in FLOATS:
+        _mend_products(x, request, result)
     return result
+
+
+def _reduced_again(x: Array, request: _Request, op: str, dtype: DType) -> Array:
+    _, plan = _prepare(op, request.axes, request.keepdims, dtype, x.dtype, x.shape, x.strides)
+    assert plan is not None
+    return plan.run(x)[0]
+
+
+def _mend_products(x: Array, request: _Request, result: Array) -> None:
+    """One lane may have overflowed or vanished, where the others would have made up for it."""
+    if np.count_nonzero(result) == np.count_nonzero(finite := np.isfinite(result)) == result.size:
+        return
+    suspects = (~finite | (result == 0)) & (_reduced_again(x, request, "amax", FLOAT64) > 1)
+    if count := np.count_nonzero(suspects):
+        kept = [axis for axis in range(x.ndim) if axis not in request.axes]
+        rows = x.transpose(*kept, *request.axes)[suspects.reshape([x.shape[i] for i in kept])]
+        result[suspects] = row_products(rows.reshape(count, -1), result.dtype)
 
 
 def _identity(op: str, dtype: DType) -> float:
@@ -136,14 +156,8 @@ def _identity(op: str, dtype: DType) -> float:
 
 def _check_overflow(x: Array, request: _Request, result: Array) -> None:
     """Raise unless the integers in `result`, which are right modulo their range, are exact."""
-
-    def reduced_as(dtype: DType) -> Array:
-        _, plan = _prepare(*request[:3], dtype, x.dtype, x.shape, x.strides)
-        assert plan is not None
-        return plan.run(x)[0]
-
-    wide = result if result.itemsize == 8 else reduced_as(np.dtype(np.int64))
-    _refuse_inexact(wide != result, wide, reduced_as(FLOAT64), request)
+    wide = result if result.itemsize == 8 else _reduced_again(x, request, request.op, INT64)
+    _refuse_inexact(wide != result, wide, _reduced_again(x, request, request.op, FLOAT64), request)
 
 
 def _refuse_inexact(narrowed: Buffer, wide: Buffer, estimate: Buffer, request: _Request) -> None:

@@ -1,5 +1,6 @@
 """Encoding one array to a packet, and back."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,12 @@ def _refusing_lost_state(codec: Codec | Stateful, spec: CodecLike) -> Codec | St
     return codec
 
 
+@functools.lru_cache(maxsize=1024)
+def described(dtype: DType, shape: tuple[int, ...]) -> str:
+    """Cached, as NumPy takes microseconds to spell a dtype."""
+    return f"{dtype} of shape {shape}"
+
+
 def seed_for(codec: Codec, seed: int | None) -> int:
     if seed is None:
         return codec.next_seed() if codec.is_random else 0
@@ -64,8 +71,9 @@ def encode(
     new one. A codec with feedback or momentum must be an object, which keeps the state of each
     tensor under its `key`, or in a model under its name.
     """
-    place = x.device if type(x) is not np.ndarray and interop.is_tensor(x) else None
-    if base is not None or (place is None and is_model(x)):
+    is_array = type(x) is np.ndarray
+    place = None if is_array or not interop.is_tensor(x) else x.device
+    if base is not None or (place is None and not is_array and is_model(x)):
         chosen = _refusing_lost_state(parsed(codec), codec)
         return coding.encode(x, chosen, seed_for(recipe_of(chosen).codec, seed), key, base)
     if place is not None and not x.is_cpu:
@@ -81,9 +89,11 @@ def encode(
     layout = wire.format_of(used, dtype, shape).layout
     payload = device_of(array).empty(layout.nbytes, BYTE)
     if isinstance(chosen, Stateful):
-        step = chosen.begin_step(str(key), f"{dtype} of shape {shape}")
+        step = chosen.begin_step(str(key), described(dtype, shape))
         chosen.recipe.encode(flattened(array), layout, payload, seed, step)
         step.state.finish_step()
+    elif interop.is_contiguous(array):
+        used.encode(array.ravel(), layout, payload, seed)
     elif slabs.suit(used, array):
         slabs.encode(used, array, layout, payload, seed)
     else:

@@ -18,7 +18,7 @@ from thinwire.arrays.copying import flattened
 from thinwire.arrays.integers import INT64, INT64_MAX, could_wrap, refuse_wrapped, whole_number
 from thinwire.arrays.interop import as_numpy, check_dtype, is_tensor, like
 from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes
-from thinwire.collectives.shares import DIRECT_BYTES, combine
+from thinwire.collectives.shares import DIRECT_BYTES, combine, lend
 from thinwire.collectives.transport import Transport
 
 _NUMBERS = frozenset((int, float, bool, np.int64, np.float64))
@@ -127,17 +127,17 @@ def _aggregate_array(transport: Transport, plan: _Plan, array: Array) -> Array:
     if DIGEST_BYTES + array.nbytes <= (length := frame_bytes(transport)):
         joined = plan.terms.agree(transport, array.tobytes())
         offset, step = DIGEST_BYTES, length
-    else:
+    elif array.nbytes * transport.size <= DIRECT_BYTES:
         plan.terms.agree(transport)
-        if array.nbytes * transport.size > DIRECT_BYTES:
-            result = _aggregate_in_shares(transport, plan, flat := flattened(array))
-            if plan.can_wrap and any(transport.gather(bytes([could_wrap(flat, transport.size)]))):
-                rough = _plan("sum", FLOAT64, flat.shape)
-                float_sums = _aggregate_in_shares(transport, rough, flat.astype(FLOAT64))
-                refuse_wrapped(result, float_sums, result.dtype)
-            return result.reshape(array.shape)
         joined = transport.gather(array.tobytes())
         offset, step = 0, array.nbytes
+    else:
+        result = _aggregate_in_shares(transport, plan, flat := flattened(array))
+        if plan.can_wrap and any(transport.gather(bytes([could_wrap(flat, transport.size)]))):
+            rough = _plan("sum", FLOAT64, flat.shape)
+            float_sums = _aggregate_in_shares(transport, rough, flat.astype(FLOAT64))
+            refuse_wrapped(result, float_sums, result.dtype)
+        return result.reshape(array.shape)
     shape, strides = (transport.size, array.size), (step, array.itemsize)
     parts = np.ndarray(shape, array.dtype, joined, offset, strides)
     folded = plan.ufunc.reduce(parts, 0, plan.accumulator)
@@ -158,5 +158,7 @@ def _aggregate_in_shares(transport: Transport, plan: _Plan, flat: Array) -> Arra
                 plan.ufunc(total, part[block], out=total)
             out[block] = total
 
-    combine(transport, flat, result := np.empty(len(flat), plan.result), fold)
+    lend(transport, flat, result := np.empty(len(flat), plan.result))
+    plan.terms.agree(transport)
+    combine(transport, flat, result, fold)
     return result

@@ -12,7 +12,7 @@ from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import FLOAT64, FLOATS, REALS, Array, DType
 from thinwire.arrays import interop
 from thinwire.arrays.copying import flattened
-from thinwire.codecs.api import for_one_call, seed_for
+from thinwire.codecs.api import described, for_one_call, seed_for
 from thinwire.codecs.base import Codec
 from thinwire.codecs.cast import Uncompressed
 from thinwire.codecs.models.mean import checked_weight
@@ -29,6 +29,7 @@ from thinwire.collectives.engine import Engine
 from thinwire.collectives.mean import Peers
 from thinwire.collectives.mean_bundles import Bundles, Part
 from thinwire.collectives.model_mean import ModelMean
+from thinwire.collectives.shares import lend
 from thinwire.collectives.transport import Transport
 
 # A seed, whether the rank prefers the backend for GPUs, and whether the quick way suits it: a plain
@@ -75,7 +76,7 @@ class ArrayMean:
             if not isinstance(codec, Codec):
                 codec.require_key(key)
                 # Ranks that are threads may share one codec object.
-                what = f"{dtype} of shape {shape} on machines {machines}"
+                what = f"{described(dtype, shape)} on machines {machines}"
                 step = codec.begin_step(f"{key} on rank {transport.rank}", what)
             proposed = seed_for(recipe.codec, seed)
             values, out = flattened(device.cast(array, dtype)), device.empty(shape, dtype)
@@ -84,6 +85,8 @@ class ArrayMean:
         named = codec if isinstance(codec, Codec) else str(codec)  # a cache must not hold state
         terms = _terms(shape, given, named, None if seed is None else proposed, weight is not None)
         is_plain = recipe == UNCOMPRESSED.recipe and plain_mean.suits(values, machines)
+        if is_plain:
+            lend(transport, values, out.ravel())
         agreed = self._agree(terms, preferred, proposed, is_plain and weight is None, weight)
         if agreed.is_quick and not agreed.transport.reaches_devices:
             plain_mean.take(agreed.transport, values, out.ravel())

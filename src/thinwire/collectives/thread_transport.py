@@ -71,6 +71,7 @@ class Switchboard:
         self.size = size
         self.timeout = min(timeout, threading.TIMEOUT_MAX)
         self._lock = threading.Lock()
+        self.lent: list[object] = [None] * size
         self._gone: dict[int, str] = {}
         # By (source, destination). A queue holds either sends only or receives only.
         self._unpaired: dict[tuple[int, int], deque[tuple[_Exchange, Array]]] = defaultdict(deque)
@@ -137,7 +138,7 @@ class ThreadTransport(Transport):
 
     def __init__(self, switchboard: Switchboard, rank: int, machine: str | None) -> None:
         self.rank, self.size, self.machine = rank, switchboard.size, machine
-        self._switchboard = switchboard
+        self._switchboard, self.lent = switchboard, switchboard.lent
 
     def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
         exchange = self._switchboard.post(self.rank, sends, receives)

@@ -21,12 +21,26 @@ torch.library.impl(_OPERATOR, "default", _hash_ids)
 torch.library.register_fake(_OPERATOR, lambda ids, *_: ids.new_empty(ids.shape, dtype=torch.int64))
 
 
+def _note_hash(table: "HashedEmbedding", state: Any, prefix: str, metadata: Any) -> None:
+    metadata["hashed by"] = f"hash={table.hash!r}, seed={table.seed}"
+
+
+def _check_hash(table: "HashedEmbedding", state: Any, prefix: str, saved: Any, *_: Any) -> None:
+    _note_hash(table, state, prefix, own := {})
+    if saved.get("hashed by", own["hashed by"]) != own["hashed by"]:
+        raise ValueError(
+            f"{prefix}weight was saved with {saved['hashed by']}, but this table has "
+            f"{own['hashed by']}, so ids would get the wrong rows"
+        )
+
+
 class HashedEmbedding(torch.nn.Embedding):
     """`torch.nn.Embedding` for raw ids: any 64-bit integer is hashed to one of `buckets` rows.
 
     `hash` is "mix" for `mix_hash`, or "caffe2" for `index_hash`, which weights trained with
     Caffe2's IndexHash need. Other options, such as `sparse=True`, go to `torch.nn.Embedding`.
-    The state is that of a plain embedding, so load it with the same `hash` and `seed`.
+    The state is that of a plain embedding. Its metadata names `hash` and `seed`, and a table with
+    others refuses it.
     """
 
     def __init__(
@@ -41,10 +55,12 @@ class HashedEmbedding(torch.nn.Embedding):
         buckets = whole_number(buckets, "buckets", 1, INT64_MAX)
         super().__init__(buckets, whole_number(dim, "dim", 1, INT64_MAX), **options)
         self.hash, self.seed = name, seed
+        self.register_state_dict_post_hook(_note_hash)
+        self.register_load_state_dict_pre_hook(_check_hash)
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
         """The row of `weight` that each id uses."""
-        return torch.ops.thinwire.hash_ids(ids, self.num_embeddings, self.seed, self.hash)
+        return torch.ops.thinwire.hash_ids.default(ids, self.num_embeddings, self.seed, self.hash)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         """The vectors of `ids`, along a new last axis."""

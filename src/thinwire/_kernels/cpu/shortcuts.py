@@ -44,11 +44,15 @@ def looped(
     head, body, end = (builder.append_basic_block() for _ in range(3))
     builder.branch(head)
     builder.position_at_end(head)
-    index, *current = phis = [each.holding(builder.phi(each.value.type)) for each in (start, *state)]
+    index, *current = phis = [
+        each.holding(builder.phi(each.value.type)) for each in (start, *state)
+    ]
     builder.cbranch((index < stop).value, body, end)
     builder.position_at_end(body)
     following = [*advance(index, current)]
-    for phi, first, later in zip(phis, (start, *state), (_opaque(index + step), *following), strict=True):
+    for phi, first, later in zip(
+        phis, (start, *state), (_opaque(index + step), *following), strict=True
+    ):
         phi.value.add_incoming(first.value, entry)
         phi.value.add_incoming(later.value, builder.block)
     builder.branch(head)

@@ -71,7 +71,9 @@ class Memory:
 
     def _store_masked(self, pointer: Any, vector: Vector, count: Vector) -> None:
         arguments = (vector.value, pointer, _int32(1), first_lanes(count, vector.lanes).value)
-        call_llvm(self.builder, f"llvm.masked.store.{vector.llvm_name}.p0", ir.VoidType(), *arguments)
+        call_llvm(
+            self.builder, f"llvm.masked.store.{vector.llvm_name}.p0", ir.VoidType(), *arguments
+        )
 
     def atomic(self, operation: str, at: Vector | int, value: Vector) -> Vector:
         """Apply "add", "or" or "xchg" to an element that threads share; return its old value."""

@@ -24,7 +24,7 @@ def tagger(key: DType) -> Kernel:
     """A kernel that makes the words, and returns how many low bits they lack; or `IN_ORDER`."""
 
     @kernel(reads(key), writes(np.uint64))
-    def tag(keys: Array, words: Array) -> int:
+    def tag(keys: Array, words: Array) -> int | np.int64:
         least, most, descents = _u(keys[0]), _u(keys[0]), 0
         for index in range(1, len(keys)):
             least, most = min(least, _u(keys[_u(index)])), max(most, _u(keys[_u(index)]))

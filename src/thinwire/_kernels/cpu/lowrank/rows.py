@@ -60,7 +60,10 @@ def _some_dots(out: Memory, many: Memory, rows: Vector, one: Memory, count: Vect
     starts, whole = row_starts(count, rows), count & -WIDTH
 
     def add(at: Vector, sums: Block, present: Vector) -> Block:
-        pairs = (zip(load_row(many, i + at, present), load_row(one, at, present), strict=True) for i in starts)
+        pairs = (
+            zip(load_row(many, i + at, present), load_row(one, at, present), strict=True)
+            for i in starts
+        )
         return _added(sums, [a * b for halves in pairs for a, b in halves])
 
     width = count.full(WIDTH)
