@@ -18,7 +18,15 @@ import numpy as np
 import torch
 
 import thinwire as tw
-from benchmarks import aggregators, dense_codecs, hashing, reductions, sparse, sparse_codecs
+from benchmarks import (
+    aggregators,
+    dense_codecs,
+    hashing,
+    model_corners,
+    reductions,
+    sparse,
+    sparse_codecs,
+)
 from benchmarks.timing import best_times, print_table, verdict
 from thinwire.arrays.interop import as_tensor
 from thinwire.harness.network import this_machine
@@ -28,9 +36,10 @@ ROW = 13 * 16
 SIZES = {"small": 16 * ROW, "medium": 1456 * ROW, "large": 14_512 * ROW}  # whole tiles, for peers
 GROWTH = 120_000 * ROW, 1_200_000 * ROW  # both far larger than the last-level cache
 CODECS = ["rotated:bits=4", "onebit", "dither:7", "cast:bfloat16", "topk:0.01", "randomk:0.01"]
-GROUP_CALLS = ["sum", "max", "mean", "mean strided", "mean rotated", "sparse_mean"]
+GROUP_CALLS = ["sum", "max", "mean", "mean strided", "mean rotated", "mean dict", "sparse_mean"]
 SPARSE_ROUTINES = ["sort", "coalesce", "ravel", "unravel"]
 SHAPE = 1201, 977, 5003  # of sparse arrays
+_WORDS_IN_A_FEATURE = {"codec": 3, "sparse": 2, "group": 2, "model": 2, "difference": 2}
 TRIES = 3  # for both sides, where thinwire seems the slower: a noisy spell outlasts one
 
 # How a flat array is laid out, and how it is passed.
@@ -151,19 +160,27 @@ def embedding_calls(how, size):
     yield lambda: torch.nn.Embedding.forward(table, x % 100_003)
 
 
+def on_a_model(calls):
+    return lambda *chosen: calls(*chosen[:-1], values(chosen[-1], "float32").reshape(-1, ROW))
+
+
 def cases():
     """Each case's name, and a generator that gives, for a size, thinwire's call and its peers."""
-    codec_inputs = [*FLOATS, "torch", "bytes", *VIEWS]
+    directions, codec_inputs = ["encode", "decode"], [*FLOATS, "torch", "bytes", *VIEWS]
     for name, calls, *choices in [
-        ("codec", codec_calls, ["encode", "decode"], CODECS, codec_inputs),
+        ("codec", codec_calls, directions, CODECS, codec_inputs),
         ("codec", codec_calls, ["encode"], CODECS, ["string"]),
         (
             "codec",
             low_rank_calls,
-            ["encode", "decode"],
+            directions,
             ["lowrank:4"],
             ["float32", "bfloat16", "transposed"],
         ),
+        ("codec", codec_calls, directions, ["masked:bits=3", "minifloat:bits=8"], FLOATS[::2]),
+        ("model", on_a_model(model_corners.whole_calls), directions, ["none", "cast"]),
+        ("difference", on_a_model(model_corners.difference_calls), directions),
+        ("PacketMean", on_a_model(model_corners.server_calls)),
         ("reduce", reduce_calls, ["sum", "amax"], ["all", "columns", "rows"], [*FLOATS, "torch"]),
         ("reduce", reduce_calls, ["sum", "min"], ["all", "columns", "rows"], [*VIEWS, "int32"]),
         ("sparse", sparse_calls, ["sort", "coalesce"], ["Zipf", "sorted"]),
@@ -194,6 +211,12 @@ def local_gaps(pattern):
                 yield name, own, min(times.values())
 
 
+def flattened_mean(state, all_reduce):
+    total = all_reduce(torch.cat([each.view(-1) for each in state.values()]).numpy())
+    parts = torch.as_tensor(total).div_(2).split([each.numel() for each in state.values()])
+    return {name: part.view_as(state[name]) for name, part in zip(state, parts, strict=True)}
+
+
 def group_gaps(group, transport, pattern, all_reduce, sparse_all_reduce):
     """On each rank, over a link as fast as memory. The peers neither check nor compress."""
     for label, size in SIZES.items():
@@ -202,13 +225,14 @@ def group_gaps(group, transport, pattern, all_reduce, sparse_all_reduce):
         coords = rng.zipf(1.05, (len(rows), 1)) % 10**6
         entries = torch.from_numpy(coords.T), torch.from_numpy(rows), (10**6, 16)
         tensor = partial(torch.sparse_coo_tensor, *entries, check_invariants=False)
-        plain = partial(all_reduce, x)
+        plain, state = partial(all_reduce, x), model_corners.state_of(x.reshape(-1, ROW))
         for call, *pair in [
             ("sum", partial(group.sum, x), plain),
             ("max", partial(group.max, x), plain),
             ("mean", partial(group.mean, x), plain),
             ("mean strided", partial(group.mean, x[::-1]), lambda x=x: all_reduce(x[::-1].copy())),
             ("mean rotated", partial(group.mean, x, CODECS[0]), plain),
+            ("mean dict", partial(group.mean, state), partial(flattened_mean, state, all_reduce)),
             (
                 "sparse_mean",
                 partial(group.sparse_mean, coords, rows),
@@ -242,12 +266,17 @@ def on_threads(pattern):
         return list(group_gaps(group, "threads", pattern, add, add_sparse))
 
     tw.set_threads(1)  # for each rank, as the peer has
+    torch.set_num_threads(1)
     return tw.run_local(run, 2)[0]
 
 
 def on_gloo(pattern):
     reduce = torch.distributed.all_reduce
-    add = lambda x: reduce(torch.from_numpy(x).clone())  # noqa: E731
+
+    def add(x):
+        reduce(total := torch.from_numpy(x).clone())
+        return total
+
     yield from group_gaps(tw.Group.torch(), "gloo", pattern, add, reduce)
 
 
@@ -255,7 +284,8 @@ def on_mpi(pattern):
     from mpi4py.MPI import COMM_WORLD
 
     def add(x):
-        COMM_WORLD.Allreduce(x, np.empty_like(x))
+        COMM_WORLD.Allreduce(x, total := np.empty_like(x))
+        return total
 
     def add_sparse(x):
         torch.add(*COMM_WORLD.allgather(x.coalesce())).coalesce()
@@ -301,7 +331,7 @@ def summary(gaps):
     features = {}
     for gain, name, *_ in gaps:
         words = name.split(":")[0].split()
-        feature = " ".join(words[: {"codec": 3, "sparse": 2, "group": 2}.get(words[0], 1)])
+        feature = " ".join(words[: _WORDS_IN_A_FEATURE.get(words[0], 1)])
         features.setdefault(feature, {size: [] for size in SIZES})[name.split()[-1]].append(gain)
     for feature, sizes in sorted(features.items()):
         cells = (
@@ -319,6 +349,7 @@ def main(pattern=""):
     torch.set_num_threads(2)
     found = [*local_gaps(pattern), *transport_gaps(pattern)]
     tw.set_threads(2)
+    torch.set_num_threads(2)
     gaps = sorted((peer / ours, name, ours * 1e6, peer * 1e6) for name, ours, peer in found)
     rows = (
         (name, *(f"{each:,.1f}" for each in times), gain, verdict(gain, at_least=1))

@@ -87,11 +87,25 @@ def rotated_peers(x, tensor, out, target):
     return [encode], [lambda: torch.mul(rotate(codes.float()), scales, out=target.view(-1, 16, 16))]
 
 
+def float8_peers(x, tensor, out, target):
+    """With a scale for each tile."""
+
+    def encode():
+        tiles = tensor.view(-1, 256)
+        scales = tiles.abs().amax(1, keepdim=True)
+        return (tiles / scales).to(torch.float8_e5m2), scales
+
+    codes, scales = encode()
+    return [encode], [lambda: target.view(-1, 256).copy_(codes).mul_(scales)]
+
+
 PEERS = {
     "onebit": onebit_peers,
     "dither": dither_peers,
     "cast": cast_peers,
     "rotated": rotated_peers,
+    "masked": rotated_peers,
+    "minifloat": float8_peers,
 }
 
 
