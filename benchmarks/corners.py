@@ -326,6 +326,19 @@ def growth(pattern):
             yield case, *ratios, verdict(max(ratios), at_most=13)
 
 
+def bare_calls(pattern):
+    """Microseconds on 16 values, which leave a kernel next to nothing to do."""
+    x, out = values(16, "float32"), np.empty(16, np.float32)
+    tensor, into = as_tensor(x), as_tensor(out)
+    for text in filter(lambda text: re.search(pattern, f"bare {text}"), CODECS):
+        packet = tw.encode(x, codec := tw.codec(text))
+        calls = [partial(tw.encode, each, codec) for each in (x, tensor)]
+        calls += [partial(tw.decode, packet, each) for each in (out, into)]
+        calls += [partial(tw.decode, bytes(packet), out)]
+        times = best_times(dict(enumerate(calls)), rounds=20).values()
+        yield text, *(f"{1e6 * each:.1f}" for each in times)
+
+
 def summary(gaps):
     """Per feature and size: the geometric mean of the speed-ups, and the cases that are behind."""
     features = {}
@@ -357,6 +370,8 @@ def main(pattern=""):
     )
     print_table("Worst first", ("Case", "thinwire, µs", "Peer, µs", "Speed-up", "Target"), rows)
     print_table("Speed-up by feature", ("Feature", *SIZES), summary(gaps))
+    header = "Codec", "Encode", "a tensor", "Decode", "into a tensor", "from bytes"
+    print_table("Microseconds for a call on 16 values", header, bare_calls(pattern))
     print_table("Ten times the size", ("Case", "Time", "Memory", "Target"), growth(pattern))
 
 

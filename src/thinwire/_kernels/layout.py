@@ -63,7 +63,7 @@ def one_source(seed: int) -> Array:
 
 def starts_of(sizes: Array) -> Array:
     """Where each item begins when items of these sizes are laid end to end."""
-    return np.cumsum(sizes) - sizes
+    return sizes.cumsum() - sizes
 
 
 class Layout:

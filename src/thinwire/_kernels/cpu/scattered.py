@@ -37,7 +37,8 @@ def span(addresses: Array, nbytes: Array) -> tuple[Array, Array]:
     """Bytes that take in all these arrays, and where each begins there. Others must not be read."""
     if not len(addresses):
         return np.empty(0, BYTE), addresses
-    low, high = int(addresses.min()) & -CACHE_LINE, int((addresses + nbytes).max())
+    ends = addresses + nbytes  # `min` and `max` take several times as long on a few numbers
+    low, high = addresses.item(addresses.argmin()) & -CACHE_LINE, ends.item(ends.argmax())
     interface = {"data": (low, False), "shape": (high - low,), "typestr": "|u1", "version": 3}
     return np.asarray(SimpleNamespace(__array_interface__=interface)), addresses - low
 
@@ -52,8 +53,8 @@ class Blocks(NamedTuple):
     @classmethod
     def of(cls, nbytes: Array, chosen: Array) -> "Blocks":
         counts = -(-nbytes[chosen] // BLOCK)
-        arrays = np.repeat(chosen, counts)
-        begins = (np.arange(len(arrays)) - np.repeat(starts_of(counts), counts)) * BLOCK
+        arrays = chosen.repeat(counts)
+        begins = (np.arange(len(arrays)) - starts_of(counts).repeat(counts)) * BLOCK
         return cls(arrays, begins, np.minimum(nbytes[arrays] - begins, BLOCK))
 
     def within(self, addresses: Array) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ from thinwire.codecs.base import Codec
 from thinwire.codecs.cast import Uncompressed
 from thinwire.codecs.models.outline import Outline
 
-_WAVE = 1 << 22  # bytes of whole arrays that pass through scratch space together
+WAVE = 1 << 22  # bytes of whole arrays that pass through scratch space together
 
 
 class Division:
@@ -72,7 +72,7 @@ def floats_among(outline: Outline, chosen: Array) -> Iterator[tuple[DType, Array
 
 
 def in_waves(outline: Outline, arrays: Array) -> list[Array]:
-    waves = outline.nbytes[arrays].cumsum() // _WAVE
+    waves = outline.nbytes[arrays].cumsum() // WAVE
     return np.split(arrays, np.flatnonzero(np.diff(waves)) + 1)
 
 

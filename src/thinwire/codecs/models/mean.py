@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from thinwire._kernels.dtypes import FLOAT32, Array, DType
 from thinwire.arrays.uncompiled import uncompiled
 from thinwire.codecs import wire
 from thinwire.codecs.models import coding
-from thinwire.codecs.models.division import in_waves, surveyed
+from thinwire.codecs.models.division import WAVE, in_waves, surveyed
 from thinwire.codecs.models.model import Blank, Model, view_of
 from thinwire.codecs.models.outline import shown
 from thinwire.codecs.models.packet import ModelPacket
@@ -20,6 +20,7 @@ from thinwire.codecs.settings import number
 from thinwire.errors import DecodeError
 
 _PIECE = 1 << 15  # values that stay in the cache
+_Decoded: TypeAlias = tuple[int, Array, int]
 
 
 def checked_weight(weight: Any) -> float:
@@ -37,16 +38,16 @@ class MeanChange:
         self._base, self._mean = base.ravel(), np.zeros(base.size, dtype)
 
     def _pieces(self, values: Array) -> Iterator[tuple[Array, Array, Array]]:
-        for at in range(0, len(self._mean), _PIECE):
-            base, own = (each.ravel()[at : at + _PIECE] for each in (self._base, values))
-            yield self._mean[at : at + _PIECE], base, own
+        flat = values.ravel()
+        for at in range(0, len(flat), _PIECE):
+            yield self._mean[piece := slice(at, at + _PIECE)], self._base[piece], flat[piece]
 
     @np.errstate(all="ignore")
-    def add(self, values: Array, share: float) -> None:
+    def add(self, values: Array, share: float, is_finite: bool = False) -> None:
         """`share` is its weight over that of all so far, itself included."""
         for mean, base, own in self._pieces(values):
             change = np.subtract(own, base, dtype=mean.dtype)
-            if not np.isfinite(change).all():
+            if not (is_finite or np.isfinite(change).all()):
                 change[~np.isfinite(base)] = 0
             change -= mean
             change *= share
@@ -55,7 +56,7 @@ class MeanChange:
     @np.errstate(all="ignore")
     def write(self, out: Array) -> None:
         for mean, base, own in self._pieces(out):
-            total = base.astype(mean.dtype) + mean
+            total = np.add(base, mean, dtype=mean.dtype)
             if base.dtype.kind in "iu":
                 limits = np.iinfo(base.dtype)
                 total = np.rint(total).clip(limits.min, math.nextafter(limits.max + 1, 0))
@@ -93,21 +94,21 @@ class PacketMean:
         self._offered += 1
         label = f"packet {self._offered if name is None else repr(name)}"
         try:
-            weight, packet = checked_weight(weight), self._checked(packet)
+            weight, decoded = checked_weight(weight), self._checked(packet)
         except (DecodeError, TypeError, ValueError) as error:
             raise type(error)(f"{label}: {error}") from None
         if weight:
             self._total += weight
-            for array, values, flags in self._decoded(packet):
+            for array, values, flags in decoded:
                 if array not in self._means and flags:
                     # A server may be far from its clients. The first one's values lose fewer bits.
                     is_own = weight == self._total and values.size <= _PIECE
                     self._means[array] = MeanChange(values.copy() if is_own else self._bases[array])
                 if array in self._means:
-                    self._means[array].add(values, weight / self._total)
+                    self._means[array].add(values, weight / self._total, not flags & NOT_FINITE)
 
-    def _checked(self, packet: Any) -> ModelPacket:
-        """It is decoded once for this and again for the mean, as keeping it would take a model."""
+    def _checked(self, packet: Any) -> Iterable[_Decoded]:
+        """A large one is decoded once for this and again for the mean, to spare a model's memory."""
         if not (isinstance(packet, ModelPacket) or wire.holds_model(packet)):
             wire.check_start(b"" if isinstance(packet, wire.Packet) else wire.as_bytes(packet))
             raise DecodeError("it holds no model; encode a dict, or a difference from base=")
@@ -115,18 +116,19 @@ class PacketMean:
         if not self._total:
             self._digest = self._present_digest()
         coding.arrays_in_base(packet, self._model, self._digest)
-        for array, values, flags in self._decoded(packet):
+        kept = [*self._decoded(packet)] if packet.division.outline.nbytes.sum() < WAVE else []
+        for array, values, flags in kept or self._decoded(packet):
             if flags & NOT_FINITE:
                 theirs, ours = map(_without_finite, (values, self._bases[array]))
                 if not np.array_equal(theirs, ours, equal_nan=True):
                     path = self._model.outline.path_of(array)
                     raise DecodeError(f"{shown(path)} is not finite just where the model's is")
-        return packet
+        return kept or self._decoded(packet)
 
     def _present_digest(self) -> int:
         return coding.digest_of(self._model.outline, self._model.addresses)
 
-    def _decoded(self, packet: ModelPacket) -> Iterator[tuple[int, Array, int]]:
+    def _decoded(self, packet: ModelPacket) -> Iterator[_Decoded]:
         """Each of the model's arrays as the packet has it, and what its change may be."""
         outline, model = packet.division.outline, self._model
         arrays = model.arrays_for(outline, "the model")

@@ -1,6 +1,7 @@
 """A model's packet, and the bytes that store it. docs/wire-format.md is the specification."""
 
 import functools
+import itertools
 import struct
 import zlib
 from dataclasses import dataclass, field
@@ -87,8 +88,9 @@ def read_frame(stored: Any, given_limit: float, like: Outline | None = None) -> 
     if has_base > 1 or unused or len(body) < _COUNTS.size:
         raise DecodeError("the header is malformed")
     *digests, outline_bytes, index_bytes = _COUNTS.unpack_from(body)
-    ends = np.cumsum([_COUNTS.size, name_length, outline_bytes, index_bytes])
-    _, name, zipped, index, payload = np.split(np.frombuffer(body, BYTE), ends)
+    ends = itertools.accumulate([_COUNTS.size, name_length, outline_bytes, index_bytes, len(body)])
+    data = np.frombuffer(body, BYTE)
+    name, zipped, index, payload = (data[start:end] for start, end in itertools.pairwise(ends))
     codec = wire.read_codec(name.tobytes())
     try:
         outline = read_outline(zipped.tobytes())

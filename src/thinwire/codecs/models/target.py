@@ -27,7 +27,9 @@ class Target:
         self._apart = Blank(outline, is_apart)
         self.addresses = np.where(is_apart, self._apart.addresses, places)
         # An array that the packet has once may also have several places in `out`.
-        is_due = is_apart[sources] | (arrays != own[sources]) | np.isin(arrays, [*out.copies])
+        is_due = is_apart[sources] | (arrays != own[sources])
+        if out.copies:
+            is_due |= np.isin(arrays, [*out.copies])
         self._due = dict(zip(arrays[is_due].tolist(), sources[is_due].tolist(), strict=True))
 
     def finish(self) -> None:
