@@ -125,9 +125,7 @@ def _compute(x: Array, request: _Request, plan: Reduction | None) -> Array:
         return np.full(request.shape, _identity(request.op, request.dtype), request.dtype)
     result, doubtful = plan.run(x)
     if doubtful:
-        _check_overflow(x, request, result)
-    elif request.op == "prod" and request.dtype in FLOATS:
-        _mend_products(x, request, result)
+        (_mend_products if request.dtype in FLOATS else _check_overflow)(x, request, result)
     return result
 
 
@@ -139,9 +137,8 @@ def _reduced_again(x: Array, request: _Request, op: str, dtype: DType) -> Array:
 
 def _mend_products(x: Array, request: _Request, result: Array) -> None:
     """One lane may have overflowed or vanished, where the others would have made up for it."""
-    if np.count_nonzero(result) == np.count_nonzero(finite := np.isfinite(result)) == result.size:
-        return
-    suspects = (~finite | (result == 0)) & (_reduced_again(x, request, "amax", FLOAT64) > 1)
+    suspects = ~np.isfinite(result) | (result == 0)
+    suspects &= _reduced_again(x, request, "amax", FLOAT64) > 1
     if count := np.count_nonzero(suspects):
         kept = [axis for axis in range(x.ndim) if axis not in request.axes]
         rows = x.transpose(*kept, *request.axes)[suspects.reshape([x.shape[i] for i in kept])]

@@ -23,7 +23,7 @@ class Reduction:
     arrangement: tuple[int, tuple[int, ...]] | None
 
     def run(self, x: Array, out: Array | None = None) -> tuple[Array, bool]:
-        """The result, and whether an integer in it may have wrapped.
+        """The result, and whether any of it may have been out of range.
 
         `out` is flat and contiguous, and only for a reduction with no `arrangement`.
         """

@@ -31,7 +31,7 @@ class Axis(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """One call of `crew.run`. A return value above `safe` means that integers may have wrapped."""
+    """One call of `crew.run`. A return value above `safe` makes the result doubtful."""
 
     kernel: Kernel
     tasks: int

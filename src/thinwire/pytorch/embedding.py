@@ -21,16 +21,19 @@ torch.library.impl(_OPERATOR, "default", _hash_ids)
 torch.library.register_fake(_OPERATOR, lambda ids, *_: ids.new_empty(ids.shape, dtype=torch.int64))
 
 
+def _hash_settings(table: "HashedEmbedding") -> str:
+    return f"hash={table.hash!r}, seed={table.seed}"
+
+
 def _note_hash(table: "HashedEmbedding", state: Any, prefix: str, metadata: Any) -> None:
-    metadata["hashed by"] = f"hash={table.hash!r}, seed={table.seed}"
+    metadata["hashed by"] = _hash_settings(table)
 
 
-def _check_hash(table: "HashedEmbedding", state: Any, prefix: str, saved: Any, *_: Any) -> None:
-    _note_hash(table, state, prefix, own := {})
-    if saved.get("hashed by", own["hashed by"]) != own["hashed by"]:
+def _check_hash(table: "HashedEmbedding", state: Any, prefix: str, metadata: Any, *_: Any) -> None:
+    if (saved := metadata.get("hashed by")) and saved != _hash_settings(table):
         raise ValueError(
-            f"{prefix}weight was saved with {saved['hashed by']}, but this table has "
-            f"{own['hashed by']}, so ids would get the wrong rows"
+            f"{prefix}weight was saved with {saved}, but this table has {_hash_settings(table)}, "
+            "so ids would get the wrong rows"
         )
 
 
@@ -68,4 +71,4 @@ class HashedEmbedding(torch.nn.Embedding):
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows."""
-        return f"{super().extra_repr()}, hash={self.hash!r}, seed={self.seed}"
+        return f"{super().extra_repr()}, {_hash_settings(self)}"

@@ -31,7 +31,7 @@ def _averager(dtype: DType, by_power_of_two: bool) -> Kernel:
 
     @traced
     def is_finite(total: Vector) -> Vector:
-        return (~(abs(total) < math.inf)).view(np.uint32) == 0
+        return (abs(total) < math.inf).all()
 
     @traced
     def put(out: Memory, at: Vector, count: Vector, total: Vector, divisor: Vector) -> None:

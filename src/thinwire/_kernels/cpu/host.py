@@ -18,7 +18,6 @@ from thinwire._kernels.layout import Layout
 class Host:
     is_host = True
 
-    empty, zeros = staticmethod(np.empty), staticmethod(np.zeros)
     isfinite = staticmethod(np.isfinite)
     table = download = staticmethod(np.asarray)
 
@@ -39,6 +38,12 @@ class Host:
     orthonormalise = staticmethod(orthonormal.orthonormalise)
     expand = staticmethod(products.expand)
     hash_ids = staticmethod(hashing.hash_ids)
+
+    def empty(self, shape: int | tuple[int, ...], dtype: DType) -> Array:
+        return np.empty(shape, dtype)
+
+    def zeros(self, shape: int | tuple[int, ...], dtype: DType) -> Array:
+        return np.zeros(shape, dtype)
 
     def cast(self, buffer: Array, dtype: DType) -> Array:
         return buffer.astype(dtype, copy=False)

@@ -46,7 +46,7 @@ def _lander(dtype: DType) -> Kernel:
         shared.store(at, after, count)
         weights.store(at, (after.astype(dtype).astype(work) + lead).astype(dtype), count)
         own.store(at, lead.astype(FLOAT32), count)
-        return (~is_finite & (abs(before) < math.inf)).view(np.uint16) != 0
+        return (~is_finite & (abs(before) < math.inf)).any()
 
     land = traced(land_lanes)
 

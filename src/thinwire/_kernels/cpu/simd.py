@@ -183,6 +183,14 @@ class Vector:
         lower, upper = self.shuffle(range(half)), self.shuffle(range(half, 2 * half))
         return combine(lower, upper).fold(combine, lanes)
 
+    def any(self) -> "Vector":
+        """Whether any of these booleans is true."""
+        bits = self.builder.bitcast(self.value, ir.IntType(self.lanes))
+        return self.holding(self.builder.icmp_unsigned("!=", bits, bits.type(0)))
+
+    def all(self) -> "Vector":
+        return ~(~self).any()
+
     def view(self, dtype: DTypeLike) -> "Vector":
         """The same bits as another dtype. Booleans are one bit each, the first lane lowest."""
         dtype = np.dtype(dtype)

@@ -108,7 +108,7 @@ class PacketMean:
                     self._means[array].add(values, weight / self._total, not flags & NOT_FINITE)
 
     def _checked(self, packet: Any) -> Iterable[_Decoded]:
-        """A large one is decoded once for this and again for the mean, to spare a model's memory."""
+        """A large one is decoded for this and again for the mean, to spare a model's memory."""
         if not (isinstance(packet, ModelPacket) or wire.holds_model(packet)):
             wire.check_start(b"" if isinstance(packet, wire.Packet) else wire.as_bytes(packet))
             raise DecodeError("it holds no model; encode a dict, or a difference from base=")

@@ -13,8 +13,8 @@ Both take the same arguments, with positions in the input counted in bytes:
 - `sizes` holds the numbers named here. `stride` leads to the next lane, `result_stride` to the next
   result, and `ahead` to what will be read soon.
 
-They return the bitwise OR of the magnitudes that the reader watched, or all bits set if an integer
-did not fit `out`.
+They return the bitwise OR of the magnitudes that the reader watched, or all bits set if a result
+was out of range.
 """
 
 import functools
@@ -26,7 +26,7 @@ import numba
 import numpy as np
 
 from thinwire._kernels.cpu import jit
-from thinwire._kernels.cpu.arrays.reduce_access import DOUBT_LANES, Reader, write
+from thinwire._kernels.cpu.arrays.reduce_access import DOUBT_LANES, Reader
 from thinwire._kernels.cpu.arrays.strided import bytes_from, locate
 from thinwire._kernels.cpu.jit import Kernel
 from thinwire._kernels.cpu.shortcuts import looped
@@ -59,7 +59,7 @@ def _compiled(reader: Reader, result: DType) -> Callable[[Kernel], Kernel]:
     return jit.kernel(*arrays, *tables, numba.int64, numba.int64)
 
 
-def _accumulating(reader: Reader) -> tuple[Kernel, Kernel]:
+def _accumulating(reader: Reader) -> tuple[Any, Any]:
     @traced
     def nothing(scalar: Vector) -> Vector:
         return reader.rule.identity(scalar.repeat(reader.lanes))
@@ -93,7 +93,7 @@ def down_columns(reader: Reader, result: DType) -> Kernel:
 
     @traced
     def emit(total: Vector, out: Memory, at: Vector, doubts: Memory, count: Any = None) -> None:
-        write(rule.finish(total), result, out, at, doubts, count)
+        reader.write(total, result, out, at, doubts, count)
 
     @_compiled(reader, result)
     def columns(
@@ -163,7 +163,7 @@ def along_rows(reader: Reader, result: DType) -> Kernel:
         while batch.lanes > BATCH:
             even, odd = (batch.shuffle(range(start, batch.lanes, 2)) for start in (0, 1))
             batch = rule.combine(even, odd)
-        write(rule.finish(batch), result, out, at, doubts, count)
+        reader.write(batch, result, out, at, doubts, count)
 
     @_compiled(reader, result)
     def row_by_row(

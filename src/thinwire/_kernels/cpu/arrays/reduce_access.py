@@ -1,6 +1,7 @@
 """How reduction kernels read vectors from strided memory, and write their results."""
 
 import functools
+import math
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from numba.core import cgutils
 from thinwire._kernels.cpu.arrays.reduce_rules import Rule
 from thinwire._kernels.cpu.simd import Vector, first_lanes, llvm_type
 from thinwire._kernels.cpu.trace import CACHE_LINE, Memory
-from thinwire._kernels.dtypes import INTEGERS, DType, unsigned
+from thinwire._kernels.dtypes import FLOATS, INTEGERS, DType, unsigned, working
 
 # `doubts` is a vector on the kernel's stack, into which it ORs the magnitudes that it watches.
 DOUBT_LANES = 8
@@ -78,18 +79,32 @@ class Reader:
             vector = at.builder.insert_element(vector, value, cgutils.int32_t(lane))
         return at.holding(vector, self.rule.source)
 
+    def write(
+        self,
+        total: Vector,
+        dtype: DType,
+        out: Memory,
+        at: Vector,
+        doubts: Memory,
+        count: Vector | None,
+    ) -> None:
+        """Store what `total` stands for. A result that is out of range sets all bits in `doubts`.
 
-def write(
-    values: Vector, dtype: DType, out: Memory, at: Vector, doubts: Memory, count: Vector | None
-) -> None:
-    """Store `values` as `dtype`. An integer that this changes sets every bit in `doubts`."""
-    stored = values.astype(dtype)
-    out.store(at, stored, count)
-    if dtype in INTEGERS and not np.can_cast(values.dtype, dtype):
-        changed = (stored.astype(values.dtype) != values) | ((stored < 0) ^ (values < 0))
+        That is an integer that `dtype` changes, or a product that is zero or not finite.
+        """
+        values = self.rule.finish(total)
+        out.store(at, stored := values.astype(dtype), count)
+        if dtype in INTEGERS and not np.can_cast(values.dtype, dtype):
+            outside = (stored.astype(values.dtype) != values) | ((stored < 0) ^ (values < 0))
+        elif dtype in FLOATS and self.rule.op == "prod":
+            magnitudes = abs(stored.astype(working(dtype)))
+            outside = ~((magnitudes > 0) & (magnitudes < math.inf))
+        else:
+            return
         if count is not None:
-            changed &= first_lanes(count, values.lanes)
-        _note(doubts, changed.select(values.full(ALL_BITS, np.uint64), 0))
+            outside &= first_lanes(count, values.lanes)
+        with cgutils.if_unlikely(at.builder, outside.any().value):
+            doubts.store(0, at.full(ALL_BITS, np.uint64))
 
 
 def _copied(data: Memory, at: Vector, lanes: int, dtype: DType, count: Vector) -> Vector:

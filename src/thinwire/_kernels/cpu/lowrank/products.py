@@ -24,7 +24,7 @@ from thinwire._kernels.cpu.lowrank.rows import (
 from thinwire._kernels.cpu.shortcuts import replaced_if
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import CACHE_LINE, Memory, tail, traced
-from thinwire._kernels.dtypes import Array, DType, storage, unsigned, working
+from thinwire._kernels.dtypes import BOOL, Array, DType, storage, unsigned, working
 from thinwire._kernels.layout import Blend
 from thinwire._kernels.matrices import MATRIX, SLICE, Matrices
 
@@ -54,7 +54,7 @@ def _row_projector(dtype: DType, blends: bool) -> Kernel:
 
     @traced
     def has_magnitude(bits: Vector) -> Vector:
-        return (bits << 1 != 0).view(np.uint16) != 0
+        return (bits << 1 != 0).any()
 
     @kernel(
         *(reads(dtype), reads(np.float64), reads(work), writes(work)),
@@ -185,7 +185,7 @@ def project_columns(state: Array, matrices: Matrices, left: Array, right: Array)
 
 
 def _all(truths: list[Vector]) -> Vector:
-    return functools.reduce(Vector.__and__, truths).view(np.uint16) == 2**LANES - 1
+    return functools.reduce(Vector.__and__, truths).all()
 
 
 @functools.cache
@@ -214,11 +214,14 @@ def _expander(dtype: DType, subtracts: bool) -> Kernel:
         out: Memory, sums: Block, step: Vector, rows: Vector, used: Vector, count: Vector
     ) -> Vector:
         """`used` has a bit for each row whose weights are not all zero."""
-        finite = write_row(out, step.full(0), sums[:2], used & 1 != 0, count)
+
+        def row(i: int, finite: Vector) -> list[Vector]:
+            shown = used >> i & 1 != 0
+            return [finite & write_row(out, step * i, sums[2 * i : 2 * i + 2], shown, count)]
+
+        [finite] = row(0, step.full(True, BOOL))
         for i in range(1, HEIGHT):
-            own, shown = sums[2 * i : 2 * i + 2], used >> i & 1 != 0
-            row = functools.partial(write_row, out, i * step, own, shown, count)
-            [finite] = replaced_if(rows > i, [finite], lambda row=row, old=finite: [old & row()])
+            [finite] = replaced_if(rows > i, [finite], functools.partial(row, i, finite))
         return finite
 
     @kernel(

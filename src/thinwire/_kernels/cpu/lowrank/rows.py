@@ -1,6 +1,7 @@
 """Arithmetic on rows of any length, with sums kept in registers, a few rows at a time."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 from thinwire._kernels.cpu.dense.tiles import LANES
@@ -59,16 +60,16 @@ def product(
 def _some_dots(out: Memory, many: Memory, rows: Vector, one: Memory, count: Vector) -> None:
     starts, whole = row_starts(count, rows), count & -WIDTH
 
-    def add(at: Vector, sums: Block, present: Vector) -> Block:
+    def add(present: Vector, at: Vector, sums: Block) -> Block:
         pairs = (
             zip(load_row(many, i + at, present), load_row(one, at, present), strict=True)
             for i in starts
         )
         return _added(sums, [a * b for halves in pairs for a, b in halves])
 
-    width = count.full(WIDTH)
-    sums = looped(count.full(0), whole, WIDTH, _zeros(one, count), lambda *a: add(*a, width))
-    sums = looped(whole, count, WIDTH, sums, lambda *a: add(*a, count - whole))
+    zeros = _zeros(one, count)
+    sums = looped(count.full(0), whole, WIDTH, zeros, partial(add, count.full(WIDTH)))
+    sums = looped(whole, count, WIDTH, sums, partial(add, count - whole))
     for low, high, at in zip(sums[::2], sums[1::2], row_starts(rows.full(1), rows), strict=True):
         out.store(at, (low + high).fold(Vector.__add__))
 

@@ -30,7 +30,7 @@ def _scaled(values: Vector, scale: Vector, dtype: DType) -> Vector:
 
 
 def _is_finite(values: Vector) -> Vector:
-    return (~(abs(values) < math.inf)).view(np.uint16) == 0
+    return (abs(values) < math.inf).all()
 
 
 @traced
