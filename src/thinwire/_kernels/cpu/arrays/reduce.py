@@ -106,9 +106,13 @@ def down_columns(reader: Reader, result: DType) -> Kernel:
         for task in range(first, last):
             source, target, across, through = locate(tasks, task)
             count, terms = min(tile, width - across), min(chunk, depth - through)
+            plain = (count - overhang) & -lanes if terms == 1 else 0
+            for column in range(0, plain, lanes):  # the loops below would take longer than the work
+                total = take(nothing(0), data, source + rows[0] + column * stride, steps, doubts)
+                emit(total, out, target + column, doubts)
             for band in range(0, terms, BAND):
                 band_end = min(band + BAND, terms)
-                for column in range(0, count, lanes):
+                for column in range(plain, count, lanes):
                     at, left, total = source + column * stride, count - column, nothing(0)
                     if left >= lanes + overhang:
                         for row in range(band, band_end):
@@ -132,7 +136,7 @@ def down_columns(reader: Reader, result: DType) -> Kernel:
 @functools.cache
 def along_rows(reader: Reader, result: DType) -> Kernel:
     """The kernel for lanes that lie along a reduced axis."""
-    rule, lanes = reader.rule, reader.lanes
+    rule, lanes, overhang = reader.rule, reader.lanes, reader.overhang
     nothing, take = _accumulating(reader)
     new_totals = stack_array(rule.accumulator, BATCH * _BATCH_LANES)
 
@@ -180,14 +184,16 @@ def along_rows(reader: Reader, result: DType) -> Kernel:
             row = 0
             while terms > 0:
                 length = min(run, terms)
-                whole = (length - 1) & -lanes  # the last vector is read apart, full or not
+                whole = (length - overhang) & -lanes  # the rest is read through a mask
                 for index in range(count if whole else 0):
                     at, left = source + rows[row] + index * result_stride, whole
                     while left > BLOCK * lanes:
                         deposit(block(data, at, BLOCK * lanes, steps, doubts), totals, index)
                         at, left = at + BLOCK * lanes * stride, left - BLOCK * lanes
                     total, at = block(data, at, left, steps, doubts), at + left * stride
-                    deposit(take(total, data, at, steps, doubts, length - whole), totals, index)
+                    if whole < length:
+                        total = take(total, data, at, steps, doubts, length - whole)
+                    deposit(total, totals, index)
                 for index in range(0 if whole else count):
                     at = source + rows[row] + index * result_stride
                     deposit(read(data, at, steps, doubts, length), totals, index)
