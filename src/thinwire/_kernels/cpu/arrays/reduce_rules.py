@@ -91,6 +91,10 @@ class _Total(Rule):
     def lift(self, values: Vector) -> Vector:
         if self.source in HALVES:
             values = values.astype(FLOAT32)
+        if self.takes_magnitudes and self.source == FLOAT32:
+            # Converting straight from memory is faster, but LLVM would move an `abs` before that.
+            halves = values.astype(FLOAT64).view(np.uint32)
+            return (halves & (2**32 - 1, 2**31 - 1) * values.lanes).view(FLOAT64)
         return self._magnitudes(values).astype(self.accumulator)
 
     def combine(self, left: Vector, right: Vector) -> Vector:
