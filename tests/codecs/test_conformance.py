@@ -155,6 +155,14 @@ def test_str_and_repr_rebuild_the_codec(codec):
     assert tw.codec(str(codec)) == tw.codec(repr(codec)) == codec
 
 
+@pytest.mark.parametrize("codec", ["none", "cast", "onebit", "topk:0.01"])
+def test_out_may_overlap_the_stored_bytes(codec):
+    stored = bytes(tw.encode(normal(100_000), codec))
+    memory = np.frombuffer(stored.ljust(400_100), np.uint8).copy()
+    decoded = tw.decode(memory[: len(stored)], out=memory[:400_000].view(np.float32))
+    assert_same_bits(decoded, tw.decode(stored))
+
+
 def test_wrong_arguments_are_named():
     with pytest.raises(TypeError, match=r"rotated must be one of float16.*not int64"):
         tw.encode(np.arange(3), tw.Rotated())

@@ -1,7 +1,10 @@
+import gc
 import subprocess
 import sys
 import threading
+import weakref
 
+import numpy as np
 import pytest
 
 import thinwire as tw
@@ -44,3 +47,19 @@ assert tw.run_local(lambda group: group.sum([1.0])[0], 2) == [2, 2]
 assert not {"torch", "mpi4py"} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize("weight", [None, 1])
+def test_a_group_lets_go_of_arrays_that_its_ranks_read_in_place(weight):
+    def check(group):
+        x = np.arange(1.0, 100_000)
+        result = group.mean(x, weight=weight)
+        with pytest.raises(tw.PeerError, match="disagree on shape"):
+            group.sum(x[group.rank :])
+        held = [*map(weakref.ref, (x, result))]
+        del x, result
+        group.sum(0)
+        gc.collect()
+        return [each() for each in held]
+
+    assert tw.run_local(check, 2) == [[None, None]] * 2

@@ -78,3 +78,5 @@ def test_a_state_loads_only_where_ids_get_the_same_rows(others, tmp_path):
     model().load_state_dict(state)
     with pytest.raises(ValueError, match=r"0\.weight was saved with hash='mix', seed=0"):
         model(**others).load_state_dict(state)
+    del state["0.weight"]
+    assert model(**others).load_state_dict(state, strict=False).missing_keys == ["0.weight"]

@@ -31,6 +31,7 @@ SEGMENT = np.dtype(
 # One of the payloads whose weighted mean is decoded.
 SOURCE = np.dtype([("seed", np.uint64), ("weight", np.float64)])
 _SOURCE_BYTES = struct.Struct("=Qd")
+_UNSEEDED = np.frombuffer(_SOURCE_BYTES.pack(0, 1), SOURCE)
 
 
 def segment_table(rows: Iterable[tuple[int, int, int, int, int, int]]) -> Array:
@@ -55,10 +56,9 @@ def mask_sizes(segments: Array) -> Array:
     return -(-(segments["position"] % row + segments["count"]) // (8 * row)) * (segments["row"] > 0)
 
 
-@functools.lru_cache(maxsize=16)
 def one_source(seed: int) -> Array:
     """Read-only."""
-    return np.frombuffer(_SOURCE_BYTES.pack(seed, 1), SOURCE)
+    return np.frombuffer(_SOURCE_BYTES.pack(seed, 1), SOURCE) if seed else _UNSEEDED
 
 
 def starts_of(sizes: Array) -> Array:
@@ -90,7 +90,7 @@ class Layout:
 
     @functools.cached_property
     def is_whole(self) -> bool:
-        """Whether it is all of one array, with no mask, as in a packet."""
+        """Whether it is one run of values with no mask, which does not travel between ranks."""
         is_first = not (self.segments["start"].any() or self.segments["offset"].any())
         return is_first and not (self.keeps_zero_rows or self.between_ranks)
 

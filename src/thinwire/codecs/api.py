@@ -76,7 +76,7 @@ def encode(
     if base is not None or (place is None and not is_array and is_model(x)):
         chosen = _refusing_lost_state(parsed(codec), codec)
         return coding.encode(x, chosen, seed_for(recipe_of(chosen).codec, seed), key, base)
-    if place is not None and not x.is_cpu:
+    if place is not None:
         refuse_capture(place, "encode")
     array = interop.as_buffer(x)
     dtype, shape = interop.dtype_of(array), tuple(array.shape)
@@ -120,7 +120,7 @@ def decode(
     raise `DecodeError` before anything is written. `max_values=None` lifts the limit, for trusted
     bytes; a model as large as `base` or `out` passes in any case.
     """
-    if not isinstance(packet, Packet):
+    if is_stored := not isinstance(packet, Packet):
         if isinstance(packet, ModelPacket) or wire.holds_model(packet):
             return coding.decode(packet, out, base, after, wire.limit_of(max_values))
         packet = wire.read(packet, max_values)
@@ -133,6 +133,8 @@ def decode(
     if not device.is_host:
         refuse_capture(result.device, "decode")
     payload = device.put(packet.payload)
+    if is_stored and device.is_host and np.may_share_memory(payload, result):
+        payload = payload.copy()
     if interop.is_contiguous(result):
         codec.decode(payload[None], one_source(packet.seed), layout, result.ravel())
     elif slabs.suit(codec, result):

@@ -29,7 +29,7 @@ from thinwire.collectives.engine import Engine
 from thinwire.collectives.mean import Peers
 from thinwire.collectives.mean_bundles import Bundles, Part
 from thinwire.collectives.model_mean import ModelMean
-from thinwire.collectives.shares import lend
+from thinwire.collectives.shares import lending
 from thinwire.collectives.transport import Transport
 
 # A seed, whether the rank prefers the backend for GPUs, and whether the quick way suits it: a plain
@@ -85,14 +85,13 @@ class ArrayMean:
         named = codec if isinstance(codec, Codec) else str(codec)  # a cache must not hold state
         terms = _terms(shape, given, named, None if seed is None else proposed, weight is not None)
         is_plain = recipe == UNCOMPRESSED.recipe and plain_mean.suits(values, machines)
-        if is_plain:
-            lend(transport, values, out.ravel())
-        agreed = self._agree(terms, preferred, proposed, is_plain and weight is None, weight)
-        if agreed.is_quick and not agreed.transport.reaches_devices:
-            plain_mean.take(agreed.transport, values, out.ravel())
-        else:
-            bundle = self._bundles.of_array(recipe, dtype, shape)
-            self._exchange(agreed, machines, [(bundle, step, values, out.ravel())])
+        with lending(transport, values, flat := out.ravel()):
+            agreed = self._agree(terms, preferred, proposed, is_plain and weight is None, weight)
+            if agreed.is_quick and not agreed.transport.reaches_devices:
+                plain_mean.take(agreed.transport, values, flat)
+            else:
+                bundle = self._bundles.of_array(recipe, dtype, shape)
+                self._exchange(agreed, machines, [(bundle, step, values, flat)])
         return out[()] if np.isscalar(x) else interop.like(out, x)
 
     def _of_model(

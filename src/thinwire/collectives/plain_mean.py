@@ -1,7 +1,7 @@
 """The uncompressed mean of a large array on the host, sent from where it lies.
 
 The general exchange would copy it into messages and out of them, which doubles the time on a fast
-link. The bits are the same.
+link. The bits are the same, but for subnormal means that lie beside an infinite sum.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,7 @@
 """Moving a flat array in equal shares, so that no rank sends more than twice its size."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,36 +17,44 @@ _MOST_SWAPPED = 1 << 23
 _Fold: TypeAlias = Callable[[Sequence[Array], Array], None]
 
 
+def _share(flat: Array, rank: int, ranks: int) -> Array:
+    return flat[len(flat) * rank // ranks : len(flat) * (rank + 1) // ranks]
+
+
 def split(flat: Array, ranks: int) -> list[Array]:
     """One view of `flat` per rank."""
-    return [flat[len(flat) * i // ranks : len(flat) * (i + 1) // ranks] for i in range(ranks)]
+    return [_share(flat, rank, ranks) for rank in range(ranks)]
 
 
-def lend(transport: Transport, flat: Array, out: Array) -> None:
-    """Before all ranks agree on a `combine` of these, so that threads can reach each other's."""
-    if transport.lent is not None:
-        transport.lent[transport.rank] = flat, out
+@contextmanager
+def lending(transport: Transport, flat: Array, out: Array) -> Iterator[None]:
+    """Around agreeing on a `combine` of these and making it, so that threads can reach them."""
+    lent = transport.lent or [None] * transport.size
+    lent[transport.rank] = flat, out
+    try:
+        yield
+    finally:
+        lent[transport.rank] = None
 
 
 def _combine_in_place(transport: Transport, lent: list[Any], fold: _Fold) -> None:
-    rank, count = transport.rank, len(lent[0][0])
-    own = slice(count * rank // len(lent), count * (rank + 1) // len(lent))
-    parts, results = ([each[own] for each in arrays] for arrays in zip(*lent, strict=True))
-    fold(parts, results[rank])
-    for peer in transport.peers:
-        results[peer][:] = results[rank]
+    if all(lent):  # or else a peer has failed, as the gather will say
+        rank, size = transport.rank, transport.size
+        parts, results = ([_share(x, rank, size) for x in each] for each in zip(*lent, strict=True))
+        fold(parts, results[rank])
+        for peer in transport.peers:
+            results[peer][:] = results[rank]
     transport.gather(b"\0")
-    lent[rank] = None
 
 
 def combine(transport: Transport, flat: Array, out: Array, fold: _Fold) -> None:
     """Fill `out` with all ranks' `flat`, folded in rank order. A part may be `fold`'s output.
 
-    Both arrays must have been given to `lend`.
+    The rank must be `lending` both arrays.
     """
     rank, peers = transport.rank, transport.peers
     if transport.lent is not None:
-        _combine_in_place(transport, transport.lent, fold)
+        _combine_in_place(transport, [*transport.lent], fold)
         return
     swaps = len(peers) == 1 and flat.nbytes <= _MOST_SWAPPED
     shares, results = ([each] * 2 if swaps else split(each, transport.size) for each in (flat, out))

@@ -3,14 +3,11 @@
 import threading
 from collections import defaultdict, deque
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from thinwire._kernels.dtypes import Array
 from thinwire.collectives.agreement import name_ranks
 from thinwire.collectives.transport import Transport, Wait
 from thinwire.errors import PeerError
-
-_LONG = 1 << 16  # bytes, from which a copy is worth leaving to its receiver
 
 
 class _Exchange:
@@ -20,52 +17,19 @@ class _Exchange:
         self.rank = rank
         self.awaited = peers
         self.failure: str | None = None
-        self.copies: list[_Copy] = []  # that nobody has begun, with those for this rank last
-        self.news = threading.Lock()  # held until there is some; an Event is several times slower
-        self.news.acquire()
-
-    def wake(self) -> None:
-        if self.news.locked():
-            self.news.release()
+        self.running = threading.Lock()  # held until it ends; an Event is several times slower
+        if peers:
+            self.running.acquire()
 
     def settle(self, peer: int, failure: str | None = None) -> None:
         self.failure = self.failure or failure
         self.awaited.remove(peer)
         if not self.awaited:
-            self.wake()
-
-
-@dataclass(slots=True, eq=False)
-class _Copy:
-    sender: _Exchange
-    source: Array
-    receiver: _Exchange
-    destination: Array
-
-    def offer(self) -> None:
-        self.sender.copies.insert(0, self)
-        self.receiver.copies.append(self)
-        self.receiver.wake()
-        self.sender.wake()
-
-    def take(self) -> None:
-        self.sender.copies.remove(self)
-        self.receiver.copies.remove(self)
-
-    def make(self) -> str | None:
-        """Say why it failed, if it did."""
-        if self.source.size != self.destination.size:
-            return f"{self.source.size} bytes were sent where {self.destination.size} were expected"
-        self.destination[:] = self.source
-        return None
-
-    def settle(self, failure: str | None) -> None:
-        self.sender.settle(self.receiver.rank, failure)
-        self.receiver.settle(self.sender.rank, failure)
+            self.running.release()
 
 
 class Switchboard:
-    """Pairs each send with its receive. A long message is copied by either rank, when it waits."""
+    """Pairs each send with its receive. Whichever is started second makes the copy."""
 
     def __init__(self, size: int, timeout: float) -> None:
         self.size = size
@@ -81,6 +45,7 @@ class Switchboard:
     ) -> _Exchange:
         """Start an exchange."""
         mine = _Exchange(rank, [*sends, *receives])
+        pairs = []
         with self._lock:
             if rank in self._gone:
                 raise PeerError(f"the group is broken: {self._gone[rank]}")
@@ -90,34 +55,31 @@ class Switchboard:
                     if not buffer.size:
                         mine.settle(peer)
                     elif queue and queue[0][0].rank == peer:
-                        ends = ((mine, buffer), queue.popleft())[:: 1 if sending else -1]
-                        copy = _Copy(*ends[0], *ends[1])
-                        if buffer.size < _LONG:
-                            copy.settle(copy.make())
-                        else:
-                            copy.offer()
+                        theirs, other = queue.popleft()
+                        pairs.append((theirs, *((buffer, other) if sending else (other, buffer))))
                     elif peer in self._gone:
                         mine.settle(peer, self._gone[peer])
                     else:
                         queue.append((mine, buffer))
+        for theirs, source, destination in pairs:
+            failure = None
+            if source.size == destination.size:
+                destination[:] = source
+            else:
+                failure = f"{source.size} bytes were sent where {destination.size} were expected"
+            with self._lock:
+                theirs.settle(rank, failure)
+                mine.settle(theirs.rank, failure)
         return mine
 
     def wait(self, exchange: _Exchange) -> None:
         """Wait for an exchange. After a failure its rank is out of step, and so leaves."""
-        while exchange.awaited:
-            with self._lock:
-                if copy := exchange.copies[-1] if exchange.copies else None:
-                    copy.take()
-            if copy:
-                failure = copy.make()
-                with self._lock:
-                    copy.settle(failure)
-            elif exchange.awaited and not exchange.news.acquire(timeout=self.timeout):
-                with self._lock:
-                    if exchange.awaited and not exchange.failure:
-                        late = name_ranks(sorted(set(exchange.awaited)))
-                        exchange.failure = f"{late} did not answer within {self.timeout:g} s"
-                break
+        if exchange.running.acquire(timeout=self.timeout):
+            exchange.running.release()
+        with self._lock:
+            if exchange.awaited and not exchange.failure:
+                late = name_ranks(sorted(set(exchange.awaited)))
+                exchange.failure = f"{late} did not answer within {self.timeout:g} s"
         if exchange.failure:
             self.leave(exchange.rank, exchange.failure)
             raise PeerError(exchange.failure)

@@ -26,7 +26,7 @@ class Transport(ABC):
     reaches_devices = False  # sends straight from a GPU's memory
     takes_short_messages = False  # a message may be shorter than a buffer of one piece
     receives_ahead = False  # see `expect_messages`; all ranks change it at the same point
-    # Where ranks are threads, one list with a place for each; see `shares.lend`.
+    # Where ranks are threads, one list with a place for each; see `shares.lending`.
     lent: list[Any] | None = None
 
     @abstractmethod

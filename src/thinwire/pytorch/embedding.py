@@ -30,7 +30,8 @@ def _note_hash(table: "HashedEmbedding", state: Any, prefix: str, metadata: Any)
 
 
 def _check_hash(table: "HashedEmbedding", state: Any, prefix: str, metadata: Any, *_: Any) -> None:
-    if (saved := metadata.get("hashed by")) and saved != _hash_settings(table):
+    saved = metadata.get("hashed by")
+    if saved and saved != _hash_settings(table) and f"{prefix}weight" in state:
         raise ValueError(
             f"{prefix}weight was saved with {saved}, but this table has {_hash_settings(table)}, "
             "so ids would get the wrong rows"

@@ -1,4 +1,4 @@
-"""The plain mean of arrays that lie apart, with the bits that decoding their payloads gives."""
+"""The plain mean of arrays that lie apart."""
 
 import functools
 import math

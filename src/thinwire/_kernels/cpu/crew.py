@@ -137,9 +137,9 @@ def _leader(signature: Any) -> Kernel:
 def _crew() -> tuple[Kernel, Array, threading.Lock]:
     @kernel(writes(np.int64), writes(np.int64), int64)
     def linger(board: Array, pool_calls: Array, seen: int) -> None:
-        looks = 0
-        while looks < _LINGER and _peek(pool_calls, 0) == seen:
-            looks = 0 if _take_shares(board) else looks + 1
+        yields = 0
+        while yields < _LINGER and _peek(pool_calls, 0) == seen:
+            yields = 0 if _take_shares(board) else yields + 1
             _pause_while(board, _UNCLAIMED, False)
         _add(board, _LINGERING, -1)
 

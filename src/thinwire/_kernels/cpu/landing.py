@@ -3,7 +3,6 @@
 import functools
 import math
 
-import numpy as np
 from numba import int64
 
 from thinwire._kernels.cpu import crew

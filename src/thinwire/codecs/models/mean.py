@@ -20,7 +20,7 @@ from thinwire.codecs.settings import number
 from thinwire.errors import DecodeError
 
 _PIECE = 1 << 15  # values that stay in the cache
-_Decoded: TypeAlias = tuple[int, Array, int]
+_Decoded: TypeAlias = tuple[int, Array, int]  # an array's number, its values, its survey's flags
 
 
 def checked_weight(weight: Any) -> float:
@@ -72,8 +72,9 @@ def _precise(dtype: DType) -> DType:
 class PacketMean:
     """The weighted mean of packets that are added one at a time, in the memory of one model.
 
-    `model` is the server's own, such as its `state_dict()`; `result` raises if it has changed. A
-    packet holds a model like it, or a difference from it. Integers are rounded to the nearest.
+    `model` is the server's own, such as its `state_dict()`; `result` raises if it has changed,
+    unless it was copied, as strided arrays and a GPU's are. A packet holds a model like it, or a
+    difference from it. Integers are rounded to the nearest.
     """
 
     @uncompiled

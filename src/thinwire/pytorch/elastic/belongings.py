@@ -59,7 +59,7 @@ class Belongings:
                 ) from None
 
     def check_has_scheduler(self) -> None:
-        """PyTorch's schedulers mark their optimizer's step. One may lie deep in an extra."""
+        """Most of PyTorch's schedulers mark their optimizer's step. One may lie in any extra."""
         if any(hasattr(each.step, "_wrapped_by_lr_sched") for each in self.optimizers):
             leaves, _ = tree_flatten_with_path(self.progress()["extras"])
             if not any(MappingKey("last_epoch") in path for path, _ in leaves):

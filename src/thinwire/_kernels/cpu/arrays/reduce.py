@@ -11,7 +11,7 @@ Both take the same arguments, with positions in the input counted in bytes:
   terms.
 - `rows` lists where a task's rows start. A row holds `run` terms of each result.
 - `sizes` holds the numbers named here. `stride` leads to the next lane, `result_stride` to the next
-  result, and `ahead` to what will be read soon.
+  result, and `ahead`, which must be positive, to what will be read soon.
 
 They return the bitwise OR of the magnitudes that the reader watched, or all bits set if a result
 was out of range.
