@@ -3,7 +3,7 @@
 import shlex
 from importlib.util import find_spec
 
-_TORCH = "torch>=2.9,<2.15"
+_TORCH = "torch>=2.9,<2.17"
 
 # By the name that is imported. A command never names thinwire itself: it is not on PyPI, where
 # pip would look for it.
