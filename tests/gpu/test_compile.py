@@ -19,7 +19,7 @@ PROJECTIONS = ("._project_rows_kernel", "._project_columns_kernel")
 LEAST_SHARED_MEMORY = 99 * 1024  # for one program, on any GPU from sm_80 on
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("target", os.environ.get("THINWIRE_GPU_TARGETS", "sm_90").split())
 def test_every_kernel_compiles_to_exact_arithmetic_in_registers(target):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join(sys.path)

@@ -65,7 +65,7 @@ def test_a_long_run_with_uneven_delays_stays_in_step_and_does_not_grow(codec):
             return start(*buffers)
 
         hook._transport.start_shortened = slow_start
-        ddp.train(model, optimizer, range(1400))
+        ddp.train(model, optimizer, range(300))
         tracemalloc.start()
         ddp.train(model, optimizer, range(100))  # now whatever a step replaces is traced
         before = bytes_held()

@@ -159,6 +159,24 @@ def after_a_failed_backward(model):
     model(batch(1)).backward()
 
 
+def finalising(holds_back):
+    def run(model):
+        model.set_manual_backward_finalization(True)
+        for step in range(2):
+            model.set_requires_gradient_sync(not holds_back)
+            model(batch(2 * step)).backward()
+            model(batch(2 * step + 1)).backward()
+            model.set_requires_gradient_sync(True)
+            model.finalize_backward(async_op=True).wait() if step else model.finalize_backward()
+
+    return run
+
+
+def with_narrow_gradients(model):
+    model.head.weight.grad_dtype = model.first.bias.grad_dtype = torch.bfloat16
+    twice(model)
+
+
 def by_columns(parameter):
     return Shard(1) if parameter.shape[1:] == (36,) else None
 
@@ -189,6 +207,10 @@ if not CAN_ZERO_UNUSED:
     del CASES["unused as zeros"]
 if not hasattr(FSDPModule, "reset_iter_state"):
     del CASES["failed backward"]
+if hasattr(FSDPModule, "finalize_backward"):
+    CASES["finalised by hand"] = {}, finalising(holds_back=False)
+    CASES["reduced only when finalised"] = {}, finalising(holds_back=True)
+    CASES["grad_dtype"] = {}, with_narrow_gradients
 
 
 @pytest.mark.parametrize("shape", [*MESHES, (1,), (2, 1)])
@@ -589,7 +611,10 @@ def test_refusals_say_what_to_do():
         tw.register(nn.DataParallel(Net()))
 
 
-@pytest.mark.parametrize("setter", ["set_all_reduce_hook", "set_custom_reduce_scatter"])
+SETTERS = "set_all_reduce_hook", "set_custom_reduce_scatter", "set_custom_all_reduce"
+
+
+@pytest.mark.parametrize("setter", [each for each in SETTERS if hasattr(FSDPModule, each)])
 def test_a_reduction_that_is_customised_after_register_is_refused(setter):
     def check(mesh):
         tw.register(model := sharded(mesh), "none")
@@ -597,4 +622,4 @@ def test_a_reduction_that_is_customised_after_register_is_refused(setter):
         with pytest.raises(ValueError, match="leave out set_all_reduce_hook"):
             once(model)
 
-    on_mesh(check, (2,))
+    on_mesh(check, (2, 1))

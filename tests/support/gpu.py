@@ -47,7 +47,8 @@ def _check_accesses(stack):
 
     def check(pointers, mask):
         size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
-        used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        mask.data = mask.data.astype(bool)  # Triton 3.9 may hold it in integers, and refuse those
+        used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
         assert not (used % size).any(), "unaligned access"
         inside = [(low <= used) & (used + size <= high) for low, high in spans]
         assert np.logical_or.reduce(inside).all(), "access outside the kernel's arguments"

@@ -3,7 +3,7 @@
 import ast
 import contextlib
 import re
-import sys
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -86,7 +86,7 @@ def run_in_a_script(code, folder):
 
 def _run_with_a_lighthouse(code):
     """Each rank is a job of its own, with a step in place of the dots."""
-    if sys.platform != "linux":
+    if not find_spec("torchft"):  # `make test-torchft` runs it
         return
     from torchft.coordination import LighthouseServer
 

@@ -125,7 +125,8 @@ class FSDPHook(Hook):
             self._engine.begin(self._next_step())
             self._is_exchanging = True
         onward = unit.reaches_replicas or self._transports[1].size == 1
-        key, dtype = (unit, onward, self._choice.compresses), shards[0].reduce_dtype
+        key = unit, onward, self._choice.compresses
+        dtype = functools.reduce(torch.promote_types, {shard.reduce_dtype for shard in shards})
         known, bundle = self._bundles.get(key, ([], None))
         if bundle is None or known != shards:
             bundle = self._bundle(unit, shards, interop.as_dtype(dtype), onward)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import DistError
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from thinwire._kernels.dtypes import FLOATS
 from thinwire.arrays import interop
@@ -23,21 +24,28 @@ from thinwire.collectives.bundles import Split
 from thinwire.collectives.transport import Alone, Transport
 from thinwire.errors import PeerError
 from thinwire.private_names import private, require_private
+from thinwire.pytorch.optimizer_sync import in_backward
 
 # Of FSDP's classes for a parameter and for a unit.
 _PARAM_NAMES = (
-    *("_module_info", "_orig_size", "accumulate_unsharded_grad_if_needed", "fsdp_placement"),
-    *("is_dtensor", "sharded_param", "sharded_size", "to_sharded_dtensor"),
-    "unsharded_accumulated_grad",
+    *("_module_info", "_orig_size", "fsdp_placement", "is_dtensor", "sharded_param"),
+    *("sharded_size", "to_sharded_dtensor", "unsharded_accumulated_grad"),
 )
 _GROUP_NAMES = (
-    *("_all_reduce_hook", "_reduce_scatter_comm", "all_reduce_grads", "device", "fsdp_params"),
+    *("_all_reduce_hook", "all_reduce_grads", "device", "fsdp_params"),
     *("gradient_divide_factor", "mesh_info", "post_backward", "pre_forward", "reduce_grads"),
     *("_all_gather_result", "unshard", "wait_for_unshard"),
 )
 # Newer releases have these public methods, and so must have what is behind them.
 _CAN_ZERO_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 _CAN_RESET = hasattr(FSDPModule, "reset_iter_state")
+_CAN_FINALISE = hasattr(FSDPModule, "finalize_backward")
+_CAN_REPLACE_ALL_REDUCE = hasattr(FSDPModule, "set_custom_all_reduce")
+# From 2.15 on, FSDP follows each parameter's `grad_dtype`, and accumulates in its own gradient.
+_FOLLOWS_GRAD_DTYPE = hasattr(FSDPParam, "unsharded_grad_dtype")
+# The methods of a root's state that end a backward pass.
+_ENDS = "_root_post_backward_final_callback", *["finalize_backward"] * _CAN_FINALISE
+_FAILURES = ["_reset_iter_state"] * _CAN_RESET
 _tensors_in = private(torch.nn.parallel.distributed, "_find_tensors")
 _will_run = private(torch._C, "_will_engine_execute_node")
 
@@ -48,6 +56,8 @@ class Shard:
     def __init__(self, fsdp_param: Any, index: int) -> None:
         require_private(fsdp_param, *_PARAM_NAMES)
         require_private(type(fsdp_param), "unsharded_param")
+        if not _FOLLOWS_GRAD_DTYPE:
+            require_private(fsdp_param, "accumulate_unsharded_grad_if_needed")
         require_private(fsdp_param.sharded_param, "_local_tensor", "_post_accumulate_grad_hooks")
         self._param, self.index = fsdp_param, index
         self.module: nn.Module = fsdp_param._module_info.module
@@ -64,7 +74,10 @@ class Shard:
     @property
     def reduce_dtype(self) -> torch.dtype:
         """Known from the first forward pass on."""
-        return self._param.reduce_dtype or self._param.param_dtype or self._param.orig_dtype
+        param = self._param
+        if _FOLLOWS_GRAD_DTYPE:
+            return param.unsharded_grad_dtype or param.orig_dtype
+        return param.reduce_dtype or param.param_dtype or param.orig_dtype
 
     def _whole(self) -> Tensor | None:
         try:
@@ -83,10 +96,11 @@ class Shard:
         param, axis = self._param, self.split.axis
         if (whole := self._whole()) is None:
             return None
-        param.accumulate_unsharded_grad_if_needed()
-        gradient = param.unsharded_accumulated_grad
-        gradient = whole.grad if gradient is None else gradient
-        param.unsharded_accumulated_grad = whole.grad = None
+        gradient = whole.grad
+        if not _FOLLOWS_GRAD_DTYPE and param.unsharded_accumulated_grad is not None:
+            param.accumulate_unsharded_grad_if_needed()
+            gradient, param.unsharded_accumulated_grad = param.unsharded_accumulated_grad, None
+        whole.grad = None
         if gradient is None or axis == 0:
             return gradient
         return torch.stack(gradient.split(param.sharded_size[axis], axis))
@@ -94,7 +108,9 @@ class Shard:
     def add_gradient(self, values: Tensor) -> None:
         """Accumulate this rank's part of the mean gradient, as autograd would."""
         weights = self._param.sharded_param
-        values = values.view(self._param.sharded_size).to(weights._local_tensor)  # if offloaded
+        dtype = self._param.sharded_grad_dtype if _FOLLOWS_GRAD_DTYPE else weights.dtype
+        place = weights._local_tensor.device  # which is the CPU if they are offloaded
+        values = values.view(self._param.sharded_size).to(place, dtype)
         if weights.grad is None:
             weights.grad = self._param.to_sharded_dtensor(values)
         else:
@@ -108,6 +124,8 @@ class Unit:
 
     def __init__(self, group: Any, number: int, root: int, first_index: int) -> None:
         require_private(group, *_GROUP_NAMES, *["reduce_scatter_unused_params"] * _CAN_ZERO_UNUSED)
+        self._reducers = "_reduce_scatter_comm", *["_all_reduce_comm"] * _CAN_REPLACE_ALL_REDUCE
+        require_private(group, *self._reducers)
         self._group, self.number, self.root = group, number, root
         self.shards = [Shard(param, i) for i, param in enumerate(group.fsdp_params, first_index)]
         self.device: torch.device = group.device
@@ -117,6 +135,7 @@ class Unit:
         # FSDP ends a call's backward pass in a node behind its inputs, if any needs a gradient.
         self._nodes: weakref.WeakSet[Any] = weakref.WeakSet()
         self._bare_calls = self._ended_calls = 0  # without a node; in this backward pass
+        self._was_held_back = False  # in the last backward pass
 
     @property
     def is_reduced(self) -> bool:
@@ -147,11 +166,12 @@ class Unit:
 
     def _check_stock_reduction(self) -> None:
         group = self._group
-        is_stock = type(group._reduce_scatter_comm).__module__.startswith("torch.")
-        if group._all_reduce_hook is not None or not is_stock:
+        homes = (type(getattr(group, name)).__module__ for name in self._reducers)
+        if group._all_reduce_hook is not None or not all(x.startswith("torch.") for x in homes):
             raise ValueError(
-                "thinwire replaces FSDP's gradient reduction; leave out set_all_reduce_hook and "
-                "set_custom_reduce_scatter, and give fully_shard a 2-D mesh if you need replicas"
+                "thinwire replaces FSDP's gradient reduction; leave out set_all_reduce_hook, "
+                "set_custom_reduce_scatter and set_custom_all_reduce, and give fully_shard a 2-D "
+                "mesh if you need replicas"
             )
 
     def install(
@@ -199,6 +219,8 @@ class Unit:
 
     def _has_ended_all_calls(self) -> bool:
         """Of those in this backward pass. To wait for others would leave the peers waiting."""
+        if not in_backward():  # but in `finalize_backward`
+            return self._was_held_back
         return self._ended_calls == self._bare_calls + sum(map(_will_run, self._nodes))
 
     def replicate_among(self, replicas: Any) -> None:
@@ -213,6 +235,7 @@ class Unit:
 
     def end_backward(self) -> None:
         self._bare_calls = self._ended_calls = 0
+        self._was_held_back = not self.is_reduced
 
 
 class ShardedModel:
@@ -227,13 +250,12 @@ class ShardedModel:
             root = self._states.get(private(module, "_get_fsdp_state")(), len(self._states))
             for inner in (each for each in module.modules() if isinstance(each, FSDPModule)):
                 self._states.setdefault(inner._get_fsdp_state(), root)
-        self._ends = ["_root_post_backward_final_callback", *["_reset_iter_state"] * _CAN_RESET]
         self.units: list[Unit] = []
         self.parameters: dict[str, Tensor] = {}
         self.called: dict[int, None] = {}  # units, in their order since the last backward pass
         prefixes = {module: name for name, module in model.named_modules()}
         for state, root in self._states.items():
-            require_private(state, "_root_pre_forward", *self._ends)
+            require_private(state, "_root_pre_forward", *_ENDS, *_FAILURES)
             # Older releases have one group of parameters per call, or none.
             groups = private(state, "_fsdp_param_groups", "_fsdp_param_group")
             for group in groups if isinstance(groups, list) else filter(None, [groups]):
@@ -273,14 +295,14 @@ class ShardedModel:
             before_forward()
             return original(*arguments)
 
-        def end(original: Callable[[], None]) -> None:
-            original()
+        def end(original: Callable[..., None], **options: Any) -> None:
+            original(**options)
             after_backward()
 
         for unit in self.units:
             unit.replicate_among(replicas)
         for state in self._states:
-            _wrap(state, _root_pre_forward=begin, **{self._ends[0]: end})
+            _wrap(state, _root_pre_forward=begin, **dict.fromkeys(_ENDS, end))
 
     def check_supported(self, has_momentum: bool) -> None:
         if has_momentum:
@@ -310,8 +332,8 @@ class ShardedModel:
     ) -> None:
         """`end_backward` follows each root's backward pass, and is told if that failed."""
 
-        def end(has_failed: bool, original: Callable[[], None]) -> None:
-            original()
+        def end(has_failed: bool, original: Callable[..., None], **options: Any) -> None:
+            original(**options)
             with torch.no_grad():
                 end_backward(has_failed)
             self.called.clear()
@@ -321,9 +343,8 @@ class ShardedModel:
         for unit in self.units:
             unit.install(self.called.setdefault, reduce, on_gather)
         for state in self._states:
-            _wrap(
-                state, **{name: functools.partial(end, i > 0) for i, name in enumerate(self._ends)}
-            )
+            _wrap(state, **dict.fromkeys(_ENDS, functools.partial(end, False)))
+            _wrap(state, **dict.fromkeys(_FAILURES, functools.partial(end, True)))
 
 
 def _wrap(owner: Any, **wrappers: Callable[..., Any]) -> None:

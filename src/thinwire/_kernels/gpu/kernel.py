@@ -21,6 +21,7 @@ if torch.backends.cuda.is_built():  # other builds only interpret or compile ker
 TILES = tl.constexpr(8)
 BLOCK = tl.constexpr(TILES.value * TILE)
 THREADS = tl.constexpr(TILES.value * 16)
+MOST_REGISTERS = 255  # that a thread can have
 
 
 class Kernel:
@@ -83,7 +84,7 @@ def _options(threads: int, registers: int | None) -> dict[str, Any]:
         "enable_reflect_ftz": False,
     }
     # Each backend and release of Triton refuses the options that it lacks.
-    known = vars(make_backend(target).parse_options({}))
+    known = vars(make_backend(target).parse_options({"enable_fp_fusion": False}))
     return {name: value for name, value in wanted.items() if name in known}
 
 

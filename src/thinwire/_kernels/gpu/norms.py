@@ -33,9 +33,10 @@ def measure(x: tensor, NORM: constexpr) -> tensor:
 @triton.jit
 def _combined(values: tensor, count: tensor, unit: tensor, NORM: constexpr) -> tensor:
     """`measure`, over any number of float64 values, each divided by `unit` if that is given."""
-    so_far, index = tl.zeros([_STEP], tl.float64), tl.arange(0, _STEP)
-    for first in range(0, count, _STEP):
-        left = tl.minimum(count - first, _STEP).to(tl.int32)
+    STEP: constexpr = _STEP if unit is None else _STEP // 4  # dividing takes many registers
+    so_far, index = tl.zeros([STEP], tl.float64), tl.arange(0, STEP)
+    for first in range(0, count, STEP):
+        left = tl.minimum(count - first, STEP).to(tl.int32)
         x = tl.abs(load(values + first + index, index < left))
         if unit is not None:
             x /= unit

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from thinwire._kernels.gpu.kernel import BLOCK, THREADS, Kernel
+from thinwire._kernels.gpu.kernel import BLOCK, MOST_REGISTERS, THREADS, Kernel
 from thinwire._kernels.gpu.matrix_tables import Matrix, my_matrix, padded_rank, tiling
 from thinwire._kernels.gpu.numbers import bits_of, flipped, is_finite, load, nan
 from thinwire._kernels.matrices import DEPENDENT, GRID, Matrices, Side
@@ -170,5 +170,6 @@ def orthonormalise(factors: torch.Tensor, matrices: Matrices, side: Side) -> tor
     (runs, *tables), groups = runs_of(_RUN.value), -(-matrices.rank // _SIDE.value)
     _gram_kernel(runs, *tables, factors, tops, grams, size, is_left, layers=groups**2)
     _decompose_kernel(*runs_of(None), tops, grams, triangles, size, threads=threads)
-    _substitute_kernel(*blocks, factors, tops, triangles, out, size, is_left)
+    arguments = factors, tops, triangles, out, size, is_left
+    _substitute_kernel(*blocks, *arguments, registers=MOST_REGISTERS)
     return out

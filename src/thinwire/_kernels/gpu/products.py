@@ -66,7 +66,7 @@ def _project_rows_kernel(
     row, k = tile * _ROWS + tl.arange(0, _ROWS)[:, None], tl.arange(0, RANK)[None, :]
     column = tl.arange(0, WIDTH)
     sums, used = tl.zeros([_ROWS, RANK], WORK), tl.zeros([_ROWS, WIDTH], tl.int1)
-    for first in range(0, matrix.columns, WIDTH):
+    for first in tl.range(0, matrix.columns, WIDTH, disable_licm=True):  # hoisting would spill
         inside = _before(column, matrix.columns - first)
         # Loaded along its vectors, the basis would make the product's threads share memory banks.
         flat = tl.arange(0, WIDTH * RANK)

@@ -14,7 +14,7 @@ from thinwire._kernels.device import Flags
 from thinwire._kernels.dtypes import Array
 from thinwire._kernels.formats import TileFormat, for_decoder
 from thinwire._kernels.gpu import row_masks, tile_codes
-from thinwire._kernels.gpu.kernel import BLOCK, THREADS, Kernel
+from thinwire._kernels.gpu.kernel import BLOCK, MOST_REGISTERS, THREADS, Kernel
 from thinwire._kernels.gpu.numbers import (
     any_true,
     bits_of,
@@ -127,7 +127,8 @@ def _run(
     code = tile_codes.tile_code(tiles, layout.dtype)
     align = alignment(payloads, tables.offset_bits, tiles.nbytes, reply_address)
     # A mask of zeros is held through the rotation, and leaves no room for more than a plain mean.
-    registers = 96 if code.masks_zeros and (action == "reply" or align == 1) else 80
+    for_a_mean = 96 if code.masks_zeros and (action == "reply" or align == 1) else 80
+    registers = for_a_mean if len(sources) > 1 else None
     _decode_kernel(
         blocks,
         *(payloads, tables.segments, tables.blocks, out, finite),
@@ -135,7 +136,7 @@ def _run(
         code,
         *(action, layout.keeps_zero_rows),
         align,
-        registers=registers if len(sources) > 1 and layout.dtype.itemsize <= 4 else None,
+        registers=registers if layout.dtype.itemsize <= 4 else MOST_REGISTERS,
     )
     return True if finite is None else finite
 
