@@ -28,6 +28,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
         manual.run(code, names)
 
 
+@pytest.mark.torchft
 def test_lines_for_a_training_script_compress_its_gradients(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     snippets = [code for page in PAGES for code in manual.snippets(page)]
@@ -96,6 +97,7 @@ def test_the_integrations_have_docstrings(name):
             assert ast.get_docstring(node), node.name
 
 
+@pytest.mark.torchft
 def test_the_reference_is_current():
     pytest.importorskip("torchft")
     assert (ROOT / "docs/reference.md").read_text() == reference.page(), "run `make reference`"

@@ -19,6 +19,7 @@ REQUIREMENTS = {
     "torchft": [_TORCH, "psutil>=5.9", "torchft==0.2.*", "opentelemetry-sdk==1.39.*"],
     "pytorch_lightning": [_TORCH, "pytorch-lightning>=2.6"],
 }
+_LIMITS = {"torchft": ", whose builds end at Python 3.13"}
 
 
 def is_installed(package: str) -> bool:
@@ -28,7 +29,7 @@ def is_installed(package: str) -> bool:
 def advice(package: str, feature: str) -> str:
     """Say that `feature` needs `package`, and how to get it."""
     command = shlex.join(["pip", "install", *REQUIREMENTS[package]])
-    return f"{feature} needs {package}. Install it with: {command}"
+    return f"{feature} needs {package}{_LIMITS.get(package, '')}. Install it with: {command}"
 
 
 def require(package: str, feature: str) -> None:

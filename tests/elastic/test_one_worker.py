@@ -18,6 +18,7 @@ import thinwire as tw
 from thinwire.integrations.torchft import register
 from thinwire.pytorch.elastic.belongings import Belongings
 
+pytestmark = pytest.mark.torchft
 both = pytest.mark.parametrize("codec", ["trickle", None])
 
 

@@ -23,6 +23,7 @@ from benchmarks.elastic.small_job import SmallJob, digest, end, have_met  # noqa
 from benchmarks.elastic.soak import soak  # noqa: E402
 from thinwire.integrations.torchft import register  # noqa: E402
 
+pytestmark = pytest.mark.torchft
 both = pytest.mark.parametrize("codec", ["trickle", None])
 
 
@@ -74,11 +75,14 @@ def test_trickle_keeps_stepping_and_a_worker_that_returns_gets_only_the_differen
     job = SmallJob("trickle:bits=0.02,every=4", width=512, sleep=0.01)
     with Farm(3, join_timeout=60) as farm:
         frozen, *others = workers = started(farm, job, "abc")
+        # By then their kernels are compiled, which could take all the time that follows.
+        farm.until(lambda: have_met(workers) and frozen.latest("mark")[1] > 2)
         frozen.freeze()
+        earlier = len(others[0].events)
         farm.until(lambda: have_met(others))
         steps = others[0].steps
         farm.until(lambda: others[0].steps > steps + 20)
-        marks = Counter(event["mark"] for event in others[0].events if len(event["workers"]) == 3)
+        marks = Counter(e["mark"] for e in others[0].events[earlier:] if len(e["workers"]) == 3)
         assert max(marks.values()) > 20  # steps without an exchange
         before, rounds = frozen.latest("bytes_fetched"), frozen.latest("mark")[1]
         frozen.freeze(False)

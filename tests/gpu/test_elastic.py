@@ -8,7 +8,7 @@ pytest.importorskip("torchft")
 from benchmarks.elastic.farm import Farm
 from benchmarks.elastic.small_job import SmallJob, end, have_met
 
-pytestmark = [*MARKS, pytest.mark.skipif(INTERPRETED, reason="needs a GPU")]
+pytestmark = [*MARKS, pytest.mark.torchft, pytest.mark.skipif(INTERPRETED, reason="needs a GPU")]
 
 
 @pytest.mark.parametrize("codec", ["trickle", None])

@@ -34,7 +34,7 @@ def run_ranks(fn, size, *args, backend="gloo", bound=False, timeout=PATIENCE, ra
     and with `bound` the group's `device_id` too.
     """
     call = pickled_by_value(fn, args)
-    # Python 3.11 does not pass `sys.path` on to the server.
+    # Not every Python passes `sys.path` on to the server before it imports what it preloads.
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
         multiprocessing.forkserver.ensure_running()
     processes, pipes, results = [], {}, {}

@@ -7,7 +7,7 @@ here waits for it, except `download` and the first use of a table.
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from thinwire._kernels.dtypes import Array, Buffer, DType
 from thinwire._kernels.formats import Norm, SparseFormat, TileFormat
@@ -15,7 +15,7 @@ from thinwire._kernels.layout import Blend, Layout
 from thinwire._kernels.matrices import Matrices, Side
 
 # A bool, or a flat buffer of them that must all be true.
-Flags: TypeAlias = Any
+type Flags = Any
 
 
 class Device(Hashable, Protocol):

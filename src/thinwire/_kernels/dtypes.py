@@ -1,15 +1,15 @@
 """The element types that kernels handle."""
 
 import sys
-from typing import Any, TypeAlias
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
-Buffer: TypeAlias = Any  # an array, or a tensor on a GPU; see device.py
-DType: TypeAlias = np.dtype[Any]
+type Array = NDArray[Any]
+type Buffer = Any  # an array, or a tensor on a GPU; see device.py
+type DType = np.dtype[Any]
 
 BOOL, BYTE = np.dtype(bool), np.dtype(np.uint8)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)

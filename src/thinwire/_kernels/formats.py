@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -10,10 +10,8 @@ from thinwire._kernels.dtypes import DType, working
 from thinwire._kernels.layout import TILE
 from thinwire._kernels.rotation import scale_type
 
-_Code = TypeVar("_Code")
-
 # "mean" is the mean magnitude over the rows that are shown. "unit" is 1 for finite values.
-Norm: TypeAlias = Literal["max", "mean", "l2", "unit"]
+type Norm = Literal["max", "mean", "l2", "unit"]
 
 # What one segment of a sparse codec sends.
 SHARE = np.dtype(
@@ -38,7 +36,9 @@ class TileFormat(NamedTuple):
     truncates: bool = False  # values are stored in order, so a short last tile takes fewer bytes
 
 
-def code_for(tiles: TileFormat, makers: Mapping[str, Callable[..., _Code]], device: str) -> _Code:
+def code_for[Code](
+    tiles: TileFormat, makers: Mapping[str, Callable[..., Code]], device: str
+) -> Code:
     """What a device's maker for this kind of tile makes of its settings."""
     if tiles.kind not in makers:
         raise ValueError(

@@ -1,7 +1,7 @@
 """Where matrices and their low-rank factors lie, so that one kernel call serves many."""
 
 import functools
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 
@@ -24,7 +24,7 @@ MATRIX = np.dtype(
 # One unit of work: some rows, or some columns, of a matrix.
 SLICE = np.dtype([("matrix", np.int64), ("first", np.int64), ("last", np.int64)])
 
-Side: TypeAlias = Literal["left", "right"]
+type Side = Literal["left", "right"]
 
 STRIP = 32  # columns in one unit of work
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 from thinwire.codecs.base import REGISTRY, Codec
 from thinwire.codecs.cast import Cast, Uncompressed
@@ -12,7 +12,7 @@ from thinwire.codecs.settings import choice, flag, momentum_setting, number, pla
 from thinwire.codecs.trickle import Trickle
 
 # Ways for a hook to choose codecs itself.
-Mode: TypeAlias = Literal["default", "auto"]
+type Mode = Literal["default", "auto"]
 
 MODES: tuple[Mode, ...] = ("default", "auto")
 _LONGEST = 1000

@@ -7,7 +7,7 @@ waits, so whoever runs the stages decides what overlaps. All ranks have equally 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 from thinwire._kernels.dtypes import Array, Buffer
 from thinwire.codecs.state import Slot, Step
@@ -43,7 +43,7 @@ class Run:
         self.waiting_seconds += time.perf_counter() - began
 
 
-Action: TypeAlias = Callable[[Run], None]
+type Action = Callable[[Run], None]
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, TypeAlias
+from typing import ClassVar, NamedTuple
 
 from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import BOOL, Array, Buffer, DType
@@ -143,4 +143,4 @@ class Request(NamedTuple):
     portions: Sequence[Array] | None = None  # each rank's segments, if it needs only their mean
 
 
-Planner: TypeAlias = Callable[[Request], Plan]
+type Planner = Callable[[Request], Plan]

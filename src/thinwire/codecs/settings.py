@@ -3,11 +3,9 @@
 import numbers
 import re
 from collections.abc import Collection
-from typing import TypeVar
 
 import numpy as np
 
-_Choice = TypeVar("_Choice", bound=str)
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
@@ -46,7 +44,7 @@ def flag(name: str, value: object) -> bool:
     return _FLAGS[choice(name, value, _FLAGS)]
 
 
-def choice(name: str, value: object, choices: Collection[_Choice]) -> _Choice:
+def choice[Choice: str](name: str, value: object, choices: Collection[Choice]) -> Choice:
     for option in choices:
         if plain_word(option) == plain_word(value):
             return option

@@ -7,7 +7,7 @@ rearranged. A step writes beside the old state, which is replaced only if the st
 import functools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,8 @@ from thinwire._kernels.dtypes import FLOAT64, FLOATS, Array, Buffer, DType, work
 from thinwire._kernels.layout import Blend, Layout
 from thinwire.arrays.interop import as_numpy
 
-Piece: TypeAlias = tuple[int, int, int]  # tensor, position, count
-Slot: TypeAlias = tuple[str, Piece]  # a piece's state of one role
+type Piece = tuple[int, int, int]  # tensor, position, count
+type Slot = tuple[str, Piece]  # a piece's state of one role
 
 RESIDUAL, REPLY_RESIDUAL = "residual", "reply residual"
 DECAY = "weight decay"  # follows from the weights alone, and so is the same on all ranks

@@ -1,7 +1,7 @@
 """The codecs with state, and building any codec from its spelling."""
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from thinwire.codecs import parse
 from thinwire.codecs.base import Codec
@@ -15,7 +15,7 @@ from thinwire.codecs.transforms import Feedback, Momentum
 from thinwire.codecs.trickle import Trickle
 from thinwire.codecs.weight_decay import DecayMomentum
 
-CodecLike: TypeAlias = Codec | Stateful | Trickle | str | Mapping[str, Any]
+type CodecLike = Codec | Stateful | Trickle | str | Mapping[str, Any]
 
 
 def codec(spec: CodecLike) -> Codec | Stateful:

@@ -39,7 +39,7 @@ class SqueezingTeam(DeviceTeam):
         self._dealt, self._shared, self._is_large = _Census(), _Census(), False
 
     def padded(self, lengths: Array) -> Array:
-        length = lengths.mean()
+        length = float(lengths.mean())
         self._is_large = length >= _SHORTEST and length * len(self._peers) >= _LEAST_SAVING
         if not self._is_large:
             return super().padded(lengths)

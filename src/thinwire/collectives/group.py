@@ -79,7 +79,6 @@ class Group:
         return self._machines_for("machines")
 
     def _machines_for(self, call: str) -> tuple[int, ...]:
-        # Not `cached_property`: in Python 3.11 its class-wide lock would deadlock threaded ranks.
         if not self._machines:
             self._machines.extend(find_machines(self.transport, call))
         return tuple(self._machines)

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
-from typing import TypeVar
 
 from thinwire.arrays.integers import INT64_MAX, whole_number
 from thinwire.collectives.group import Group
@@ -11,10 +10,8 @@ from thinwire.collectives.thread_transport import Switchboard, ThreadTransport
 from thinwire.collectives.transport import check_timeout
 from thinwire.errors import PeerError
 
-Result = TypeVar("Result")
 
-
-def run_local(
+def run_local[Result](
     fn: Callable[[Group], Result],
     workers: int,
     *,

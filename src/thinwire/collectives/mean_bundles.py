@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import TypeAlias
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from thinwire.codecs.recipe import Policy, Recipe
 from thinwire.codecs.state import Step
 from thinwire.collectives.bundles import Bundle, Whole
 
-Part: TypeAlias = tuple[Bundle, Step, Buffer, Buffer]  # with its values, and where their mean goes
+type Part = tuple[Bundle, Step, Buffer, Buffer]  # with its values, and where their mean goes
 
 
 class Bundles:

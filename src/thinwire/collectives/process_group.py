@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,7 @@ _MPI_TAGS = range(0x7477, 0x8000)  # MPI promises none past 32767
 # To gloo this stands for the process group's own limit. On NCCL only the stream waits then.
 NO_LIMIT = timedelta(0)
 
-Teams: TypeAlias = tuple[tuple[int, ...], ...]
+type Teams = tuple[tuple[int, ...], ...]
 
 
 @dataclass
@@ -75,7 +75,8 @@ def subgroup_of(
     teams = tuple(sorted({tuple(each) for each in everyones}))
     made = _shared.setdefault(dist.group.WORLD, _Shared()).homes
     if (teams, backend) not in made:
-        made[teams, backend] = dist.new_subgroups_by_enumeration(teams, limit, backend)[0]
+        lists = [[*team] for team in teams]
+        made[teams, backend] = dist.new_subgroups_by_enumeration(lists, limit, backend)[0]
     return made[teams, backend]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ DIRECT_BYTES = 1 << 15
 # Up to this many bytes, two ranks save more by a single round than by folding half each.
 _MOST_SWAPPED = 1 << 23
 
-_Fold: TypeAlias = Callable[[Sequence[Array], Array], None]
+type _Fold = Callable[[Sequence[Array], Array], None]
 
 
 def _share(flat: Array, rank: int, ranks: int) -> Array:

@@ -3,14 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from thinwire._kernels.device import Device
 from thinwire._kernels.dtypes import BYTE, Array, Buffer
 
-Wait: TypeAlias = Callable[[], None]
+type Wait = Callable[[], None]
 
 DEFAULT_TIMEOUT = 1800.0  # seconds, as in torch.distributed
 # Bytes. Longer messages may travel in pieces: before MPI 4, a count is a C int.

@@ -20,7 +20,7 @@ class ReducersGroup(dist.ProcessGroup):
     """Stands in for `group` in the reducer. `add_up` may do its sum, and says whether it did."""
 
     def __init__(self, group: dist.ProcessGroup, add_up: Callable[[Tensor], bool]) -> None:
-        super().__init__(group.rank(), group.size())  # type: ignore[call-arg]
+        super().__init__(group.rank(), group.size())
         self._group, self._add_up = group, add_up
         self._work_of = private(c10d, "_create_work_from_future")
 

@@ -3,13 +3,13 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-ParameterGroup: TypeAlias = dict[str, Any]
+type ParameterGroup = dict[str, Any]
 
 
 class Optimizers:

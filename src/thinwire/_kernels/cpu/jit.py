@@ -10,7 +10,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
-from typing import Any, TypeAlias
+from typing import Any
 
 import numba
 import numpy as np
@@ -31,7 +31,7 @@ require_private(
     "cpu.CPUTargetOptions._nrt",
 )
 
-Kernel: TypeAlias = Callable[..., Any]
+type Kernel = Callable[..., Any]
 
 # Kernels never allocate, so they need no reference counts, which cost an atomic each.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}

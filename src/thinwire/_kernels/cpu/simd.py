@@ -6,7 +6,7 @@ bits on every processor. `trace.py` turns functions over these values into Numba
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -25,7 +25,7 @@ from thinwire._kernels.dtypes import (
     unsigned,
 )
 
-Operand: TypeAlias = "Vector | float | tuple[float, ...]"
+type Operand = "Vector | float | tuple[float, ...]"
 
 
 def llvm_type(dtype: DType, lanes: int = 1) -> Any:

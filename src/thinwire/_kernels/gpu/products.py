@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from thinwire._kernels.gpu.kernel import Kernel, triton_type
+from thinwire._kernels.gpu.kernel import THREADS, Kernel, triton_type
 from thinwire._kernels.gpu.matrix_tables import corner, my_matrix, padded_rank, tiling
 from thinwire._kernels.gpu.numbers import (
     any_true,
@@ -66,7 +66,7 @@ def _project_rows_kernel(
     row, k = tile * _ROWS + tl.arange(0, _ROWS)[:, None], tl.arange(0, RANK)[None, :]
     column = tl.arange(0, WIDTH)
     sums, used = tl.zeros([_ROWS, RANK], WORK), tl.zeros([_ROWS, WIDTH], tl.int1)
-    for first in tl.range(0, matrix.columns, WIDTH, disable_licm=True):  # hoisting would spill
+    for first in range(0, matrix.columns, WIDTH):
         inside = _before(column, matrix.columns - first)
         # Loaded along its vectors, the basis would make the product's threads share memory banks.
         flat = tl.arange(0, WIDTH * RANK)
@@ -100,7 +100,8 @@ def project_rows(
     table, jobs, _ = tiling(matrices, values.device, _ROWS.value, None)
     arguments = (table, jobs, values, *(blend or (None, None, None)), right, left)
     shape = padded_rank(matrices), _fitted(_ROWS_WIDTH, matrices, left)
-    _project_rows_kernel(jobs.shape[0], *arguments, *shape)
+    # With the usual threads, Triton 3.9 spills part of a tile.
+    _project_rows_kernel(jobs.shape[0], *arguments, *shape, threads=2 * THREADS.value)
 
 
 @Kernel

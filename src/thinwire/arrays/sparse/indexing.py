@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from thinwire.arrays.sparse import on_device
 from thinwire.arrays.sparse.coordinates import as_coords, as_integers
 from thinwire.arrays.uncompiled import uncompiled
 
-Sizes: TypeAlias = tuple[int, ...]
+type Sizes = tuple[int, ...]
 
 _MODES = ("raise", "clip", "wrap")
 

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from thinwire.codecs.settings import number
 from thinwire.errors import DecodeError
 
 _PIECE = 1 << 15  # values that stay in the cache
-_Decoded: TypeAlias = tuple[int, Array, int]  # an array's number, its values, its survey's flags
+type _Decoded = tuple[int, Array, int]  # an array's number, its values, its survey's flags
 
 
 def checked_weight(weight: Any) -> float:

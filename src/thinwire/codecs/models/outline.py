@@ -9,7 +9,7 @@ import math
 import zlib
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -23,8 +23,8 @@ MOST_ENTRIES, DEEPEST, LONGEST_NAME, LONGEST_OUTLINE = 250_000, 32, 4096, 1 << 2
 
 LEAF = 0
 # LEAF for an array or a number, None, a text, or (container, keys, children, PyTorch's metadata).
-Node: TypeAlias = Any
-Path: TypeAlias = tuple[str | int, ...]
+type Node = Any
+type Path = tuple[str | int, ...]
 KINDS = ARRAY, TENSOR, SCALAR, NUMBER = "array", "tensor", "scalar", "number"
 _EIGHT_BITS = [f"float8_{each}" for each in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
 DTYPES = {each.name: each for each in (*REALS, *COMPLEXES, *map(np.dtype, _EIGHT_BITS))}

@@ -2,12 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
-_Record = TypeVar("_Record")
 _LARGEST = 2**62
 
 
@@ -18,7 +17,7 @@ def saved(record: Any) -> dict[str, Any]:
     }
 
 
-def restored(like: _Record, state: Any) -> _Record:
+def restored[Record](like: Record, state: Any) -> Record:
     """Undo `saved`. A field's metadata may give the `"most"` that it can hold."""
     values = {}
     for field in dataclasses.fields(like):  # type: ignore[arg-type]

@@ -6,7 +6,6 @@ going on to the next four halves the trips to the stack, and changes no bit.
 
 import functools
 from collections.abc import Callable
-from typing import TypeAlias
 
 import numpy as np
 
@@ -15,10 +14,10 @@ from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.dtypes import FLOAT32
 
 # A step maps four vectors to four others. It is also told their places in the tile.
-Step: TypeAlias = Callable[[Tile, range], Tile]
+type Step = Callable[[Tile, range], Tile]
 # Gives a row of the tile. Making each only when it is needed keeps it off the stack.
-Rows: TypeAlias = Callable[[int], Vector]
-Skews: TypeAlias = tuple[float, ...]
+type Rows = Callable[[int], Vector]
+type Skews = tuple[float, ...]
 
 NEAR, FAR = 1, 4  # how far apart the four are
 _PAIRS = ((0, 1), (2, 3)), ((0, 2), (1, 3))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import numpy as np
 
@@ -26,7 +25,7 @@ from thinwire._kernels.dtypes import FLOAT32, Array, working
 from thinwire._kernels.layout import TILE
 from thinwire._kernels.rotation import SCALE_MANTISSA, SKEWS, moderate_exponents, scale_type
 
-_Words: TypeAlias = Sequence[Vector]
+type _Words = Sequence[Vector]
 
 _ONE = 2**SCALE_MANTISSA
 

@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from ml_dtypes import finfo
@@ -23,7 +23,7 @@ from thinwire._kernels.layout import TILE
 
 LANES = 16
 _PREFETCH_BYTES = 4096
-Tile: TypeAlias = Sequence[Vector]
+type Tile = Sequence[Vector]
 
 
 class TileCode(NamedTuple):

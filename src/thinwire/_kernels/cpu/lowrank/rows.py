@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from thinwire._kernels.cpu.dense.tiles import LANES
 from thinwire._kernels.cpu.jit import has_avx512, inline
@@ -14,7 +14,7 @@ from thinwire._kernels.dtypes import Array
 # A block of sums has this many rows and columns. More would not fit in the registers.
 # No result depends on the height.
 HEIGHT, WIDTH = 4 if has_avx512() else 2, 2 * LANES
-Block: TypeAlias = Sequence[Vector]  # two to a row
+type Block = Sequence[Vector]  # two to a row
 _UNROLLED = 4
 
 
