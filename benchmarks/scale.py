@@ -44,9 +44,9 @@ class Tally:
         method = getattr(owner, name)
 
         @functools.wraps(method)
-        def timed(*arguments):
+        def timed(*arguments, **options):
             began = time.perf_counter()
-            result = method(*arguments)
+            result = method(*arguments, **options)
             self.seconds += time.perf_counter() - began
             return result
 

@@ -21,7 +21,7 @@ from benchmarks.gpu.gpt2 import CONTEXT, GPT2, TOKENS
 from benchmarks.gpu.timing import setting
 from benchmarks.timing import print_table
 from thinwire.collectives import torch_transport
-from thinwire.pytorch.watch import report
+from thinwire.pytorch import report
 
 BATCH = 16
 # The default has settled after SETTLING steps, and then looks at its noise once in about STEPS.
