@@ -36,7 +36,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# `make bench ONLY="ddp loss"` runs some of them. Those with torchft need `PYTHON=python3.13`.
+# `make bench ONLY="ddp loss"` runs some of them.
 bench: setup
 	$(BIN)/uv pip install --quiet --python .venv --editable ".[bench]"
 	$(BIN)/python -m benchmarks $(ONLY)

@@ -25,7 +25,7 @@ from thinwire._kernels.dtypes import (
     unsigned,
 )
 
-type Operand = "Vector | float | tuple[float, ...]"
+type Operand = Vector | float | tuple[float, ...]
 
 
 def llvm_type(dtype: DType, lanes: int = 1) -> Any:
