@@ -11,12 +11,12 @@ REQUIREMENTS = {
     "torch": [_TORCH],
     "triton": [_TORCH, "triton>=3.5"],  # each release of PyTorch pins one of Triton
     "mpi4py": ["mpi4py>=4.1"],
-    "psutil": ["psutil>=5.9"],
-    "matplotlib": ["matplotlib>=3.8"],
+    "psutil": ["psutil>=5.9.4"],
+    "matplotlib": ["matplotlib>=3.9.2"],
     "accelerate": [_TORCH, "accelerate>=1.16"],
     "transformers": [_TORCH, "transformers>=5.27", "accelerate>=1.16"],
     "lightning": [_TORCH, "lightning>=2.6"],
-    "torchft": [_TORCH, "psutil>=5.9", "torchft==0.2.*", "opentelemetry-sdk==1.39.*"],
+    "torchft": [_TORCH, "psutil>=5.9.4", "torchft==0.2.*", "opentelemetry-sdk==1.39.*"],
     "pytorch_lightning": [_TORCH, "pytorch-lightning>=2.6"],
 }
 _LIMITS = {"torchft": ", whose builds end at Python 3.13"}
