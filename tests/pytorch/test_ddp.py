@@ -3,6 +3,7 @@
 import copy
 import gc
 import importlib
+import inspect
 import io
 import weakref
 
@@ -81,6 +82,8 @@ def test_ranks_that_disagree_all_learn_the_difference():
             (None, {"bucket_cap_mb_list": [1 + rank, 5]}, "bucket_bytes_cap_list"),
             (["rotated:bits=9", None][rank], {}, "bits must be a whole number from 1 to 8"),
         ]:
+            if not options.keys() <= inspect.signature(DistributedDataParallel).parameters.keys():
+                continue  # an older PyTorch
             with pytest.raises((tw.PeerError, ValueError), match=message):
                 ddp.hooked(ddp.mlp(), codec, **options)
         model, hook = ddp.hooked(ddp.mlp())
