@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import re
-from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import thinwire as tw
+from thinwire import extras
 
 ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
@@ -86,7 +86,7 @@ def run_in_a_script(code, folder):
 
 def _run_with_a_lighthouse(code):
     """Each rank is a job of its own, with a step in place of the dots."""
-    if not find_spec("torchft"):  # `make test-torchft` runs it
+    if not extras.is_installed("torchft"):  # `make test-torchft` runs it
         return
     from torchft.coordination import LighthouseServer
 

@@ -26,16 +26,6 @@ from thinwire.errors import PeerError
 from thinwire.private_names import private, require_private
 from thinwire.pytorch.optimizer_sync import in_backward
 
-# Of FSDP's classes for a parameter and for a unit.
-_PARAM_NAMES = (
-    *("_module_info", "_orig_size", "fsdp_placement", "is_dtensor", "sharded_param"),
-    *("sharded_size", "to_sharded_dtensor", "unsharded_accumulated_grad"),
-)
-_GROUP_NAMES = (
-    *("_all_reduce_hook", "all_reduce_grads", "device", "fsdp_params"),
-    *("gradient_divide_factor", "mesh_info", "post_backward", "pre_forward", "reduce_grads"),
-    *("_all_gather_result", "unshard", "wait_for_unshard"),
-)
 # Newer releases have these public methods, and so must have what is behind them.
 _CAN_ZERO_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 _CAN_RESET = hasattr(FSDPModule, "reset_iter_state")
@@ -43,6 +33,19 @@ _CAN_FINALISE = hasattr(FSDPModule, "finalize_backward")
 _CAN_REPLACE_ALL_REDUCE = hasattr(FSDPModule, "set_custom_all_reduce")
 # From 2.15 on, FSDP follows each parameter's `grad_dtype`, and accumulates in its own gradient.
 _FOLLOWS_GRAD_DTYPE = hasattr(FSDPParam, "unsharded_grad_dtype")
+_REDUCERS = "_reduce_scatter_comm", *["_all_reduce_comm"] * _CAN_REPLACE_ALL_REDUCE
+# Of FSDP's classes for a parameter and for a unit.
+_PARAM_NAMES = (
+    *("_module_info", "_orig_size", "fsdp_placement", "is_dtensor", "sharded_param"),
+    *("sharded_size", "to_sharded_dtensor", "unsharded_accumulated_grad"),
+    "sharded_grad_dtype" if _FOLLOWS_GRAD_DTYPE else "accumulate_unsharded_grad_if_needed",
+)
+_GROUP_NAMES = (
+    *("_all_reduce_hook", *_REDUCERS, "all_reduce_grads", "device", "fsdp_params"),
+    *("gradient_divide_factor", "mesh_info", "post_backward", "pre_forward", "reduce_grads"),
+    *("_all_gather_result", "unshard", "wait_for_unshard"),
+    *["reduce_scatter_unused_params"] * _CAN_ZERO_UNUSED,
+)
 # The methods of a root's state that end a backward pass.
 _ENDS = "_root_post_backward_final_callback", *["finalize_backward"] * _CAN_FINALISE
 _FAILURES = ["_reset_iter_state"] * _CAN_RESET
@@ -56,8 +59,6 @@ class Shard:
     def __init__(self, fsdp_param: Any, index: int) -> None:
         require_private(fsdp_param, *_PARAM_NAMES)
         require_private(type(fsdp_param), "unsharded_param")
-        if not _FOLLOWS_GRAD_DTYPE:
-            require_private(fsdp_param, "accumulate_unsharded_grad_if_needed")
         require_private(fsdp_param.sharded_param, "_local_tensor", "_post_accumulate_grad_hooks")
         self._param, self.index = fsdp_param, index
         self.module: nn.Module = fsdp_param._module_info.module
@@ -123,9 +124,7 @@ class Unit:
     """The parameters of one `fully_shard` call, whose gradients are reduced together."""
 
     def __init__(self, group: Any, number: int, root: int, first_index: int) -> None:
-        require_private(group, *_GROUP_NAMES, *["reduce_scatter_unused_params"] * _CAN_ZERO_UNUSED)
-        self._reducers = "_reduce_scatter_comm", *["_all_reduce_comm"] * _CAN_REPLACE_ALL_REDUCE
-        require_private(group, *self._reducers)
+        require_private(group, *_GROUP_NAMES)
         self._group, self.number, self.root = group, number, root
         self.shards = [Shard(param, i) for i, param in enumerate(group.fsdp_params, first_index)]
         self.device: torch.device = group.device
@@ -166,7 +165,7 @@ class Unit:
 
     def _check_stock_reduction(self) -> None:
         group = self._group
-        homes = (type(getattr(group, name)).__module__ for name in self._reducers)
+        homes = (type(getattr(group, name)).__module__ for name in _REDUCERS)
         if group._all_reduce_hook is not None or not all(x.startswith("torch.") for x in homes):
             raise ValueError(
                 "thinwire replaces FSDP's gradient reduction; leave out set_all_reduce_hook, "
