@@ -49,6 +49,10 @@ class Worker:
     def cut_off(self, is_cut=True):
         plug(self.machine, not is_cut)
 
+    def stall(self, is_stalled=True):
+        """Stop its training, but not its other threads."""
+        self.tell(("stall" if is_stalled else "go on", None))
+
     def tell(self, order):
         """It finds that in `orders()`."""
         self.pipe.send(order)
@@ -116,9 +120,11 @@ _pipe = None
 
 
 def orders():
-    """In a worker: what it has been told since it last asked."""
-    while _pipe.poll():
-        yield _pipe.recv()
+    """In a worker: what it has been told since it last asked. After "stall" it waits for more."""
+    is_stalled = False
+    while is_stalled or _pipe.poll():
+        yield (order := _pipe.recv())
+        is_stalled = order[0] == "stall"
 
 
 def _serve(pipe, machine, call, environment):

@@ -39,7 +39,7 @@ class SmallJob:
         return (model(inputs) - inputs[:, :4].tanh() - inputs[:, 4:8]).square().mean()
 
     def run(self, url, name=None, checkpoint=None):
-        """Each run starts from weights of its own. The orders are "end", "stall" and "save"."""
+        """Each run starts from weights of its own. The orders are "end" and "save"."""
         torch.manual_seed(os.getpid())
         module, lines = self.model().to(self.place), _log_lines()
         model, steps = self.distribute(module), self.steps
@@ -62,7 +62,6 @@ class SmallJob:
             yield stats | news | (self._common(hook, module) if self.reports_digests else {})
             for order, value in orders():
                 steps = value if order == "end" else steps
-                time.sleep(value if order == "stall" else 0)
                 if order == "save":
                     torch.save({key: each.state_dict() for key, each in parts.items()}, value)
                     yield {"saved": hook.steps}

@@ -97,9 +97,10 @@ def test_a_worker_whose_training_stalls_stands_down_and_comes_back(codec):
     job = SmallJob(codec, sleep=0.01, options={"patience": 1})
     with patient_farm(2) as farm:
         slow, quick = workers = started(farm, job, "ab")
-        slow.tell(("stall", 3))
+        slow.stall()
         farm.until(lambda: have_met([quick]))
         steps = quick.steps
+        slow.stall(False)
         farm.until(lambda: slow.steps > steps and have_met(workers))
         end(farm, workers, 10)
 
@@ -215,10 +216,11 @@ def test_a_worker_that_misses_the_end_of_a_sync_does_not_wait_for_the_next():
     by_value()
     with Farm(2, heartbeat_timeout=0.5) as farm:
         slow, quick = workers = started(farm, Evaluating(steps=200), "ab")
-        slow.tell(("stall", 1.5))
+        slow.stall()
         farm.until(lambda: quick.steps == 40)
         farm.wait(0.1)
         quick.freeze()
+        slow.stall(False)
         farm.until(lambda: slow.steps > 85)
         quick.freeze(False)
         farm.until(lambda: all(each.latest("final") for each in workers))
