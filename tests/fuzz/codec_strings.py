@@ -75,7 +75,7 @@ def codec_strings(quick):
         assert tw.codec(str(codec)) == codec, spec
         stored = stored_form(codec)
         packet = wire.blank(stored, np.dtype(np.float32), (3, 100), 0)
-        assert wire.read_frame(bytes(packet), None).codec == stored, spec
+        assert wire.read(bytes(packet), None, checks=False).codec == stored, spec
         return "accepted"
 
     return try_case

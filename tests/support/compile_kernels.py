@@ -16,6 +16,7 @@ from support.every_kernel import use_every_kernel
 from triton.backends.compiler import GPUTarget
 
 from thinwire._kernels import devices
+from thinwire.arrays import interop
 
 
 def for_nvidia(compiled):
@@ -56,7 +57,7 @@ def main(name):
     )
     triton.runtime.driver.set_active(driver)
     triton.JITFunction.__getitem__ = compile_instead
-    devices.has_kernels = lambda place: True
+    devices.has_kernels, interop.host_view = lambda place: True, lambda x: None
     use_every_kernel("cpu")
     for kernel, compiled in variants.values():
         spilled, inexact = inspect(compiled)

@@ -1,5 +1,6 @@
 """The element types that kernels handle."""
 
+import functools
 import sys
 from typing import Any
 
@@ -38,6 +39,7 @@ def storage(array: Array) -> Array:
     return array.view(np.uint16) if array.itemsize == 2 and array.dtype in HALVES else array
 
 
+@functools.cache
 def working(dtype: DType) -> DType:
     """The float type in which values of `dtype` are computed and their state is kept."""
     return FLOAT32 if dtype.itemsize <= 2 or dtype == FLOAT32 else FLOAT64

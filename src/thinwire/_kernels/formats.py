@@ -80,6 +80,7 @@ def dither(levels: int, natural: bool, unbiased: bool, dtype: DType) -> TileForm
     return TileFormat("dither", settings, 32 * bits, working(dtype).itemsize)
 
 
+@functools.lru_cache(maxsize=256)
 def for_decoder(tiles: TileFormat) -> tuple[TileFormat, int]:
     """What a decoder is compiled for, and the `levels` that it is given when it runs.
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from thinwire._kernels import devices
-from thinwire._kernels.dtypes import Array, Buffer, DType, to_numpy, to_tensor
+from thinwire._kernels.dtypes import BFLOAT16, Array, Buffer, DType, to_numpy, to_tensor
 
 _INSTEAD = {
     "DTensor": ".to_local() for this rank's part, or .full_tensor() for the whole",
@@ -56,21 +56,32 @@ def dense(tensor: Any) -> Any:
 
 def stays(x: Any) -> bool:
     """Whether `x` is a tensor on a GPU that has kernels. A subclass may own no memory at all."""
-    return type(x) is not np.ndarray and is_tensor(x) and _stays(x)
-
-
-def _stays(tensor: Any) -> bool:
-    if not devices.has_kernels(tensor.device):
+    if type(x) is np.ndarray or not (is_tensor(x) and devices.has_kernels(x.device)):
         return False
     plain = sys.modules["torch"].Tensor
-    return type(tensor) is plain or type(tensor.detach()) is plain
+    return type(x) is plain or type(x.detach()) is plain
 
 
 def as_buffer(x: Any) -> Buffer:
     """As `as_numpy`, but a tensor on a GPU that has kernels stays there."""
-    if type(x) is np.ndarray or not is_tensor(x):
+    if type(x) is np.ndarray:
         return as_numpy(x)
-    return _detached(dense(x)).resolve_neg() if _stays(x) else to_numpy(dense(x))
+    if (view := host_view(x)) is not None:
+        return view
+    return _detached(dense(x)).resolve_neg() if stays(x) else as_numpy(x)
+
+
+def host_view(x: Any) -> Array | None:
+    """The memory of an ordinary tensor on the CPU, by the shortest way. None for all else."""
+    torch: Any = sys.modules.get("torch")
+    if not (torch and type(x) is torch.Tensor and x.is_cpu) or x.requires_grad:
+        return None
+    try:
+        if x.dtype is torch.bfloat16:
+            return x.view(torch.int16).numpy().view(BFLOAT16)
+        return x.numpy()
+    except (RuntimeError, TypeError):  # such as a sparse one, or a negated view
+        return None
 
 
 def _detached(tensor: Any) -> Any:
@@ -150,18 +161,15 @@ def output_view(out: Any, shape: tuple[int, ...], dtype: DType) -> Array:
 
 def output_buffer(out: Any, shape: tuple[int, ...], dtype: DType) -> Buffer:
     """As `output_view`, but for a GPU that has kernels, a tensor there."""
-    if type(out) is np.ndarray and out.dtype is dtype and out.shape == shape and out.flags.carray:
-        return out
+    view = out if type(out) is np.ndarray else host_view(out)
+    if view is not None and view.dtype is dtype and view.shape == shape and view.flags.carray:
+        return view
     if not stays(out):
         return output_view(out, shape, dtype)
     _check_output(out, shape, dtype)
     if 0 in (strides := out.stride()):
         refuse_broadcast(shape, strides)
     return _detached(out)
-
-
-def is_contiguous(buffer: Buffer) -> bool:
-    return buffer.flags.c_contiguous if isinstance(buffer, np.ndarray) else buffer.is_contiguous()
 
 
 def finish_output(view: Buffer, out: Any) -> Any:

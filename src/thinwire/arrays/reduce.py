@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from thinwire._kernels.cpu.arrays.reduce_rules import COMBINED_BY
 from thinwire._kernels.devices import device_of
-from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, Array, Buffer, DType
+from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, Array, Buffer, DType, to_tensor
 from thinwire.arrays import interop
 from thinwire.arrays.integers import INT64, whole_numbers
 from thinwire.arrays.long_products import row_products
@@ -56,10 +56,10 @@ def reduce(
     if dtype is None and out is not None:
         dtype = getattr(out, "dtype", None)
     is_tensor = type(x) is not np.ndarray and interop.is_tensor(x)
-    if is_tensor and _needs_torch(x):
-        return _reduce_with_torch(interop.plain(x), op, axis, keepdims, dtype, out)
-
-    array = interop.as_numpy(x)
+    if (array := interop.host_view(x) if is_tensor else None) is None:
+        if is_tensor and _needs_torch(x):
+            return _reduce_with_torch(interop.plain(x), op, axis, keepdims, dtype, out)
+        array = interop.as_numpy(x)
     try:
         request, plan = _prepare(op, axis, keepdims, dtype, array.dtype, array.shape, array.strides)
     except TypeError:
@@ -69,7 +69,7 @@ def reduce(
     if out is None:
         result = _compute(array, request, plan)
         if is_tensor:
-            return interop.like(result, x)
+            return to_tensor(result) if x.is_cpu else interop.like(result, x)
         return result if request.shape else result[()]
 
     view = interop.output_view(out, request.shape, request.dtype)

@@ -17,7 +17,7 @@ def facts_of(file: Path) -> dict[str, Any]:
         stored = wire.receive(stream)
     if wire.holds_model(stored):
         return _model_facts(read_frame(stored, math.inf), len(stored))
-    packet = wire.read_frame(stored, max_values=None)
+    packet = wire.read(stored, max_values=None, checks=False)
     sizes = _sizes(
         math.prod(packet.shape), packet.nbytes, packet.dtype.itemsize * math.prod(packet.shape)
     )

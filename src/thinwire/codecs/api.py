@@ -7,8 +7,8 @@ import numpy as np
 
 from thinwire._kernels.capture import refuse_capture
 from thinwire._kernels.devices import device_of
-from thinwire._kernels.dtypes import BYTE, FLOATS, DType
-from thinwire._kernels.layout import one_source
+from thinwire._kernels.dtypes import BYTE, FLOATS, Buffer, DType
+from thinwire._kernels.layout import Layout, one_source
 from thinwire.arrays import interop
 from thinwire.arrays.copying import copy_into, flattened
 from thinwire.arrays.uncompiled import uncompiled
@@ -34,13 +34,12 @@ def for_one_call(spec: CodecLike, dtype: DType) -> Codec | Stateful:
     return codec
 
 
-def _refusing_lost_state(codec: Codec | Stateful, spec: CodecLike) -> Codec | Stateful:
-    if isinstance(codec, Stateful) and codec is not spec:
-        raise ValueError(
-            f"{codec} keeps state from call to call, but as a string or dict it would start "
-            "over; build it once with tw.codec(...) and pass that object"
-        )
-    return codec
+@functools.lru_cache(maxsize=1024)
+def _checked_form(codec: Codec, dtype: Any, shape: Any) -> tuple[DType, tuple[int, ...], Layout]:
+    """A buffer's dtype and shape as NumPy has them, and their layout under `codec`."""
+    dtype, shape = interop.as_dtype(dtype), tuple(shape)
+    for_one_call(codec, dtype)
+    return dtype, shape, wire.format_of(codec, dtype, shape).layout
 
 
 @functools.lru_cache(maxsize=1024)
@@ -71,33 +70,43 @@ def encode(
     new one. A codec with feedback or momentum must be an object, which keeps the state of each
     tensor under its `key`, or in a model under its name.
     """
-    is_array = type(x) is np.ndarray
+    is_array, chosen = type(x) is np.ndarray, parsed(codec)
     place = None if is_array or not interop.is_tensor(x) else x.device
+    if chosen is not codec and isinstance(chosen, Stateful):
+        raise ValueError(
+            f"{chosen} keeps state from call to call, but as a string or dict it would start "
+            "over; build it once with tw.codec(...) and pass that object"
+        )
     if base is not None or (place is None and not is_array and is_model(x)):
-        chosen = _refusing_lost_state(parsed(codec), codec)
         return coding.encode(x, chosen, seed_for(recipe_of(chosen).codec, seed), key, base)
-    if place is not None:
+    if place is not None and not x.is_cpu:
         refuse_capture(place, "encode")
-    array = interop.as_buffer(x)
-    dtype, shape = interop.dtype_of(array), tuple(array.shape)
-    chosen = for_one_call(codec, dtype)
+    array = x if is_array and x.dtype.isnative else interop.as_buffer(x)
     if isinstance(chosen, Stateful):
-        _refusing_lost_state(chosen, codec)
-        chosen.require_key(key)
-    used = chosen.recipe.codec if isinstance(chosen, Stateful) else chosen
-    seed = seed_for(used, seed)
-    layout = wire.format_of(used, dtype, shape).layout
-    payload = device_of(array).empty(layout.nbytes, BYTE)
-    if isinstance(chosen, Stateful):
-        step = chosen.begin_step(str(key), described(dtype, shape))
-        chosen.recipe.encode(flattened(array), layout, payload, seed, step)
-        step.state.finish_step()
-    elif interop.is_contiguous(array):
-        used.encode(array.ravel(), layout, payload, seed)
-    elif slabs.suit(used, array):
-        slabs.encode(used, array, layout, payload, seed)
+        return _encode_with_state(array, chosen, seed, key, place)
+    dtype, shape, layout = _checked_form(chosen, array.dtype, array.shape)
+    seed = seed_for(chosen, seed)
+    if type(array) is np.ndarray and array.flags.c_contiguous:
+        chosen.encode(array.ravel(), layout, payload := np.empty(layout.nbytes, BYTE), seed)
+    elif slabs.suit(chosen, array):
+        slabs.encode(chosen, array, layout, payload := np.empty(layout.nbytes, BYTE), seed)
     else:
-        used.encode(flattened(array), layout, payload, seed)
+        payload = device_of(array).empty(layout.nbytes, BYTE)
+        chosen.encode(flattened(array), layout, payload, seed)
+    return Packet(chosen, dtype, shape, seed, payload, place)
+
+
+def _encode_with_state(
+    array: Buffer, codec: Stateful, seed: int | None, key: object, place: Any
+) -> Packet:
+    for_one_call(codec, interop.dtype_of(array))
+    codec.require_key(key)
+    used = codec.recipe.codec
+    dtype, shape, layout = _checked_form(used, array.dtype, array.shape)
+    seed, payload = seed_for(used, seed), device_of(array).empty(layout.nbytes, BYTE)
+    step = codec.begin_step(str(key), described(dtype, shape))
+    codec.recipe.encode(flattened(array), layout, payload, seed, step)
+    step.state.finish_step()
     return Packet(used, dtype, shape, seed, payload, place)
 
 
@@ -120,31 +129,33 @@ def decode(
     raise `DecodeError` before anything is written. `max_values=None` lifts the limit, for trusted
     bytes; a model as large as `base` or `out` passes in any case.
     """
-    if is_stored := not isinstance(packet, Packet):
+    may_overlap = False
+    if not isinstance(packet, Packet):
         if isinstance(packet, ModelPacket) or wire.holds_model(packet):
             return coding.decode(packet, out, base, after, wire.limit_of(max_values))
-        packet = wire.read(packet, max_values)
-    codec, dtype, shape = packet.codec, packet.dtype, packet.shape
+        may_overlap, packet = type(packet) is not bytes, wire.read(packet, max_values)
+    codec, dtype, shape, payload = packet.codec, packet.dtype, packet.shape, packet.payload
     if out is None:
-        result = device_of(packet.payload).empty(shape, dtype)
+        result = device_of(payload).empty(shape, dtype)
     else:
         result = interop.output_buffer(out, shape, dtype)
-    device, layout = device_of(result), wire.format_of(codec, dtype, shape).layout
-    if not device.is_host:
+    if not (is_on_host := type(result) is np.ndarray):
         refuse_capture(result.device, "decode")
-    payload = device.put(packet.payload)
-    if is_stored and device.is_host and np.may_share_memory(payload, result):
+    if not is_on_host or type(payload) is not np.ndarray:
+        payload = device_of(result).put(payload)
+    elif may_overlap and np.may_share_memory(payload, result):
         payload = payload.copy()
-    if interop.is_contiguous(result):
-        codec.decode(payload[None], one_source(packet.seed), layout, result.ravel())
+    layout, source = wire.format_of(codec, dtype, shape).layout, one_source(packet.seed)
+    if result.flags.c_contiguous if is_on_host else result.is_contiguous():
+        codec.decode(payload[None], source, layout, result.ravel())
     elif slabs.suit(codec, result):
         slabs.decode(codec, result, layout, payload, packet.seed)
     else:
-        values = device.empty(layout.count, dtype)
-        codec.decode(payload[None], one_source(packet.seed), layout, values)
+        values = device_of(result).empty(layout.count, dtype)
+        codec.decode(payload[None], source, layout, values)
         copy_into(result, values.reshape(shape))
     if out is not None:
-        return interop.finish_output(result, out)
+        return out if out is result and is_on_host else interop.finish_output(result, out)
     if packet.device is None:
         return result
     tensor = interop.as_tensor(result)

@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from thinwire._kernels.devices import HOST
-from thinwire._kernels.dtypes import BOOL, FLOATS, INTEGERS, Buffer, DType
+from thinwire._kernels.dtypes import BOOL, BYTE, FLOATS, INTEGERS, Buffer, DType
 from thinwire._kernels.layout import Layout, row_length, segment_table
 from thinwire.codecs import parse
 from thinwire.codecs.base import Codec
@@ -81,7 +81,7 @@ def framed(counts: Sequence[int], seed: int, parts: Sequence[Any]) -> bytes:
 
 def blank(codec: Codec, dtype: DType, shape: tuple[int, ...], seed: int) -> Packet:
     """A packet whose payload is yet to be received."""
-    payload = np.empty(format_of(codec, dtype, shape).layout.nbytes, np.uint8)
+    payload = np.empty(format_of(codec, dtype, shape).layout.nbytes, BYTE)
     return Packet(codec, dtype, shape, seed, payload)
 
 
@@ -92,27 +92,25 @@ def receive(stream: BinaryIO) -> bytes:
     return start + stream.read()
 
 
-def read(stored: Any, max_values: int | None = MAX_VALUES) -> Packet:
-    """Check stored bytes in full, and return the packet; its payload shares their memory."""
-    packet = read_frame(stored, max_values)
-    packet.codec.check(packet.payload, format_of(packet.codec, packet.dtype, packet.shape).layout)
-    return packet
+def read(stored: Any, max_values: int | None = MAX_VALUES, *, checks: bool = True) -> Packet:
+    """Check stored bytes in full, and return the packet; its payload shares their memory.
 
-
-def read_frame(stored: Any, max_values: int | None) -> Packet:
-    """As `read`, but of the payload only the length is checked, so no kernel runs."""
+    Without `checks`, of the payload only the length is checked, so no kernel runs.
+    """
     limit = limit_of(max_values)
     data, (dtype_code, axes, name_length), seed = unframed(as_bytes(stored))
     if axes > MAX_AXES or (payload_at := 8 * axes + name_length) > len(data):
         raise DecodeError(f"the header is malformed: {axes} axes, a {name_length}-byte codec name")
     codec, dtype, shape = _described(dtype_code, axes, data[:payload_at].tobytes(), limit)
-    layout, payload = format_of(codec, dtype, shape).layout, data[payload_at:]
+    layout, payload = format_of(codec, dtype, shape).layout, np.frombuffer(data[payload_at:], BYTE)
     if len(payload) != layout.nbytes:
         raise DecodeError(
             f"the payload has {len(payload)} bytes, but {codec} with shape {shape} "
             f"takes {layout.nbytes}"
         )
-    return Packet(codec, dtype, shape, seed, np.frombuffer(payload, np.uint8))
+    if checks:
+        codec.check(payload, layout)
+    return Packet(codec, dtype, shape, seed, payload)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -150,6 +148,8 @@ def check_count(claim: tuple[int, ...] | str, count: int, limit: float) -> None:
 
 def holds_model(stored: Any) -> bool:
     """By its first bytes, unless it is an array's packet."""
+    if type(stored) is bytes:
+        return stored.startswith(_MODEL_START)
     return not isinstance(stored, Packet) and as_bytes(stored)[:5] == _MODEL_START
 
 
@@ -171,10 +171,12 @@ def check_start(data: memoryview | bytes) -> None:
 
 def unframed(data: memoryview) -> tuple[memoryview, list[int], int]:
     """Undo `framed`: all the parts, the three bytes after the version, and the seed."""
-    check_start(data)
     if len(data) < FRAME_BYTES:
+        check_start(data)
         raise DecodeError(f"the packet is truncated: it has only {len(data)} bytes")
-    _, _, *counts, length, seed = _HEADER.unpack_from(data)
+    magic, version, *counts, length, seed = _HEADER.unpack_from(data)
+    if magic != _MAGIC or version != _VERSION:
+        check_start(data)
     if len(data) != length:
         fault = "is truncated" if len(data) < length else "has trailing bytes"
         raise DecodeError(f"the packet {fault}: it has {len(data)} bytes, and claims {length}")
