@@ -153,15 +153,21 @@ def test_waves_change_no_bit(spec, machines, monkeypatch):
 @pytest.mark.parametrize(
     ("ranks", "count"), [(2, 70_001), (2, 2**21 + 1), (3, 100_001), (6, 70_000)]
 )
-def test_a_large_plain_mean_has_the_bits_of_the_general_one(ranks, count, dtype, monkeypatch):
+@pytest.mark.parametrize("weighs", [False, True])
+def test_a_large_plain_mean_has_the_bits_of_the_general_one(
+    ranks, count, dtype, weighs, monkeypatch
+):
+    def run(group):
+        return group.mean(xs[group.rank], weight=7 - group.rank if weighs else None)
+
     xs = normal((ranks, count), dtype)
     xs[:, 5], xs[0, -1], xs[1, -2] = np.finfo(dtype).max / 1.5, np.nan, np.inf
     before = xs.copy()
     assert plain_mean.suits(xs[0], range(ranks))
     assert not plain_mean.suits(np.where(np.arange(count) % 999 < 500, xs[0], 0), range(ranks))
-    means = tw.run_local(lambda group: group.mean(xs[group.rank]), ranks)
+    means = tw.run_local(run, ranks)
     monkeypatch.setattr(plain_mean, "suits", lambda values, _: values[0] != xs[1, 0])
-    general = tw.run_local(lambda group: group.mean(xs[group.rank]), ranks)[0]
+    general = tw.run_local(run, ranks)[0]
     for mean in means:
         np.testing.assert_array_equal(mean, general)
     assert np.isfinite(general[:-2]).all()

@@ -1,5 +1,6 @@
 import copy
 import tracemalloc
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +12,7 @@ from support.launchers import LAUNCHERS
 from support.models import assert_same, layers
 
 import thinwire as tw
+from thinwire.collectives.model_mean import ModelMean
 
 WEIGHTS = [3, 0, 1, 6]
 
@@ -66,6 +68,39 @@ def test_a_groups_weighted_mean(launcher, machines):
     np.testing.assert_allclose(
         first[3][0], np.mean([client(r)["0.bias"] for r in range(4)], 0), atol=1e-6
     )
+
+
+@pytest.mark.parametrize(
+    ("launcher", "ranks"), [("threads", 3), ("gloo", 2), ("gloo", 3), ("mpi", 2)]
+)
+def test_a_large_plain_model_is_averaged_in_place_as_one_array(launcher, ranks):
+    def model(rank):
+        floats = {"w": normal((301, 299), seed=rank), "b": normal(7, seed=9 + rank)}
+        return floats | {"mask": np.float32([0, -np.inf]), "seed": np.array([[2**63 - 3]])}
+
+    def run(group):
+        own, counted = model(group.rank), {"steps": np.array(6 * group.rank)}
+        with mock.patch.object(group._mean, "_exchange", side_effect=AssertionError):
+            means = [group.mean(each, weight=1 + group.rank) for each in (own, own | counted)]
+            transposed = group.mean(own["w"].T, weight=1 + group.rank)
+        assert_same(own, model(group.rank))
+        return *means, transposed
+
+    weights = range(1, ranks + 1)
+    for mean, counted, transposed in LAUNCHERS[launcher](run, ranks):
+        for name in "w", "b", "mask":
+            expected = np.average([model(rank)[name] for rank in range(ranks)], 0, weights)
+            np.testing.assert_allclose(mean[name], expected, atol=1e-6)
+        assert mean["seed"] == 2**63 - 3
+        assert_same(counted, mean | {"steps": np.array(4 * (ranks - 1))})
+        np.testing.assert_array_equal(transposed.T, mean["w"])
+
+
+def test_nothing_but_the_model_leaves_the_process():
+    model = {"w": normal((301, 299)), "b": normal(7)}
+    with mock.patch.object(np, "empty", lambda *form: np.full(form[0], 0x55, *form[1:])):
+        flat = ModelMean(model, tw.codec("none"), None, "", None).as_flat_floats()
+    assert np.count_nonzero(flat) == 301 * 299 + 7 < len(flat)
 
 
 @pytest.mark.parametrize(

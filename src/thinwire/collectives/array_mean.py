@@ -33,7 +33,7 @@ from thinwire.collectives.shares import lending
 from thinwire.collectives.transport import Transport
 
 # A seed, whether the rank prefers the backend for GPUs, and whether the quick way suits it: a plain
-# mean of an array, or the usual division of a model. Then its weight, and a model's digest.
+# mean, or the usual division of a compressed model. Then its weight, and a model's digest.
 _OFFER = struct.Struct("<Q??d6s")
 
 
@@ -71,28 +71,32 @@ class ArrayMean:
             device, given, shape = device_of(array), interop.dtype_of(array), tuple(array.shape)
             interop.check_dtype(given, REALS, "the dtype of x")
             dtype = given if given in FLOATS else FLOAT64
-            codec = Uncompressed() if spec is None else for_one_call(spec, dtype)
-            recipe, step = recipe_of(LowRank.completing(codec)), Step(State())
+            codec = UNCOMPRESSED.recipe.codec if spec is None else for_one_call(spec, dtype)
+            recipe = UNCOMPRESSED.recipe if spec is None else recipe_of(LowRank.completing(codec))
+            step = None
             if not isinstance(codec, Codec):
                 codec.require_key(key)
                 # Ranks that are threads may share one codec object.
                 what = f"{described(dtype, shape)} on machines {machines}"
                 step = codec.begin_step(f"{key} on rank {transport.rank}", what)
             proposed = seed_for(recipe.codec, seed)
-            values, out = flattened(device.cast(array, dtype)), device.empty(shape, dtype)
+            values = flattened(device.cast(array, dtype))
+            is_copy = device.is_host and not (given == dtype and array.flags.c_contiguous)
+            flat = values if is_copy else device.empty(len(values), dtype)
             if weight == 0:  # which would not cancel a NaN
                 values = device.zeros(len(values), dtype)
         named = codec if isinstance(codec, Codec) else str(codec)  # a cache must not hold state
         terms = _terms(shape, given, named, None if seed is None else proposed, weight is not None)
         is_plain = recipe == UNCOMPRESSED.recipe and plain_mean.suits(values, machines)
-        with lending(transport, values, flat := out.ravel()):
-            agreed = self._agree(terms, preferred, proposed, is_plain and weight is None, weight)
+        with lending(transport, values, flat):
+            agreed = self._agree(terms, preferred, proposed, is_plain, weight)
             if agreed.is_quick and not agreed.transport.reaches_devices:
-                plain_mean.take(agreed.transport, values, flat)
+                plain_mean.take(agreed.transport, values, flat, agreed.weights)
             else:
                 bundle = self._bundles.of_array(recipe, dtype, shape)
-                self._exchange(agreed, machines, [(bundle, step, values, flat)])
-        return out[()] if np.isscalar(x) else interop.like(out, x)
+                self._exchange(agreed, machines, [(bundle, step or Step(State()), values, flat)])
+        out = flat.reshape(shape)
+        return out[()] if not shape and np.isscalar(x) else interop.like(out, x)
 
     def _of_model(
         self,
@@ -111,12 +115,20 @@ class ArrayMean:
             proposed = seed_for(recipe_of(codec).codec, seed)
         settings = str(codec), None if seed is None else proposed, weight is not None
         terms = _model_terms(model.outline, *settings)
-        agreed = self._agree(terms, transport, proposed, model.is_usual, weight, model.digest)
-        if not agreed.is_quick:
-            model.agree_on_lossy_arrays(transport)
-        weights = np.ones(transport.size) if agreed.weights is None else agreed.weights
-        others = None if agreed.has_one_digest else model.start_others(transport, weights)
-        self._exchange(agreed, machines, model.parts(self._bundles))
+        flat = model.as_flat_floats()
+        is_plain = plain_mean.suits(flat, machines)
+        with lending(transport, flat, flat):
+            is_quick = model.is_usual if model.is_compressed else is_plain
+            agreed = self._agree(terms, transport, proposed, is_quick, weight, model.digest)
+            if model.is_compressed and not agreed.is_quick:
+                model.agree_on_lossy_arrays(transport)
+            weights = np.ones(transport.size) if agreed.weights is None else agreed.weights
+            others = None if agreed.has_one_digest else model.start_others(transport, weights)
+            if is_plain and agreed.is_quick:
+                plain_mean.take(transport, flat, flat, weights)
+                model.restore_others()
+            else:
+                self._exchange(agreed, machines, model.parts(self._bundles))
         if others:
             others()
         return model.result()

@@ -1,5 +1,6 @@
 """The parts of `Group.mean` that are particular to a whole model."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,6 @@ import xxhash
 
 from thinwire._kernels.cpu.scattered import Blocks, copy_arrays
 from thinwire._kernels.dtypes import BYTE, Array
-from thinwire._kernels.layout import starts_of
 from thinwire.codecs.base import Codec
 from thinwire.codecs.models.coding import steps_of
 from thinwire.codecs.models.division import floats_among, lossy_arrays, of_both_signs
@@ -18,6 +18,8 @@ from thinwire.codecs.state import State, Step
 from thinwire.codecs.stateful import Stateful, recipe_of
 from thinwire.collectives.mean_bundles import Bundles, Part
 from thinwire.collectives.transport import Transport, Wait, as_bytes
+
+_MOST_WASTED = 1 / 256  # of the bytes sent, on the gaps between arrays and on what is not floats
 
 
 class ModelMean:
@@ -33,18 +35,40 @@ class ModelMean:
         self.outline = outline = model.outline
         self._devices = model.devices
         self._blank, arrays = Blank(outline), np.arange(len(outline.forms))
+        self._blank.clear_gaps()
         copy_arrays(Blocks.of(outline.nbytes, arrays), self._blank.addresses, model.addresses)
         if weight == 0:  # which would not cancel a NaN
             self._blank.buffer[:] = 0
         chosen = of_both_signs(outline, self._recipe.codec, self._blank.addresses)
         self._is_lossy = lossy_arrays(outline, chosen, self._blank.addresses, None)
         self._steps = steps_of(codec, outline, self._is_lossy.nonzero()[0].tolist(), key, where)
-        is_compressed = self._recipe.codec != UNCOMPRESSED.recipe.codec
-        self.is_usual = not is_compressed or bool((self._is_lossy == outline.compressible).all())
+        self.is_compressed = self._recipe.codec != UNCOMPRESSED.recipe.codec
+        self.is_usual = bool((self._is_lossy == outline.compressible).all())
         others = np.delete(arrays, np.concatenate([arrays[:0], *outline.floats.values()]))
         self._others = [*map(self._blank.array, others.tolist())]
         self._message = np.concatenate([np.empty(0, BYTE), *map(as_bytes, self._others)])
         self.digest = xxhash.xxh3_64_digest(self._message.data)
+
+    def as_flat_floats(self) -> Array:
+        """All its memory, if nearly all is floats of one type that travel as they are; or none."""
+        floats, buffer = self.outline.floats, self._blank.buffer
+        if self._recipe == UNCOMPRESSED.recipe and len(floats) == 1:
+            [(dtype, arrays)] = floats.items()
+            if self.outline.nbytes[arrays].sum() >= (1 - _MOST_WASTED) * len(buffer):
+                return buffer.view(dtype)
+        return buffer[:0]
+
+    def restore_others(self) -> None:
+        """After a mean of `as_flat_floats`, which takes them for floats too."""
+        for out, own in self._others_in(self._message):
+            out.ravel()[:] = own
+
+    def _others_in(self, messages: Array) -> Iterator[tuple[Array, Array]]:
+        """Each of the other arrays, and its values in a message or in rows of them."""
+        start = 0
+        for out in self._others:
+            yield out, messages[..., start : start + out.nbytes].view(out.dtype)
+            start += out.nbytes
 
     def agree_on_lossy_arrays(self, transport: Transport) -> None:
         """Unless all ranks' models are usual: an array that any rank must keep exact stays so."""
@@ -83,9 +107,7 @@ class ModelMean:
             arrived()
             ranks = np.flatnonzero(weights)
             shares = weights[ranks] / weights[ranks].cumsum()
-            starts = starts_of(np.array([each.nbytes for each in self._others], np.int64))
-            for out, start in zip(self._others, starts.tolist(), strict=True):
-                everyones = rows[ranks, start : start + out.nbytes].view(out.dtype)
+            for out, everyones in self._others_in(rows[ranks]):
                 mean = MeanChange(everyones[0])
                 for values, share in zip(everyones, shares.tolist(), strict=True):
                     mean.add(values, share)

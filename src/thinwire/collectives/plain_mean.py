@@ -4,6 +4,7 @@ The general exchange would copy it into messages and out of them, which doubles 
 link. The bits are the same, but for subnormal means that lie beside an infinite sum.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,5 +25,6 @@ def suits(values: Buffer, machines: Sequence[int]) -> bool:
     return is_flat and is_wide and len(values) >= _FEWEST and not is_worthwhile(as_bytes(values))
 
 
-def take(transport: Transport, values: Array, out: Array) -> None:
-    combine(transport, values, out, average)
+def take(transport: Transport, values: Array, out: Array, weights: Array | None) -> None:
+    shares = (1.0,) * transport.size if weights is None else tuple(weights.tolist())
+    combine(transport, values, out, functools.partial(average, shares))

@@ -50,7 +50,7 @@ def _combine_in_place(transport: Transport, lent: list[Any], fold: _Fold) -> Non
 def combine(transport: Transport, flat: Array, out: Array, fold: _Fold) -> None:
     """Fill `out` with all ranks' `flat`, folded in rank order. A part may be `fold`'s output.
 
-    The rank must be `lending` both arrays.
+    The rank must be `lending` both arrays, which may be the same one.
     """
     rank, peers = transport.rank, transport.peers
     if transport.lent is not None:
@@ -60,7 +60,7 @@ def combine(transport: Transport, flat: Array, out: Array, fold: _Fold) -> None:
     shares, results = ([each] * 2 if swaps else split(each, transport.size) for each in (flat, out))
     own, mine = shares[rank], results[rank]
     parts = [own if i == rank else np.empty_like(own) for i in range(transport.size)]
-    if peers and own.dtype == mine.dtype:  # which spares fresh pages
+    if peers and own.dtype == mine.dtype and flat is not out:  # which spares fresh pages
         parts[peers[0]] = mine
     sends = {peer: as_bytes(shares[peer]) for peer in peers}
     transport.start(sends, {peer: as_bytes(parts[peer]) for peer in peers})()

@@ -1,7 +1,8 @@
-"""The plain mean of arrays that lie apart."""
+"""The weighted mean of arrays that lie apart."""
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ from thinwire._kernels.dtypes import BYTE, Array, DType
 from thinwire._kernels.layout import TASK
 
 _WIDTH = 2 * LANES
+type _Addends = tuple[Array, Array, Array, float]  # memory, starts, weights, and their sum
 
 
 @functools.cache
@@ -40,37 +42,57 @@ def _averager(dtype: DType, by_power_of_two: bool) -> Kernel:
         out.store(at, mean, count)
 
     @inline
-    def put_lanes(data: Array, starts: Array, out: Array, shrink: float, at: int, n: int) -> bool:
+    def put_lanes(addends: _Addends, out: Array, shrink: float, at: int, n: int) -> bool:
         """Say whether it did, which with a `shrink` of 1 takes a finite sum."""
-        total = add(term(data, starts[0], at, n, shrink), term(data, starts[1], at, n, shrink))
+        data, starts, weights, whole = addends
+        first = term(data, starts[0], at, n, weights[0] * shrink)
+        total = add(first, term(data, starts[1], at, n, weights[1] * shrink))
         for addend in range(2, len(starts)):
-            total = add(total, term(data, starts[addend], at, n, shrink))
+            total = add(total, term(data, starts[addend], at, n, weights[addend] * shrink))
         if fits := shrink < 1 or is_finite(total):
-            put(out, at, n, total, len(starts) * shrink)
+            put(out, at, n, total, whole * shrink)
         return fits
 
     @inline
-    def average_lanes(data: Array, starts: Array, out: Array, safe: float, at: int, n: int) -> None:
-        if not put_lanes(data, starts, out, 1.0, at, n):  # the sum overflowed, but the mean may fit
-            put_lanes(data, starts, out, safe, at, n)
+    def average_lanes(addends: _Addends, out: Array, safe: float, at: int, n: int) -> None:
+        if not put_lanes(addends, out, 1.0, at, n):  # the sum overflowed, but the mean may fit
+            put_lanes(addends, out, safe, at, n)
 
-    @kernel(reads(BYTE), reads(np.int64), writes(dtype), float64, int64, int64)
+    @kernel(
+        *(reads(BYTE), reads(np.int64), reads(np.float64), float64, float64),
+        *(writes(dtype), int64, int64),
+    )
     def average_tasks(
-        data: Array, starts: Array, out: Array, safe: float, first: int, last: int
+        data: Array,
+        starts: Array,
+        weights: Array,
+        whole: float,
+        safe: float,
+        out: Array,
+        first: int,
+        last: int,
     ) -> None:
-        end = min(last * TASK, len(out))
+        addends, end = (data, starts, weights, whole), min(last * TASK, len(out))
         for at in range(first * TASK, end - end % _WIDTH, _WIDTH):
-            average_lanes(data, starts, out, safe, at, _WIDTH)
+            average_lanes(addends, out, safe, at, _WIDTH)
         if end % _WIDTH:
-            average_lanes(data, starts, out, safe, end - end % _WIDTH, end % _WIDTH)
+            average_lanes(addends, out, safe, end - end % _WIDTH, end % _WIDTH)
 
     return average_tasks
 
 
-def average(addends: Sequence[Array], out: Array) -> None:
-    """Of two or more flat float32 or float64 arrays, of which one may be `out`."""
+@functools.lru_cache(maxsize=64)
+def _prepared(dtype: DType, weights: tuple[float, ...]) -> tuple[Kernel, Array, float, float]:
+    whole = functools.reduce(operator.add, weights)  # `sum` would round otherwise than decoders do
+    safe = 0.5 ** (len(weights) - 1).bit_length()  # a power of two shrinks without rounding
+    return _averager(dtype, math.frexp(whole)[0] == 0.5), np.array(weights), whole, safe
+
+
+def average(weights: tuple[float, ...], addends: Sequence[Array], out: Array) -> None:
+    """Of two or more flat float32 or float64 arrays, of which one may be `out`.
+
+    No weight is above 1.
+    """
+    work, *settings = _prepared(out.dtype, weights)
     places = span(np.array([*map(address_of, addends)]), np.array(out.nbytes))
-    safe = 0.5 ** (len(addends) - 1).bit_length()  # a power of two shrinks without rounding
-    effort = out.nbytes * len(addends)
-    work = _averager(out.dtype, len(addends).bit_count() == 1)
-    crew.run(work, -(-len(out) // TASK), effort, *places, out, safe)
+    crew.run(work, -(-len(out) // TASK), out.nbytes * len(addends), *places, *settings, out)

@@ -177,6 +177,11 @@ class Blank:
         self._outline, self.offsets = outline, starts_of(room)
         self.addresses = self.offsets + address_of(self.buffer)
 
+    def clear_gaps(self) -> None:
+        """Before the arrays are filled, if the whole buffer may be sent."""
+        last_lines = (self.offsets + self._outline.nbytes) // CACHE_LINE
+        self.buffer.reshape(-1, CACHE_LINE)[last_lines[self._outline.nbytes % CACHE_LINE > 0]] = 0
+
     def array(self, number: int) -> Array:
         _, dtype, shape = self._outline.forms[number]
         return np.ndarray(shape, dtype, self.buffer, self.offsets[number])
