@@ -13,6 +13,7 @@ import numpy as np
 from thinwire._kernels.cpu.arrays import reduce as kernels
 from thinwire._kernels.cpu.arrays.reduce_access import ALL_BITS, Reader
 from thinwire._kernels.cpu.arrays.reduce_rules import COMBINED_BY, Rule, rule_for
+from thinwire._kernels.cpu.crew import MIN_BYTES_PER_THREAD
 from thinwire._kernels.cpu.jit import Kernel
 from thinwire._kernels.dtypes import INTEGERS, Array, DType
 
@@ -112,6 +113,9 @@ def _plan_pass(
         tile = kernels.BATCH
     else:
         budget, tile = _CHUNK_ROWS, kernels.TILE_BYTES // rule.accumulator.itemsize
+        is_one_task = not outer_kept and _size(reduced) <= budget
+        if lane.length > tile or (is_one_task and span >= 2 * MIN_BYTES_PER_THREAD):
+            tile = _balanced(lane.length, tile)
 
     chunked = [(region, _cut(region.reduced, budget)) for region in regions]
     partials = sum(_size(chunks.outer) * region.copies for region, chunks in chunked)
@@ -197,9 +201,15 @@ def _cut(axes: list[Axis], budget: int) -> _Chunks:
         return _Chunks([], axes, _size(axes))
     cut = max(i for i in range(len(axes)) if _size(axes[i:]) > budget)
     (length, stride), whole = axes[cut], axes[cut + 1 :]
-    piece = budget // _size(whole)
+    piece = _balanced(length, budget // _size(whole))
     outer = [*axes[:cut], Axis(-(-length // piece), stride * piece)]
     return _Chunks(outer, [Axis(piece, stride), *whole], _size(axes[cut:]))
+
+
+def _balanced(length: int, most: int) -> int:
+    """The size of an even number of nearly equal pieces, so that threads end together."""
+    pieces, grain = 2 * -(-length // (2 * most)), max(most // 32, 1)
+    return min(grain * -(-length // (pieces * grain)), most)
 
 
 def _loops(axes: list[Axis], target_step: int, chunk: int = 0) -> list[list[int]]:
