@@ -102,6 +102,23 @@ def test_unusual_strides_along_every_set_of_axes():
                 assert_matches(x, "sum", axes, sum)
 
 
+@pytest.mark.parametrize(
+    ("op", "dtype", "beside", "by_hand"),
+    [
+        ("sum", np.float64, np.nan, sum),
+        ("prod", np.float64, np.inf, math.prod),
+        ("sum", np.int64, 2**63 - 1, sum),
+        ("max", np.float16, np.nan, max),
+    ],
+)
+def test_what_lies_between_the_rows_is_left_out(op, dtype, beside, by_hand):
+    whole = np.full((5, 11, 40), beside, dtype)
+    x = whole[:, :, 3:23]
+    x[...] = np.random.default_rng(0).choice([-2, -1, 1], x.shape)
+    for axis in 1, 2:
+        assert_matches(x, op, axis, by_hand)
+
+
 def test_many_alternating_axes():
     x = whole_numbers(np.random.default_rng(0), (2,) * 19)
     assert_matches(x, "sum", tuple(range(0, 19, 2)), sum)
@@ -160,6 +177,8 @@ for n in (16, 17, 32, 1025):
     for x in (numpy.ones((n, 2 * n))[::-1, ::2], numpy.ones((n, 17 * n))[:, ::-17]):
         for axis in (0, 1):
             assert (thinwire.reduce(x, "sum", axis) == n).all()
+for axis in (1, 2):
+    assert (thinwire.reduce(numpy.ones((3, 40, 40), "float16"), "sum", axis) == 40).all()
 """
     environment = {**os.environ, "NUMBA_BOUNDSCHECK": "1"}
     assert subprocess.run([sys.executable, "-c", script], env=environment).returncode == 0

@@ -21,6 +21,7 @@ from numba.np.numpy_support import as_dtype
 from numpy.typing import DTypeLike
 
 from thinwire._kernels.cpu.jit import Kernel, has_avx512
+from thinwire._kernels.cpu.shortcuts import replaced_if
 from thinwire._kernels.cpu.simd import Vector, call_llvm, first_lanes, llvm_type
 from thinwire._kernels.dtypes import DType, stored_as
 
@@ -51,9 +52,25 @@ class Memory:
         pointer = self._pointer(at, zeros, count)
         if count is None:
             return zeros.holding(self.builder.load(pointer, align=1))
+        if dtype.itemsize < 4 and not has_avx512():
+            return self._load_padded(pointer, zeros, count)
         arguments = (pointer, _int32(1), first_lanes(count, lanes).value, zeros.value)
         name = f"llvm.masked.load.{zeros.llvm_name}.p0"
         return zeros.holding(call_llvm(self.builder, name, zeros.value.type, *arguments))
+
+    def _load_padded(self, pointer: Any, zeros: Vector, count: Vector) -> Vector:
+        """With no instruction for it, LLVM would branch for each lane, whatever the mask."""
+        builder = self.builder
+
+        def by_way_of_the_stack() -> list[Vector]:
+            buffer = cgutils.alloca_once(builder, zeros.value.type)
+            builder.store(zeros.value, buffer)
+            length = self._index(0).maximum(count).value
+            cgutils.raw_memcpy(builder, buffer, pointer, length, zeros.dtype.itemsize)
+            return [count.holding(buffer)]
+
+        [source] = replaced_if(count < zeros.lanes, [count.holding(pointer)], by_way_of_the_stack)
+        return zeros.holding(builder.load(source.value, align=1))
 
     def store(self, at: Vector | int, vector: Vector, count: Vector | None = None) -> None:
         """Write `vector`; with `count`, at most that many of its lanes."""

@@ -82,6 +82,7 @@ def down_columns(reader: Reader, result: DType) -> Kernel:
     rule, lanes, overhang = reader.rule, reader.lanes, reader.overhang
     nothing, take = _accumulating(reader)
     new_totals = stack_array(rule.accumulator, TILE_BYTES // rule.accumulator.itemsize)
+    is_forwards = reader.step > 0
 
     @traced
     def resume(total: Vector, totals: Memory, at: Vector) -> Vector:
@@ -114,7 +115,9 @@ def down_columns(reader: Reader, result: DType) -> Kernel:
                 band_end = min(band + BAND, terms)
                 for column in range(plain, count, lanes):
                     at, left, total = source + column * stride, count - column, nothing(0)
-                    if left >= lanes + overhang:
+                    # Spare lanes are never stored, so they may hold any of the input's bytes.
+                    is_inside = is_forwards and at + rows[-1] + lanes * stride <= span
+                    if left >= lanes + overhang or is_inside:
                         for row in range(band, band_end):
                             total = take(total, data, at + rows[row], steps, doubts)
                     else:

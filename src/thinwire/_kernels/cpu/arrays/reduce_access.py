@@ -10,6 +10,8 @@ import numpy as np
 from numba.core import cgutils
 
 from thinwire._kernels.cpu.arrays.reduce_rules import Rule
+from thinwire._kernels.cpu.jit import has_avx512
+from thinwire._kernels.cpu.shortcuts import replaced_if
 from thinwire._kernels.cpu.simd import Vector, first_lanes, llvm_type
 from thinwire._kernels.cpu.trace import CACHE_LINE, Memory
 from thinwire._kernels.dtypes import FLOATS, INTEGERS, DType, unsigned, working
@@ -62,12 +64,12 @@ class Reader:
         return first_lanes(count, self.lanes).select(total, self.rule.identity(total))
 
     def _deinterleave(self, data: Memory, at: Vector, count: Vector | None) -> list[Vector]:
-        length = self.lanes * self.step
+        length, dtype = self.lanes * self.step, self.rule.source
         present = None if count is None else (count - 1) * self.step + self.group
-        if present is not None and self.step > 1 and self.rule.source.itemsize < 4:
-            block = _copied(data, at, length, self.rule.source, present)
+        if present is None or dtype.itemsize >= 4 or has_avx512():
+            block = data.load(at, length, dtype, present)
         else:
-            block = data.load(at, length, self.rule.source, present)
+            block = _first_of(data, at, length, dtype, present)
         return [block.shuffle(range(member, length, self.step)) for member in range(self.group)]
 
     def _gather(self, data: Memory, at: Vector, stride: Vector, count: Vector | None) -> Vector:
@@ -107,15 +109,16 @@ class Reader:
             doubts.store(0, at.full(ALL_BITS, np.uint64))
 
 
-def _copied(data: Memory, at: Vector, lanes: int, dtype: DType, count: Vector) -> Vector:
-    """A partial load by way of the stack. Without AVX-512, a long masked load of short elements
-    takes seconds to compile."""
-    builder, zeros = data.builder, llvm_type(dtype, lanes)(None)
-    buffer = cgutils.alloca_once(builder, zeros.type)
-    builder.store(zeros, buffer)
-    source = builder.gep(data.array.data, [at.value])
-    cgutils.raw_memcpy(builder, buffer, source, count.minimum(lanes).value, dtype.itemsize)
-    return at.holding(builder.load(buffer), dtype)
+def _first_of(data: Memory, at: Vector, lanes: int, dtype: DType, count: Vector) -> Vector:
+    """A partial load of short elements, which is quicker as a whole one where the input goes on."""
+    zeros = at.holding(llvm_type(dtype, lanes)(None), dtype)
+    goes_on = at + lanes * dtype.itemsize <= at.holding(data.array.nitems)
+    chosen = replaced_if(
+        goes_on,
+        [zeros],
+        lambda: [first_lanes(count, lanes).select(data.load(at, lanes, dtype), zeros)],
+    )
+    return replaced_if(~goes_on, chosen, lambda: [data.load(at, lanes, dtype, count)])[0]
 
 
 def _note(doubts: Memory, bits: Vector) -> None:
