@@ -79,7 +79,7 @@ def encode(
         )
     if base is not None or (place is None and not is_array and is_model(x)):
         return coding.encode(x, chosen, seed_for(recipe_of(chosen).codec, seed), key, base)
-    if place is not None and not x.is_cpu:
+    if place is not None:
         refuse_capture(place, "encode")
     array = x if is_array and x.dtype.isnative else interop.as_buffer(x)
     if isinstance(chosen, Stateful):
