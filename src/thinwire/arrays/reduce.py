@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from thinwire._kernels.cpu.arrays.reduce_rules import COMBINED_BY
 from thinwire._kernels.devices import device_of
-from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, Array, Buffer, DType, to_tensor
+from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, Array, Buffer, DType
 from thinwire.arrays import interop
 from thinwire.arrays.integers import INT64, whole_numbers
 from thinwire.arrays.long_products import row_products
@@ -69,7 +69,7 @@ def reduce(
     if out is None:
         result = _compute(array, request, plan)
         if is_tensor:
-            return to_tensor(result) if x.is_cpu else interop.like(result, x)
+            return interop.like(result, x)
         return result if request.shape else result[()]
 
     view = interop.output_view(out, request.shape, request.dtype)

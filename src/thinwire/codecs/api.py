@@ -85,13 +85,12 @@ def encode(
     if isinstance(chosen, Stateful):
         return _encode_with_state(array, chosen, seed, key, place)
     dtype, shape, layout = _checked_form(chosen, array.dtype, array.shape)
-    seed = seed_for(chosen, seed)
+    seed, payload = seed_for(chosen, seed), device_of(array).empty(layout.nbytes, BYTE)
     if type(array) is np.ndarray and array.flags.c_contiguous:
-        chosen.encode(array.ravel(), layout, payload := np.empty(layout.nbytes, BYTE), seed)
+        chosen.encode(array.ravel(), layout, payload, seed)
     elif slabs.suit(chosen, array):
-        slabs.encode(chosen, array, layout, payload := np.empty(layout.nbytes, BYTE), seed)
+        slabs.encode(chosen, array, layout, payload, seed)
     else:
-        payload = device_of(array).empty(layout.nbytes, BYTE)
         chosen.encode(flattened(array), layout, payload, seed)
     return Packet(chosen, dtype, shape, seed, payload, place)
 
@@ -155,7 +154,7 @@ def decode(
         codec.decode(payload[None], source, layout, values)
         copy_into(result, values.reshape(shape))
     if out is not None:
-        return out if out is result and is_on_host else interop.finish_output(result, out)
+        return interop.finish_output(result, out)
     if packet.device is None:
         return result
     tensor = interop.as_tensor(result)

@@ -71,9 +71,8 @@ class ArrayMean:
             device, given, shape = device_of(array), interop.dtype_of(array), tuple(array.shape)
             interop.check_dtype(given, REALS, "the dtype of x")
             dtype = given if given in FLOATS else FLOAT64
-            codec = UNCOMPRESSED.recipe.codec if spec is None else for_one_call(spec, dtype)
-            recipe = UNCOMPRESSED.recipe if spec is None else recipe_of(LowRank.completing(codec))
-            step = None
+            codec = Uncompressed() if spec is None else for_one_call(spec, dtype)
+            recipe, step = recipe_of(LowRank.completing(codec)), Step(State())
             if not isinstance(codec, Codec):
                 codec.require_key(key)
                 # Ranks that are threads may share one codec object.
@@ -94,7 +93,7 @@ class ArrayMean:
                 plain_mean.take(agreed.transport, values, flat, agreed.weights)
             else:
                 bundle = self._bundles.of_array(recipe, dtype, shape)
-                self._exchange(agreed, machines, [(bundle, step or Step(State()), values, flat)])
+                self._exchange(agreed, machines, [(bundle, step, values, flat)])
         out = flat.reshape(shape)
         return out[()] if not shape and np.isscalar(x) else interop.like(out, x)
 
