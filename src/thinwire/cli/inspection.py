@@ -39,7 +39,7 @@ def _model_facts(packet: ModelPacket, nbytes: int) -> dict[str, Any]:
         division.is_lossy, division.segments["nbytes"], 0 if digests else outline.nbytes
     )
     if digests:
-        np.add.at(sizes, division.exact_blocks.arrays, packet.lengths)
+        np.add.at(sizes, division.exact_blocks.table["array"], packet.lengths)
     arrays = []
     for leaf, (path, array) in enumerate(zip(outline.paths, outline.array_of, strict=True)):
         (_, dtype, shape), is_first = outline.forms[array], outline.first_leaves[array] == leaf

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from thinwire._kernels.cpu.scattered import Blocks, copy_arrays
+from thinwire._kernels.cpu.scattered import copy_arrays
 from thinwire._kernels.dtypes import BYTE, Array
 from thinwire.codecs.base import Codec
 from thinwire.codecs.models.coding import steps_of
@@ -36,7 +36,7 @@ class ModelMean:
         self._devices = model.devices
         self._blank, arrays = Blank(outline), np.arange(len(outline.forms))
         self._blank.clear_gaps()
-        copy_arrays(Blocks.of(outline.nbytes, arrays), self._blank.addresses, model.addresses)
+        copy_arrays(outline.blocks(arrays), self._blank.addresses, model.addresses)
         if weight == 0:  # which would not cancel a NaN
             self._blank.buffer[:] = 0
         chosen = of_both_signs(outline, self._recipe.codec, self._blank.addresses)

@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 from numba import int64
 
-from thinwire._kernels.cpu import pool
+from thinwire._kernels.cpu import crew, pool
 from thinwire._kernels.cpu.bits import (
     APPEND_STEP,
     READ_BITS,
@@ -25,8 +25,12 @@ from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.scattered import (
     BLOCK,
     CHUNK,
+    PLACES,
+    TABLE,
     Blocks,
+    bytes_of,
     chunk_digests,
+    key_of,
     no_sums,
     spare_chunk,
     total_of,
@@ -35,14 +39,12 @@ from thinwire._kernels.cpu.scattered import (
 from thinwire._kernels.cpu.simd import Vector, call_llvm
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import BYTE, Array
-from thinwire._kernels.layout import starts_of
 
 HEADER = 6  # bytes: the changes less one, the first one's position, and the two codes' orders
 _SLACK = 32  # bytes that the encoder may write past a block's size before it gives up
 _LONGEST_GAP = 33  # bits
 _BATCH = 128  # changes that are read, and their values fetched, before any is applied
 
-_BYTES, _PLACES = reads(np.uint8), reads(np.int64)
 _positions = stack_array(np.uint16, BLOCK + APPEND_STEP)
 _batch = stack_array(np.int64, _BATCH)
 
@@ -159,33 +161,31 @@ def _encoder(width: int) -> Kernel:
         return size
 
     @kernel(
-        *(_BYTES, _PLACES, _BYTES, _PLACES, _PLACES, writes(np.uint64), writes(np.int64)),
-        *(writes(np.uint8), _PLACES, writes(np.int64), int64, int64),
+        *(TABLE, PLACES, PLACES, reads(np.uint64)),
+        *(writes(np.uint8), writes(np.int64), int64, int64),
     )
     def encode_blocks(
+        table: Array,
         old: Array,
-        old_at: Array,
         new: Array,
-        new_at: Array,
-        sizes: Array,
         keys: Array,
-        drifts: Array,
         out: Array,
-        out_at: Array,
         lengths: Array,
         first: int,
         last: int,
-    ) -> tuple[int, int]:
-        """Replace each key by the old block's digest; its drift leads to the new block's."""
-        positions, end = _positions(), out_at[first]
-        for block in range(first, last):
-            pair, size, key = (
-                (old[old_at[block] :], new[new_at[block] :]),
-                sizes[block],
-                keys[block],
-            )
-            count, keys[block] = find(pair, size, key, positions)
-            gap_bits = step_bits = drift = 0
+    ) -> tuple[int, int, int, int]:
+        """Return where the codes lie, the old blocks' digest, and what leads to the new ones'."""
+        start = digest = drift = 0
+        for block in table[:first]:
+            start += block.length + _SLACK
+        positions, end = _positions(), start
+        for number in range(first, last):
+            block = table[number]
+            pair = bytes_of(block, old), bytes_of(block, new)
+            size, key = block.length, key_of(block, keys)
+            count, own_digest = find(pair, size, key, positions)
+            digest += np.int64(own_digest)
+            gap_bits = step_bits = lengths[number] = 0
             previous: Any = -1
             last_word: Any = -1
             for i in range(count):
@@ -197,27 +197,51 @@ def _encoder(width: int) -> Kernel:
                     drift += _word_digest(_word(pair[1], at, size), key, at)
                     drift -= _word_digest(_word(pair[0], at, size), key, at)
                 previous, last_word = position, at
-            drifts[block] = drift
             if count:
                 orders = min(gap_bits // count, 15) | min(step_bits // count, 31) << 8
-                lengths[block] = write(pair, size, positions[:count], orders, out[end:])
-                end += lengths[block]
-        return out_at[first], end
+                lengths[number] = write(pair, size, positions[:count], orders, out[end:])
+                end += lengths[number]
+        return start, end, digest, drift
 
     return encode_blocks
 
 
 def encode(
-    blocks: Blocks, width: int, old: Array, new: Array, keys: Array
-) -> tuple[list[Array], Array, int, int]:
-    """The blocks' codes in some parts, each one's length, and the digests of `old` and `new`."""
-    room, count = blocks.sizes + _SLACK, len(blocks.sizes)
-    out, digests = np.empty(room.sum(), BYTE), blocks.keys(keys)
-    drifts, lengths = np.zeros((2, count), np.int64)
-    arrays = *blocks.within(old), *blocks.within(new), blocks.sizes, digests, drifts
-    runs = pool.run(_encoder(width), count, len(out), *arrays, out, starts_of(room), lengths)
-    before = int(digests.sum())
-    return [out[start:end] for start, end in runs], lengths, before, before + int(drifts.sum())
+    blocks: Blocks, width: int, old: Array, new: Array, keys: Array, lengths: Array
+) -> tuple[list[Array], int, int]:
+    """Write each block's length. Return the codes in parts, and the digests of `old` and `new`."""
+    table, nbytes = blocks
+    out = np.empty(nbytes + _SLACK * len(table), BYTE)
+    runs = pool.run(_encoder(width), len(table), nbytes, table, old, new, keys, out, lengths)
+    starts, ends, digests, drifts = zip(*runs, strict=True)
+    codes = [out[start:end] for start, end in zip(starts, ends, strict=True)]
+    return codes, sum(digests), sum(digests + drifts)
+
+
+@functools.cache
+def _witness_finder() -> Kernel:
+    @kernel(TABLE, PLACES, PLACES, reads(np.uint8), PLACES, writes(np.uint8))
+    def find_witnesses(
+        table: Array, widths: Array, old: Array, codes: Array, lengths: Array, out: Array
+    ) -> int:
+        start = count = 0
+        for number, block in enumerate(table):
+            width, length = widths[block.array], lengths[number]
+            if length:
+                first = read_bits(codes, 8 * start + 16, 16) if length < block.length else 0
+                value = bytes_of(block, old)[min(first * width, block.length - width) :]
+                for i in range(4):
+                    out[count + i] = value[i % width]
+                start, count = start + length, count + 4
+        return count
+
+    return find_witnesses
+
+
+def witnesses(blocks: Blocks, widths: Array, old: Array, codes: Array, lengths: Array) -> Array:
+    """The first value of `old` that changes in each block, repeated to fill four bytes."""
+    out = np.empty(4 * len(lengths), BYTE)
+    return out[: _witness_finder()(blocks.table, widths, old, codes, lengths, out)]
 
 
 @traced
@@ -253,21 +277,24 @@ def _patcher(width: int) -> Kernel:
         signed = ((step & 1) != 0).select(-magnitude, magnitude)
         values.store(at, values.load(at, 1, lane) + signed.astype(lane))
 
-    @kernel(writes(np.uint8), _PLACES, _BYTES, _PLACES, _PLACES, _PLACES, int64, int64)
+    @kernel(TABLE, PLACES, PLACES, PLACES, reads(np.uint8), PLACES, PLACES, int64, int64)
     def patch_blocks(
-        out: Array,
-        out_at: Array,
+        table: Array,
+        chosen: Array,
+        targets: Array,
+        old: Array,
         codes: Array,
-        codes_at: Array,
+        starts: Array,
         lengths: Array,
-        sizes: Array,
         first: int,
         last: int,
     ) -> None:
         places, steps = _batch(), _batch()
-        for block in range(first, last):
-            values, size = out[out_at[block] :], sizes[block]
-            code = codes[codes_at[block] :][: lengths[block]]
+        for number in chosen[first:last]:
+            block, code = table[number], codes[starts[number] :][: lengths[number]]
+            values, size = bytes_of(block, targets), block.length
+            if len(code) < size and targets[block.array] != old[block.array]:
+                copy(values, bytes_of(block, old), size)
             if len(code) == size:
                 copy(values, code, size)
             elif len(code):
@@ -294,7 +321,13 @@ def _patcher(width: int) -> Kernel:
 
 
 def patch(
-    blocks: Blocks, width: int, addresses: Array, codes: Array, starts: Array, lengths: Array
+    blocks: Blocks, chosen: Array, width: int, targets: Array, old: Array, *codes: Array
 ) -> None:
-    """Change the old values to the new. Any bytes will do, if no length passes its block's size."""
-    blocks.run(_patcher(width), *blocks.within(addresses), codes, starts, lengths)
+    """Write the new values of the `chosen` blocks. `targets` may be `old`.
+
+    `codes` are the bytes, and each block's start and length there. Any bytes will do, if no length
+    passes its block's size.
+    """
+    count = len(chosen)
+    nbytes = 2 * blocks.nbytes * count // len(blocks.table)
+    crew.run(_patcher(width), count, nbytes, blocks.table, chosen, targets, old, *codes)

@@ -1,23 +1,23 @@
 """Passes over many arrays in one kernel call, wherever in memory they lie.
 
 A call for each array would take microseconds, and a model may have thousands. So a kernel is given
-one view that spans them all, and touches only their blocks.
+the arrays' addresses, and a table of the blocks of them that it is to touch.
 """
 
 import functools
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from ml_dtypes import finfo
-from numba import float64, int64
+from numba import float64, int64, njit
 
 from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.dense.tiles import LANES, copy, padded, prefetch_ahead
-from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
+from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.trace import CACHE_LINE, Memory, stack_array, traced
+from thinwire._kernels.cpu.trace import CACHE_LINE, Memory, bytes_at, stack_array, traced
 from thinwire._kernels.dtypes import BYTE, Array, DType, working
 from thinwire._kernels.layout import starts_of
 
@@ -26,7 +26,8 @@ CHUNK = 256  # bytes that are digested together. An array's last is padded with 
 NOT_FINITE, NOT_ZERO = 1, 2
 
 spare_chunk = stack_array(np.uint8, CHUNK)
-_BYTES, _PLACES = reads(np.uint8), reads(np.int64)
+_BLOCK_ROW = np.dtype([("array", np.int64), ("begin", np.int64), ("length", np.int64)])
+TABLE, PLACES = reads(_BLOCK_ROW), reads(np.int64)
 
 
 def address_of(array: Array) -> int:
@@ -46,43 +47,52 @@ def span(addresses: Array, nbytes: Array) -> tuple[Array, Array]:
 class Blocks(NamedTuple):
     """Of some of a set of arrays. Addresses and keys are always given for the whole set."""
 
-    arrays: Array  # each block's
-    begins: Array  # in its array
-    sizes: Array
+    table: Array
+    nbytes: int
 
     @classmethod
     def of(cls, nbytes: Array, chosen: Array) -> "Blocks":
-        counts = -(-nbytes[chosen] // BLOCK)
-        arrays = chosen.repeat(counts)
-        begins = (np.arange(len(arrays)) - starts_of(counts).repeat(counts)) * BLOCK
-        return cls(arrays, begins, np.minimum(nbytes[arrays] - begins, BLOCK))
-
-    def within(self, addresses: Array) -> tuple[Array, Array]:
-        return span(addresses[self.arrays] + self.begins, self.sizes)
-
-    def keys(self, keys: Array) -> Array:
-        """Of each block's first word."""
-        return keys[self.arrays] + (self.begins // 8).astype(np.uint64) * np.uint64(GOLDEN_GAMMA)
+        return _blocks(nbytes[chosen].tobytes(), chosen.tobytes())
 
     def run(self, work: Kernel, *arguments: object) -> None:
-        if len(self.sizes):
-            crew.run(work, len(self.sizes), int(self.sizes.sum()), *arguments, self.sizes)
+        crew.run(work, len(self.table), 2 * self.nbytes, self.table, *arguments)
+
+
+@functools.lru_cache(maxsize=16)
+def _blocks(sizes: bytes, numbers: bytes) -> Blocks:
+    nbytes, arrays = np.frombuffer(sizes, np.int64), np.frombuffer(numbers, np.intp)
+    counts = -(-nbytes // BLOCK)
+    table = np.empty(counts.sum(), _BLOCK_ROW)
+    table["array"] = arrays.repeat(counts)
+    table["begin"] = (np.arange(len(table)) - starts_of(counts).repeat(counts)) * BLOCK
+    table["length"] = np.minimum(nbytes.repeat(counts) - table["begin"], BLOCK)
+    return Blocks(table, int(nbytes.sum()))
+
+
+@njit(inline="always")  # type: ignore[untyped-decorator]  # else it could return no new array
+def bytes_of(block: Any, addresses: Array) -> Array:
+    return bytes_at(addresses[block.array] + block.begin, block.length)
+
+
+@inline
+def key_of(block: Any, keys: Array) -> np.uint64:
+    """That of its first word."""
+    return keys[block.array] + np.uint64(block.begin >> 3) * np.uint64(GOLDEN_GAMMA)
 
 
 @functools.cache
 def _copier() -> Kernel:
-    @kernel(writes(np.uint8), _PLACES, _BYTES, _PLACES, _PLACES, int64, int64)
-    def copy_blocks(
-        out: Array, out_at: Array, source: Array, at: Array, sizes: Array, first: int, last: int
-    ) -> None:
-        for block in range(first, last):
-            copy(out[out_at[block] :], source[at[block] :], sizes[block])
+    @kernel(TABLE, PLACES, PLACES, int64, int64)
+    def copy_blocks(table: Array, targets: Array, sources: Array, first: int, last: int) -> None:
+        for block in table[first:last]:
+            copy(bytes_of(block, targets), bytes_of(block, sources), block.length)
 
     return copy_blocks
 
 
 def copy_arrays(blocks: Blocks, targets: Array, sources: Array) -> None:
-    blocks.run(_copier(), *blocks.within(targets), *blocks.within(sources))
+    if blocks.nbytes:
+        blocks.run(_copier(), targets, sources)
 
 
 def word_digests(words: Vector, key: Vector, at: Vector) -> Vector:
@@ -116,26 +126,29 @@ def _add_chunk(sums: Vector, data: Memory, start: Vector, key: Vector, at: Vecto
 
 @functools.cache
 def _digester() -> Kernel:
-    @kernel(_BYTES, _PLACES, writes(np.uint64), _PLACES, int64, int64)
+    @kernel(TABLE, PLACES, reads(np.uint64), writes(np.uint64), int64, int64)
     def digest_blocks(
-        data: Array, starts: Array, keys: Array, sizes: Array, first: int, last: int
+        table: Array, addresses: Array, keys: Array, digests: Array, first: int, last: int
     ) -> None:
         spare = spare_chunk()
-        for block in range(first, last):
-            own, size, key = data[starts[block] :], sizes[block], keys[block]
+        for number in range(first, last):
+            block = table[number]
+            own, size, key = bytes_of(block, addresses), block.length, key_of(block, keys)
             sums, whole = no_sums(key), size - size % CHUNK
             for at in range(0, whole, CHUNK):
                 sums = _add_chunk(sums, own, at, key, at)
             if whole < size:
                 sums = _add_chunk(sums, padded(spare, own[whole:], size - whole), 0, key, whole)
-            keys[block] = total_of(sums)
+            digests[number] = total_of(sums)
 
     return digest_blocks
 
 
 def digest(blocks: Blocks, addresses: Array, keys: Array) -> int:
     """The sum of the arrays' digests, modulo 2**64."""
-    blocks.run(_digester(), *blocks.within(addresses), digests := blocks.keys(keys))
+    if not blocks.nbytes:
+        return 0
+    blocks.run(_digester(), addresses, keys, digests := np.empty(len(blocks.table), np.uint64))
     return int(digests.sum())
 
 
@@ -167,53 +180,47 @@ def _adder(dtype: DType, stores: bool) -> Kernel:
         return (factor.full(0, f"i{work.itemsize}").repeat(LANES),)
 
     @traced
-    def flags_of(seen: tuple[Vector, ...]) -> Vector:
+    def note(flags: Memory, array: Vector, seen: tuple[Vector, ...]) -> None:
         largest = seen[0].fold(Vector.maximum).view(work)
         is_finite = largest <= float(finfo(dtype).max)
-        return (~is_finite).astype(BYTE) * NOT_FINITE + (largest != 0).astype(BYTE) * NOT_ZERO
+        found = (~is_finite).astype(BYTE) * NOT_FINITE + (largest != 0).astype(BYTE) * NOT_ZERO
+        if not stores:
+            flags.atomic("or", array, found)
 
-    @kernel(
-        *(writes(np.uint8), _PLACES, _BYTES, _PLACES, _BYTES, _PLACES, float64, writes(np.uint8)),
-        *(_PLACES, int64, int64),
-    )
+    @kernel(TABLE, PLACES, PLACES, PLACES, float64, writes(np.uint8), int64, int64)
     def add_blocks(
+        table: Array,
         out: Array,
-        out_at: Array,
         left: Array,
-        left_at: Array,
         right: Array,
-        right_at: Array,
         factor: float,
         flags: Array,
-        sizes: Array,
         first: int,
         last: int,
     ) -> None:
-        for block in range(first, last):
-            arrays = out[out_at[block] :], left[left_at[block] :], right[right_at[block] :]
-            seen, size = none_seen(factor), sizes[block]
+        for block in table[first:last]:
+            arrays = bytes_of(block, out), bytes_of(block, left), bytes_of(block, right)
+            seen, size = none_seen(factor), block.length
             for at in range(0, size - size % step, step):
                 seen = add(arrays, factor, seen, at)
             if size % step:
                 seen = add(arrays, factor, seen, size - size % step, size % step * LANES // step)
-            flags[block] = flags_of(seen)
+            note(flags, block.array, seen)
 
     return add_blocks
 
 
 def add(blocks: Blocks, dtype: DType, out: Array, left: Array, factor: int, right: Array) -> None:
     """`out = left + factor * right`, for floats at these addresses."""
-    places = (each for addresses in (out, left, right) for each in blocks.within(addresses))
-    blocks.run(_adder(dtype, True), *places, float(factor), np.empty(len(blocks.sizes), BYTE))
+    blocks.run(_adder(dtype, True), out, left, right, float(factor), np.empty(0, BYTE))
 
 
 def survey(blocks: Blocks, dtype: DType, values: Array, base: Array | None) -> Array:
     """For each array, whether its values less their `base` are `NOT_FINITE`, and `NOT_ZERO`."""
-    own, flags = blocks.within(values), np.empty(len(blocks.sizes), BYTE)
-    others, factor = (own, 0.0) if base is None else (blocks.within(base), -1.0)
-    blocks.run(_adder(dtype, False), *own, *own, *others, factor, flags)
-    np.bitwise_or.at(found := np.zeros(len(values), BYTE), blocks.arrays, flags)
-    return found
+    others, factor = (values, 0.0) if base is None else (base, -1.0)
+    flags = np.zeros(len(values), BYTE)
+    blocks.run(_adder(dtype, False), values, values, others, factor, flags)
+    return flags
 
 
 @functools.cache
@@ -221,7 +228,7 @@ def _sign_finder(dtype: DType) -> Kernel:
     """For floats as wide as the signed integers of `dtype`."""
     sign = dtype.type(np.iinfo(dtype).min)
 
-    @kernel(reads(dtype.type), _PLACES, _PLACES, writes(np.uint8))
+    @kernel(reads(dtype.type), PLACES, PLACES, writes(np.uint8))
     def find_signs(bits: Array, starts: Array, counts: Array, found: Array) -> None:
         for array in range(len(starts)):
             has_positive = has_negative = False

@@ -214,6 +214,20 @@ def stack_array(dtype: DTypeLike, length: int) -> Kernel:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
+def bytes_at(typing_context: Any, address: Any, length: Any) -> Any:
+    """The memory of an array that the kernel's caller holds on to."""
+    array_type = types.Array(types.uint8, 1, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array = context.make_array(array_type)(context, builder)
+        data = builder.inttoptr(values[0], cgutils.voidptr_t)
+        populate_array(array, data, [values[1]], [_int64(1)], _int64(1), meminfo=None)
+        return array._getvalue()
+
+    return array_type(types.int64, types.int64), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
 def tail(typing_context: Any, array: Any, start: Any) -> Any:
     """`array[start:]`, without the dozen instructions that wrap `start` and hold it in range."""
 

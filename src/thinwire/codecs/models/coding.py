@@ -13,7 +13,7 @@ from thinwire.codecs.cast import Uncompressed
 from thinwire.codecs.models import exact, lossy
 from thinwire.codecs.models.division import Division, division_of, lossy_arrays, of_both_signs
 from thinwire.codecs.models.model import Blank, Model
-from thinwire.codecs.models.outline import Outline, name_of
+from thinwire.codecs.models.outline import Outline, matching_arrays, name_of
 from thinwire.codecs.models.packet import Digests, ModelPacket, digests_in, read_frame
 from thinwire.codecs.models.target import Target
 from thinwire.codecs.state import Step
@@ -42,7 +42,7 @@ def steps_of(
 
 def digest_of(outline: Outline, addresses: Array, chosen: Array | None = None) -> int:
     arrays = np.arange(len(addresses)) if chosen is None else chosen.nonzero()[0]
-    return scattered.digest(scattered.Blocks.of(outline.nbytes, arrays), addresses, outline.keys)
+    return scattered.digest(outline.blocks(arrays), addresses, outline.keys)
 
 
 def _compressed(
@@ -76,7 +76,7 @@ def encode(tree: Any, codec: Codec | Stateful, seed: int, key: object, base: Any
     outline, values = model.outline, model.addresses
     if base is not None:
         given, base = base, Model(base)
-        old = base.addresses[base.arrays_for(outline, "base")[outline.first_leaves]]
+        old = base.addresses[matching_arrays(outline, base.outline, "base")[1]]
         if tree is not given and outline.counts.any() and (old == values)[outline.counts > 0].all():
             warnings.warn(
                 "base is the model's own memory, so nothing differs; clone the tensors of a "
@@ -110,7 +110,7 @@ def arrays_in_base(packet: ModelPacket, base: Model, known_digest: int | None = 
     """Which of the base's arrays each of the packet's is. The wrong base raises `DecodeError`."""
     outline, digests = packet.division.outline, packet.digests
     try:
-        arrays = base.arrays_for(outline, "the base")[outline.first_leaves]
+        _, arrays = matching_arrays(outline, base.outline, "the base")
     except ValueError as error:
         raise DecodeError(f"the packet is of another model: {error}") from None
     old = base.addresses[arrays]
@@ -127,7 +127,8 @@ def arrays_in_base(packet: ModelPacket, base: Model, known_digest: int | None = 
 
 def decode_arrays(packet: ModelPacket, chosen: Array, targets: Array, base: Array | None) -> None:
     exact.decode(packet, chosen, targets, base)
-    lossy.decode(packet, chosen, targets, base)
+    if len(packet.lossy):
+        lossy.decode(packet, chosen, targets, base)
 
 
 def decode(stored: Any, out: Any, base: Any, after: Any, limit: float) -> Any:

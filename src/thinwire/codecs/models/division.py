@@ -1,6 +1,7 @@
 """Which of a model's arrays go through a codec and which stay exact, and where their bytes lie."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -56,7 +57,17 @@ class Division:
     @functools.cached_property
     def exact_blocks(self) -> Blocks:
         """It grows with the values, so a refused packet must not build it."""
-        return Blocks.of(self.outline.nbytes, self._exact)
+        return self.outline.blocks(self._exact)
+
+    @functools.cached_property
+    def exact_by_width(self) -> list[tuple[int, Blocks, slice]]:
+        """Each width, its blocks, and where those are among `exact_blocks`."""
+        found, start = [], 0
+        for width in 1, 2, 4:
+            blocks = self.outline.blocks(self._exact[self.widths[self._exact] == width])
+            if count := len(blocks.table):
+                found.append((width, blocks, slice(start, start := start + count)))
+        return found
 
 
 @functools.lru_cache(maxsize=8)
@@ -73,14 +84,15 @@ def floats_among(outline: Outline, chosen: Array) -> Iterator[tuple[DType, Array
 
 def in_waves(outline: Outline, arrays: Array) -> list[Array]:
     waves = outline.nbytes[arrays].cumsum() // WAVE
-    return np.split(arrays, np.flatnonzero(np.diff(waves)) + 1)
+    edges = 0, *((waves[1:] != waves[:-1]).nonzero()[0] + 1).tolist(), None
+    return [arrays[start:end] for start, end in itertools.pairwise(edges)]
 
 
 def surveyed(outline: Outline, chosen: Array, values: Array, base: Array | None) -> Array:
     """`scattered.survey`, for the `chosen` arrays that hold floats."""
     flags = np.zeros(len(chosen), np.uint8)
     for dtype, arrays in floats_among(outline, chosen):
-        flags |= scattered.survey(Blocks.of(outline.nbytes, arrays), dtype, values, base)
+        flags |= scattered.survey(outline.blocks(arrays), dtype, values, base)
     return flags
 
 

@@ -1,12 +1,10 @@
 """The arrays of a model that travel bit for bit: whole, or as changes from a base."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import xxhash
 
 from thinwire._kernels.cpu import changes
-from thinwire._kernels.cpu.scattered import Blocks, address_of, copy_arrays
+from thinwire._kernels.cpu.scattered import address_of, copy_arrays
 from thinwire._kernels.dtypes import BYTE, Array
 from thinwire._kernels.layout import starts_of
 from thinwire.codecs.models.division import Division
@@ -19,24 +17,13 @@ def whole(division: Division, values: Array) -> Array:
     return payload
 
 
-def _by_width(
-    division: Division, chosen: Array | bool = True
-) -> Iterator[tuple[int, Array, Blocks]]:
-    """Each width, with a mask of its blocks among the `chosen` ones, and those blocks."""
-    blocks = division.exact_blocks
-    widths = division.widths[blocks.arrays]
-    for width in 1, 2, 4:
-        if (own := (widths == width) & chosen).any():
-            yield width, own, Blocks(*(each[own] for each in blocks))
-
-
 def differences(division: Division, values: Array, base: Array) -> tuple[Array, Array, int, int]:
     """The payload, each block's length, and these arrays' digests in `base` and in `values`."""
-    parts, lengths = [np.empty(0, BYTE)], np.empty(len(division.exact_blocks.sizes), np.int64)
+    parts, lengths = [np.empty(0, BYTE)], np.empty(len(division.exact_blocks.table), np.int64)
     before = after = 0
-    for width, own, blocks in _by_width(division):
-        codes, lengths[own], old, new = changes.encode(
-            blocks, width, base, values, division.outline.keys
+    for width, blocks, own in division.exact_by_width:
+        codes, old, new = changes.encode(
+            blocks, width, base, values, division.outline.keys, lengths[own]
         )
         parts, before, after = parts + codes, before + old, after + new
     return np.concatenate(parts), lengths, before, after
@@ -44,23 +31,19 @@ def differences(division: Division, values: Array, base: Array) -> tuple[Array, 
 
 def witness(division: Division, payload: Array, lengths: Array, base: Array) -> int:
     """A digest of the first value that changes in each block. It shows an update applied twice."""
-    blocks = Blocks(*(each[lengths > 0] for each in division.exact_blocks))
-    starts, lengths = starts_of(lengths)[lengths > 0], lengths[lengths > 0]
-    firsts, coded = np.zeros(len(starts), np.int64), lengths < blocks.sizes
-    firsts[coded] = payload[np.add.outer(starts[coded], (2, 3))] @ (1, 256)
-    widths, (memory, places) = division.widths[blocks.arrays], blocks.within(base)
-    places = places + np.minimum(firsts * widths, blocks.sizes - widths)
-    return xxhash.xxh3_64_intdigest(memory[places[:, None] + np.arange(4) % widths[:, None]].data)
+    found = changes.witnesses(division.exact_blocks, division.widths, base, payload, lengths)
+    return xxhash.xxh3_64_intdigest(found.data)
 
 
 def decode(packet: ModelPacket, chosen: Array, targets: Array, base: Array | None) -> None:
     """Write those of the `chosen` arrays that are exact."""
-    division, payload = packet.division, packet.exact
-    sources = address_of(payload) + division.exact_offsets if base is None else base
-    moved = (chosen & ~division.is_lossy & (sources != targets)).nonzero()[0]
-    copy_arrays(Blocks.of(division.outline.nbytes, moved), targets, sources)
-    if base is not None:
-        lengths, starts = packet.lengths, starts_of(packet.lengths)
-        changed = chosen[division.exact_blocks.arrays] & (lengths > 0)
-        for width, own, blocks in _by_width(division, changed):
-            changes.patch(blocks, width, targets, payload, starts[own], lengths[own])
+    division, payload, lengths = packet.division, packet.exact, packet.lengths
+    if base is None:
+        blocks = division.outline.blocks((chosen & ~division.is_lossy).nonzero()[0])
+        copy_arrays(blocks, targets, address_of(payload) + division.exact_offsets)
+        return
+    arrays, starts = division.exact_blocks.table["array"], starts_of(lengths)
+    is_due = chosen[arrays] & ((lengths > 0) | (targets != base)[arrays])
+    for width, blocks, own in division.exact_by_width:
+        if len(due := is_due[own].nonzero()[0]):
+            changes.patch(blocks, due, width, targets, base, payload, starts[own], lengths[own])

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from thinwire._kernels.cpu import scattered
-from thinwire._kernels.cpu.scattered import Blocks
 from thinwire._kernels.dtypes import BYTE, Array, DType
 from thinwire._kernels.layout import Layout, one_source, starts_of
 from thinwire.codecs import wire
@@ -17,13 +16,16 @@ from thinwire.codecs.state import State, Step
 
 
 def _waves(
-    division: Division, chosen: Array, addresses: Array, has_base: bool
+    division: Division, chosen: Array, addresses: Array, base: Array | None, keeps: bool
 ) -> Iterator[tuple[DType, Array, Array]]:
-    """A dtype, some arrays, and where the codec finds or leaves them: with a base, in scratch."""
+    """A dtype, some arrays, and where the codec finds or leaves them.
+
+    That is at `addresses`, or if it `keeps` what is there, in scratch space.
+    """
     outline, scratch = division.outline, np.empty(0, BYTE)
     for dtype, arrays in floats_among(outline, chosen & division.is_lossy):
-        for wave in in_waves(outline, arrays) if has_base else [arrays]:
-            if has_base:
+        for wave in [arrays] if base is None else in_waves(outline, arrays):
+            if keeps:
                 nbytes, addresses = outline.nbytes[wave], np.empty(len(chosen), np.int64)
                 if len(scratch) < nbytes.sum():
                     scratch = np.empty(nbytes.sum(), BYTE)
@@ -57,11 +59,11 @@ def encode(
 ) -> Array:
     """Under a codec with state, each lossy array has one of the `steps`."""
     payload, stateless = np.empty(division.lossy_bytes, BYTE), Step(State())
-    for dtype, arrays, places in _waves(division, division.is_lossy, values, base is not None):
+    for dtype, arrays, places in _waves(
+        division, division.is_lossy, values, base, base is not None
+    ):
         if base is not None:
-            scattered.add(
-                Blocks.of(division.outline.nbytes, arrays), dtype, places, values, -1, base
-            )
+            scattered.add(division.outline.blocks(arrays), dtype, places, values, -1, base)
         for array, own, layout, part in _calls(division, dtype, arrays, places, bool(steps)):
             recipe.encode(own, layout, payload[part], seed, steps.get(array, stateless))
     return payload
@@ -77,10 +79,9 @@ def check(packet: ModelPacket) -> None:
 def decode(packet: ModelPacket, chosen: Array, targets: Array, base: Array | None) -> None:
     """Write those of the `chosen` arrays that are lossy."""
     division, source = packet.division, one_source(packet.seed)
-    for dtype, arrays, places in _waves(division, chosen, targets, base is not None):
+    is_in_place = base is not None and (targets == base)[chosen].any()
+    for dtype, arrays, places in _waves(division, chosen, targets, base, is_in_place):
         for _, own, layout, part in _calls(division, dtype, arrays, places, False):
             packet.codec.decode(packet.lossy[None, part], source, layout, own)
         if base is not None:
-            scattered.add(
-                Blocks.of(division.outline.nbytes, arrays), dtype, targets, base, 1, places
-            )
+            scattered.add(division.outline.blocks(arrays), dtype, targets, base, 1, places)

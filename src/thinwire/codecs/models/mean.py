@@ -2,25 +2,27 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
 
+from thinwire._kernels.cpu import running_mean
 from thinwire._kernels.cpu.scattered import NOT_FINITE, NOT_ZERO
-from thinwire._kernels.dtypes import FLOAT32, Array, DType
+from thinwire._kernels.dtypes import BOOL, BYTE, FLOAT32, FLOAT64, FLOATS, INTEGERS, Array, DType
 from thinwire.arrays.uncompiled import uncompiled
 from thinwire.codecs import wire
 from thinwire.codecs.models import coding
-from thinwire.codecs.models.division import WAVE, in_waves, surveyed
+from thinwire.codecs.models.division import in_waves, surveyed
 from thinwire.codecs.models.model import Blank, Model, view_of
-from thinwire.codecs.models.outline import shown
+from thinwire.codecs.models.outline import matching_arrays, shown
 from thinwire.codecs.models.packet import ModelPacket
 from thinwire.codecs.settings import number
 from thinwire.errors import DecodeError
 
-_PIECE = 1 << 15  # values that stay in the cache
-type _Decoded = tuple[int, Array, int]  # an array's number, its values, its survey's flags
+_SMALL = 1 << 15  # values in an array that can afford more memory
+_KNOWN = {*FLOATS, *INTEGERS}
+_ANY = NOT_FINITE | NOT_ZERO
 
 
 def checked_weight(weight: Any) -> float:
@@ -34,34 +36,29 @@ class MeanChange:
     """The running mean of how arrays differ from `base`. What none changes stays bit for bit."""
 
     def __init__(self, base: Array) -> None:
-        dtype = np.promote_types(_precise(base.dtype), "f8" if base.size <= _PIECE else "f4")
-        self._base, self._mean = base.ravel(), np.zeros(base.size, dtype)
+        reals = _as_reals(base)
+        dtype = FLOAT64 if base.size <= _SMALL else _precise(reals.dtype)
+        self._base, self._mean = base, np.zeros(len(reals), dtype)
 
-    def _pieces(self, values: Array) -> Iterator[tuple[Array, Array, Array]]:
-        flat = values.ravel()
-        for at in range(0, len(flat), _PIECE):
-            yield self._mean[piece := slice(at, at + _PIECE)], self._base[piece], flat[piece]
-
-    @np.errstate(all="ignore")
-    def add(self, values: Array, share: float, is_finite: bool = False) -> None:
+    def add(self, values: Array, share: float) -> None:
         """`share` is its weight over that of all so far, itself included."""
-        for mean, base, own in self._pieces(values):
-            change = np.subtract(own, base, dtype=mean.dtype)
-            if not (is_finite or np.isfinite(change).all()):
-                change[~np.isfinite(base)] = 0
-            change -= mean
-            change *= share
-            mean += change
+        running_mean.add(self._mean, _as_reals(self._base), _as_reals(values), share)
 
-    @np.errstate(all="ignore")
     def write(self, out: Array) -> None:
-        for mean, base, own in self._pieces(out):
-            total = np.add(base, mean, dtype=mean.dtype)
-            if base.dtype.kind in "iu":
-                limits = np.iinfo(base.dtype)
-                total = np.rint(total).clip(limits.min, math.nextafter(limits.max + 1, 0))
-            own[...] = total > 0.5 if base.dtype == bool else total
-            np.copyto(own, base, where=mean == 0)
+        running_mean.write(self._mean, _as_reals(self._base), reals := _as_reals(out))
+        if not np.may_share_memory(reals, out):
+            out.ravel()[:] = reals
+            np.copyto(out.ravel(), self._base.ravel(), where=self._mean == 0)
+
+
+def _as_reals(values: Array) -> Array:
+    """Flat, in a type that kernels know. Booleans and floats of 8 bits are copied."""
+    flat = values.ravel()
+    if flat.dtype.kind == "c":
+        return flat.view(flat.real.dtype)
+    if flat.dtype in _KNOWN:
+        return flat
+    return flat.astype(BYTE if flat.dtype == BOOL else FLOAT32)
 
 
 def _precise(dtype: DType) -> DType:
@@ -95,21 +92,20 @@ class PacketMean:
         self._offered += 1
         label = f"packet {self._offered if name is None else repr(name)}"
         try:
-            weight, decoded = checked_weight(weight), self._checked(packet)
+            weight, arrival = checked_weight(weight), _Arrival(self._checked(packet), self._model)
+            changed = self._changed(arrival)
         except (DecodeError, TypeError, ValueError) as error:
             raise type(error)(f"{label}: {error}") from None
         if weight:
             self._total += weight
-            for array, values, flags in decoded:
-                if array not in self._means and flags:
+            for array, values in arrival.again({*changed, *self._means}):
+                if array not in self._means:
                     # A server may be far from its clients. The first one's values lose fewer bits.
-                    is_own = weight == self._total and values.size <= _PIECE
+                    is_own = weight == self._total and values.size <= _SMALL
                     self._means[array] = MeanChange(values.copy() if is_own else self._bases[array])
-                if array in self._means:
-                    self._means[array].add(values, weight / self._total, not flags & NOT_FINITE)
+                self._means[array].add(values, weight / self._total)
 
-    def _checked(self, packet: Any) -> Iterable[_Decoded]:
-        """A large one is decoded for this and again for the mean, to spare a model's memory."""
+    def _checked(self, packet: Any) -> ModelPacket:
         if not (isinstance(packet, ModelPacket) or wire.holds_model(packet)):
             wire.check_start(b"" if isinstance(packet, wire.Packet) else wire.as_bytes(packet))
             raise DecodeError("it holds no model; encode a dict, or a difference from base=")
@@ -117,37 +113,22 @@ class PacketMean:
         if not self._total:
             self._digest = self._present_digest()
         coding.arrays_in_base(packet, self._model, self._digest)
-        kept = [*self._decoded(packet)] if packet.division.outline.nbytes.sum() < WAVE else []
-        for array, values, flags in kept or self._decoded(packet):
-            if flags & NOT_FINITE:
+        return packet
+
+    def _changed(self, arrival: "_Arrival") -> list[int]:
+        changed = []
+        for array, values, flags in arrival.surveyed():
+            if flags & NOT_FINITE and values.dtype.kind not in "biu":
                 theirs, ours = map(_without_finite, (values, self._bases[array]))
                 if not np.array_equal(theirs, ours, equal_nan=True):
                     path = self._model.outline.path_of(array)
                     raise DecodeError(f"{shown(path)} is not finite just where the model's is")
-        return kept or self._decoded(packet)
+            if flags:
+                changed.append(array)
+        return changed
 
     def _present_digest(self) -> int:
         return coding.digest_of(self._model.outline, self._model.addresses)
-
-    def _decoded(self, packet: ModelPacket) -> Iterator[_Decoded]:
-        """Each of the model's arrays as the packet has it, and what its change may be."""
-        outline, model = packet.division.outline, self._model
-        arrays = model.arrays_for(outline, "the model")
-        base, fed = model.addresses[arrays[outline.first_leaves]], defaultdict(list)
-        for array, source in dict(zip(arrays.tolist(), outline.array_of, strict=True)).items():
-            fed[source].append(array)
-        is_surveyed = np.zeros(len(base), bool)
-        for floats in outline.floats.values():
-            is_surveyed[floats] = True
-        for wave in in_waves(outline, np.arange(len(base))):
-            (chosen := np.zeros(len(base), bool))[wave] = True
-            scratch = Blank(outline, chosen)
-            coding.decode_arrays(packet, chosen, scratch.addresses, packet.digests and base)
-            flags = surveyed(outline, chosen, scratch.addresses, base)
-            for source in wave.tolist():
-                is_known = is_surveyed[source] and len(fed[source]) == 1
-                for array in fed[source]:
-                    yield array, scratch.array(source), flags[source] if is_known else _ANY
 
     @uncompiled
     def result(self) -> Any:
@@ -168,7 +149,48 @@ class PacketMean:
         return blank.model(self._model.devices)
 
 
-_ANY = NOT_FINITE | NOT_ZERO
+class _Arrival:
+    """A packet's values for each of a model's arrays, decoded a wave at a time."""
+
+    def __init__(self, packet: ModelPacket, model: Model) -> None:
+        self._packet, self._outline = packet, packet.division.outline
+        arrays, self._own = matching_arrays(self._outline, model.outline, "the model")
+        self._base, self._fed = model.addresses[self._own], defaultdict(list)
+        for array, source in dict(
+            zip(arrays.tolist(), self._outline.array_of, strict=True)
+        ).items():
+            self._fed[source].append(array)
+        self._waves = in_waves(self._outline, np.arange(len(self._base)))
+        self._last: Blank | None = None
+
+    def _decoded(self, wave: Array) -> tuple[Array, Blank]:
+        (chosen := np.zeros(len(self._base), bool))[wave] = True
+        scratch, packet = Blank(self._outline, chosen), self._packet
+        coding.decode_arrays(packet, chosen, scratch.addresses, packet.digests and self._base)
+        return chosen, scratch
+
+    def surveyed(self) -> Iterator[tuple[int, Array, int]]:
+        """Each array's number and values, and what its change may be."""
+        for wave in self._waves:
+            chosen, scratch = self._decoded(wave)
+            flags, self._last = (
+                surveyed(self._outline, chosen, scratch.addresses, self._base),
+                scratch,
+            )
+            for source in wave.tolist():
+                is_known = self._outline.forms[source].dtype in FLOATS
+                for array in self._fed[source]:
+                    is_own = is_known and array == self._own[source]
+                    yield array, scratch.array(source), flags[source] if is_own else _ANY
+
+    def again(self, wanted: Container[int]) -> Iterator[tuple[int, Array]]:
+        """After `surveyed`. Decoding all but its last wave twice spares a model's memory."""
+        for wave in reversed(self._waves):
+            due = [(a, s) for s in wave.tolist() for a in self._fed[s] if a in wanted]
+            scratch, self._last = self._last, None
+            if due:
+                scratch = scratch or self._decoded(np.array([s for _, s in due]))[1]
+                yield from ((array, scratch.array(source)) for array, source in due)
 
 
 def _without_finite(values: Array) -> Array:

@@ -1,8 +1,10 @@
 """Finding a model's arrays in memory, and making new ones. Those on a GPU go through the host."""
 
 import functools
+import itertools
 import json
 import math
+import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,10 +18,14 @@ from thinwire._kernels.dtypes import BYTE, Array, DType, unsigned
 from thinwire._kernels.layout import starts_of
 from thinwire.arrays import interop
 from thinwire.codecs.models import outline as outlines
-from thinwire.codecs.models.outline import LEAF, Form, Node, Outline, matching_leaves
+from thinwire.codecs.models.outline import LEAF, Form, Node, Outline
 
 _NUMBERS = bool, int, float, complex
 _IN_AN_ARRAY = *_NUMBERS, np.generic, list, tuple
+_dtype_and_shape = operator.attrgetter("dtype", "shape")
+_layout_and_is_cpu = operator.attrgetter("layout", "is_cpu")
+# Some leaves' forms; and their addresses, or else what tells whether another has the same memory.
+type _Looks = tuple[Iterable[Any], Iterable[object]]
 
 
 def is_model(x: Any) -> bool:
@@ -60,10 +66,14 @@ class Model:
         skeleton = self._node(tree, 0)
         # Equal forms share a tuple. Thousands of new ones would set off a full garbage collection.
         forms: list[Any] = []
-        places, distinct = [], dict[object, object]()
-        for form, place in map(self._look_at, self.leaves):
-            forms.append(distinct.setdefault(form, form))
-            places.append(place)
+        places, distinct = list[object](), dict[object, object]()
+        for kind, run in itertools.groupby(self.leaves, type):
+            if issubclass(kind, self._tensor_types):
+                own_forms, own_places = self._look_at_tensors([*run])
+            else:
+                own_forms, own_places = _look_at_others([*run])
+            forms += map(distinct.setdefault, *itertools.tee(own_forms))
+            places += own_places
         if len({*places}) < len(places):
             firsts: dict[object, int] = {}
             for leaf, place in enumerate(places):
@@ -71,8 +81,10 @@ class Model:
                     forms[leaf] = first
         self.outline = outline = _outline_of(skeleton, tuple(forms))
         # Arrays that kernels cannot read where they lie are copied.
-        own = (places[leaf] for leaf in outline.first_leaves)
-        self.addresses = np.array([each if type(each) is int else 0 for each in own], np.int64)
+        if len(outline.forms) < len(places) or {*map(type, places)} != {int}:
+            own = (places[leaf] for leaf in outline.first_leaves)
+            places = [each if type(each) is int else 0 for each in own]
+        self.addresses = np.array(places, np.int64)
         is_apart = (self.addresses == 0) | (self.addresses % np.minimum(outline.itemsizes, 8) != 0)
         self.copies: dict[int, Any] = {}
         self.devices: dict[int, Any] = {}
@@ -103,31 +115,18 @@ class Model:
             return container, keys, (LEAF,) * len(x), metadata
         return container, keys, tuple(self._node(each, depth + 1) for each in items), metadata
 
-    def _look_at(self, x: Any) -> tuple[tuple[str, Any, Any], object]:
-        """Its form; and its address, or else what tells whether another has the same memory."""
-        if type(x) is np.ndarray:
-            form, is_plain = (outlines.ARRAY, x.dtype, x.shape), x.flags.c_contiguous
-            address = x.size and address_of(x)
-            return form, address if is_plain and x.dtype.isnative else (address, x.strides)
-        if isinstance(x, self._tensor_types):
-            if (
-                type(x) not in self._tensor_types
-                or x.layout is not self._torch.strided
-                or x.is_meta
-            ):
-                interop.dense(x)
-            form, views = (outlines.TENSOR, x.dtype, x.shape), (x.is_neg(), x.is_conj())
-            if x.is_cpu and x.is_contiguous() and True not in views:
-                return form, x.data_ptr()
-            return form, (x.data_ptr(), x.stride(), x.device, views)
-        if isinstance(x, np.ndarray):
-            form, place = self._look_at(interop.as_numpy(x))
-            return form, (place,)
-        if isinstance(x, np.generic):
-            return (outlines.SCALAR, x.dtype, ()), 0
-        if isinstance(x, _NUMBERS):
-            return (outlines.NUMBER, np.asarray(x).dtype, ()), 0
-        return ("", type(x).__name__, ()), 0
+    def _look_at_tensors(self, tensors: list[Any]) -> _Looks:
+        """All of one class. A call of Python's for each would take three times as long."""
+        base, forms = self._torch.Tensor, map(_dtype_and_shape, tensors)
+        if (
+            type(tensors[0]) in self._tensor_types
+            and {*map(_layout_and_is_cpu, tensors)} == {(self._torch.strided, True)}
+            and all(map(base.is_contiguous, tensors))
+            and not any(map(base.is_neg, tensors))
+            and not any(map(base.is_conj, tensors))
+        ):
+            return forms, map(base.data_ptr, tensors)
+        return forms, [*map(_place_of_tensor, tensors)]
 
     def _copy(self, array: int, leaf: Any) -> None:
         form = self.outline.forms[array]
@@ -142,11 +141,33 @@ class Model:
             self.copies[array] = copy = np.array(leaf, form.dtype, order="C")
             self.addresses[array] = address_of(copy)
 
-    def arrays_for(self, wanted: Outline, what: str) -> Array:
-        """For each leaf of `wanted`, which array of this model it is. Misfits raise ValueError."""
-        return np.array(self.outline.array_of, np.int64)[
-            matching_leaves(wanted, self.outline, what)
-        ]
+
+def _place_of_tensor(x: Any) -> object:
+    views = interop.dense(x).is_neg(), x.is_conj()
+    if x.is_cpu and x.is_contiguous() and True not in views:
+        return x.data_ptr()
+    return x.data_ptr(), x.stride(), x.device, views
+
+
+def _look_at_others(leaves: list[Any]) -> _Looks:
+    return map(_form_of, leaves), map(_place_of, leaves)
+
+
+def _form_of(x: Any) -> tuple[Any, Any, str]:
+    if isinstance(x, np.ndarray):
+        return (x if type(x) is np.ndarray else interop.as_numpy(x)).dtype, x.shape, outlines.ARRAY
+    if isinstance(x, np.generic):
+        return x.dtype, (), outlines.SCALAR
+    if isinstance(x, _NUMBERS):
+        return np.asarray(x).dtype, (), outlines.NUMBER
+    return type(x).__name__, (), ""
+
+
+def _place_of(x: Any) -> object:
+    if type(x) is not np.ndarray:
+        return (_place_of(np.asarray(x)),) if isinstance(x, np.ndarray) else 0
+    address = x.size and address_of(x)
+    return address if x.flags.c_contiguous and x.dtype.isnative else (address, x.strides)
 
 
 def _plain_key(key: object) -> str | int:
@@ -160,7 +181,7 @@ def _plain_key(key: object) -> str | int:
 
 @functools.lru_cache(maxsize=8)
 def _outline_of(skeleton: Node, forms: tuple[Any, ...]) -> Outline:
-    def described(kind: str, dtype: Any, shape: Any) -> list[Any]:
+    def described(dtype: Any, shape: Any, kind: str = outlines.TENSOR) -> list[Any]:
         return [kind, getattr(dtype, "name", str(dtype).removeprefix("torch.")), [*shape]]
 
     return Outline(skeleton, [each if type(each) is int else described(*each) for each in forms])

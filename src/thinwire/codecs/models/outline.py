@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from thinwire._kernels.dtypes import COMPLEXES, FLOATS, REALS, DType
+from thinwire._kernels.cpu.scattered import BLOCK, Blocks
+from thinwire._kernels.dtypes import COMPLEXES, FLOATS, REALS, Array, DType
 from thinwire._kernels.layout import row_length
 from thinwire.codecs.base import Codec
 from thinwire.codecs.wire import ADDRESSABLE_VALUES, MAX_AXES
@@ -72,11 +73,13 @@ class Outline:
                 self.forms.append(_checked_form(path, *leaf))
                 self.first_leaves.append(number)
         counts = [math.prod(each.shape) for each in self.forms]
-        if (total := sum(counts)) > ADDRESSABLE_VALUES:
-            raise ValueError(f"it has {total:,} values, past the limit of any array")
+        self.total = sum(counts)
+        if self.total > ADDRESSABLE_VALUES:
+            raise ValueError(f"it has {self.total:,} values, past the limit of any array")
         self.counts = np.array(counts, np.int64)
         self.itemsizes = np.array([each.dtype.itemsize for each in self.forms], np.int64)
         self.nbytes = self.counts * self.itemsizes
+        self.block_counts = -(-self.nbytes // BLOCK)
 
     def _walk(self, node: Node, path: Path) -> Iterator[Path]:
         self._entries += 1
@@ -144,6 +147,10 @@ class Outline:
     @functools.cached_property
     def rows(self) -> Any:
         return np.array([row_length(each.shape) for each in self.forms], np.int64)
+
+    def blocks(self, arrays: Array) -> Blocks:
+        """Of the arrays with these numbers."""
+        return Blocks.of(self.nbytes, arrays)
 
     def rebuild(self, arrays: Sequence[Any]) -> Any:
         """The model with these arrays."""
@@ -227,8 +234,11 @@ def read_outline(stored: bytes) -> Outline:
 
 
 @functools.lru_cache(maxsize=8)
-def matching_leaves(wanted: Outline, given: Outline, what: str) -> Any:
-    """For each leaf of `wanted`, the one of `given` that has its name, and so its form too."""
+def matching_arrays(wanted: Outline, given: Outline, what: str) -> tuple[Array, Array]:
+    """The arrays of `given` that have the names of `wanted`'s leaves, and of just its arrays.
+
+    Misfits raise ValueError.
+    """
     leaves = {path: number for number, path in enumerate(given.paths)}
     for path, array in zip(wanted.paths, wanted.array_of, strict=True):
         if path not in leaves:
@@ -238,4 +248,5 @@ def matching_leaves(wanted: Outline, given: Outline, what: str) -> Any:
             raise ValueError(f"{what} has {other} for {shown(path)}, not {form}")
     if len(given.paths) > len(wanted.paths):
         raise ValueError(f"{what} also has {shown(min({*given.paths} - {*wanted.paths}, key=str))}")
-    return np.array([leaves[path] for path in wanted.paths], np.int64)
+    arrays = np.array([given.array_of[leaves[path]] for path in wanted.paths], np.int64)
+    return arrays, arrays[wanted.first_leaves]

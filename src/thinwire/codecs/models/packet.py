@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from thinwire._kernels.cpu.changes import HEADER
-from thinwire._kernels.cpu.scattered import BLOCK
 from thinwire._kernels.dtypes import BYTE, Array
 from thinwire.codecs import wire
 from thinwire.codecs.base import Codec
@@ -97,11 +96,11 @@ def read_frame(stored: Any, given_limit: float, like: Outline | None = None) -> 
     except ValueError as error:
         raise DecodeError(f"the model's outline is malformed: {error}") from None
     limit = given_limit
-    if like:  # a model whose arrays are tied here may have them apart there
-        limit = max(given_limit, int(like.counts[like.array_of].sum()))
-    if like and not given_limit and outline.counts.sum() > limit:
-        raise DecodeError("the packet is of another model: it has more values")
-    wire.check_count(f"{int(outline.counts.sum()):,} values", int(outline.counts.sum()), limit)
+    if like and outline.total > limit:  # arrays that are tied here may be apart there
+        limit = max(limit, int(like.counts[like.array_of].sum()))
+        if not given_limit and outline.total > limit:
+            raise DecodeError("the packet is of another model: it has more values")
+    wire.check_count(f"{outline.total:,} values", outline.total, limit)
     try:
         division, lengths = _read_index(index.tobytes(), outline, codec, bool(has_base))
     except ValueError as error:
@@ -116,20 +115,26 @@ def read_frame(stored: Any, given_limit: float, like: Outline | None = None) -> 
     )
 
 
+@functools.lru_cache(maxsize=4)
+def _checked_division(outline: Outline, codec: Codec, is_lossy: bytes) -> tuple[Division, int]:
+    """It, and the number of its exact blocks."""
+    marks, allowed = np.frombuffer(is_lossy, BYTE), outline.compressible & (codec != Uncompressed())
+    if len(marks) < len(allowed) or (marks > allowed).any():
+        raise ValueError("it marks the wrong arrays as lossy")
+    return division_of(outline, codec, is_lossy), int(outline.block_counts[marks == 0].sum())
+
+
 def _read_index(
     stored: bytes, outline: Outline, codec: Codec, has_base: bool
 ) -> tuple[Division, Array]:
-    arrays, blocks = len(outline.forms), -(-outline.nbytes // BLOCK)
-    index = np.frombuffer(unzipped(stored, arrays + 4 * int(blocks.sum()) * has_base), BYTE)
-    allowed = outline.compressible & (codec != Uncompressed())
-    if len(index) < arrays or (index[:arrays] > allowed).any():
-        raise ValueError("it marks the wrong arrays as lossy")
-    if len(index) != arrays + 4 * blocks[index[:arrays] == 0].sum() * has_base:
+    arrays = len(outline.forms)
+    index = unzipped(stored, arrays + 4 * int(outline.block_counts.sum()) * has_base)
+    division, blocks = _checked_division(outline, codec, index[:arrays])
+    if len(index) != arrays + 4 * blocks * has_base:
         raise ValueError("it has the wrong number of lengths")
-    division = division_of(outline, codec, index[:arrays].tobytes())
-    lengths = index[arrays:].view(_LENGTH).astype(np.int64)
+    lengths = np.frombuffer(index, _LENGTH, offset=arrays).astype(np.int64)
     if has_base:
-        sizes = division.exact_blocks.sizes
+        sizes = division.exact_blocks.table["length"]
         if ((lengths > sizes) | ((lengths > 0) & (lengths < np.minimum(sizes, HEADER)))).any():
             raise ValueError("a block has an impossible length")
     return division, lengths

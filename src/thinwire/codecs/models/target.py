@@ -7,7 +7,7 @@ import numpy as np
 from thinwire._kernels.dtypes import Array
 from thinwire.arrays import interop
 from thinwire.codecs.models.model import Blank, Model, as_tensor, view_of
-from thinwire.codecs.models.outline import Outline, shown
+from thinwire.codecs.models.outline import Outline, matching_arrays, shown
 
 
 class Target:
@@ -17,16 +17,18 @@ class Target:
     """
 
     def __init__(self, outline: Outline, out: Model, base: Array | None) -> None:
-        self._outline, self._out, arrays = outline, out, out.arrays_for(outline, "out")
+        self._outline, self._out = outline, out
+        arrays, own = matching_arrays(outline, out.outline, "out")
         _check_writable(out)
         for path, _ in outline.texts.items() ^ out.outline.texts.items():
             raise ValueError(f"{shown(path)} differs, and is a text or None; decode without out")
-        own, sources = arrays[outline.first_leaves], np.array(outline.array_of, np.int64)
-        places = out.addresses[own]
+        self.addresses = places = out.addresses[own]
         is_apart = _overlapping(places, places if base is None else base, outline.nbytes)
-        self._apart = Blank(outline, is_apart)
-        self.addresses = np.where(is_apart, self._apart.addresses, places)
+        if is_apart.any():
+            self._apart = Blank(outline, is_apart)
+            self.addresses = np.where(is_apart, self._apart.addresses, places)
         # An array that the packet has once may also have several places in `out`.
+        sources = np.array(outline.array_of, np.int64)
         is_due = is_apart[sources] | (arrays != own[sources])
         if out.copies:
             is_due |= np.isin(arrays, [*out.copies])

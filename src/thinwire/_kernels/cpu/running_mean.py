@@ -1,0 +1,61 @@
+"""The running mean of how flat arrays differ from a base, and the base that it leads to."""
+
+import functools
+import math
+
+from numba import float64, int64
+
+from thinwire._kernels.cpu import crew
+from thinwire._kernels.cpu.dense.tiles import LANES, prefetch_ahead, rounded
+from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
+from thinwire._kernels.cpu.simd import Vector
+from thinwire._kernels.cpu.trace import Memory, traced
+from thinwire._kernels.dtypes import Array, DType, storage
+from thinwire._kernels.layout import TASK
+
+
+@functools.cache
+def _stepper(dtype: DType, work: DType, is_result: bool) -> Kernel:
+    @traced
+    def step(arrays: tuple[Memory, ...], share: Vector, at: Vector, count: Vector) -> None:
+        for each in arrays:
+            prefetch_ahead(each, at, LANES)
+        means, bases, values = arrays
+        mean, base = means.load(at, LANES, count=count), bases.load(at, LANES, dtype, count)
+        wide = base.astype(work)
+        if is_result:
+            values.store(at, (mean == 0).select(base, rounded(wide + mean, dtype)), count)
+            return
+        change = values.load(at, LANES, dtype, count).astype(work) - wide
+        change = (abs(wide) < math.inf).select(change, 0)
+        means.store(at, mean + (change - mean) * share, count)
+
+    @kernel(
+        writes(work), reads(dtype), (writes if is_result else reads)(dtype), float64, int64, int64
+    )
+    def step_tasks(
+        mean: Array, base: Array, values: Array, share: float, first: int, last: int
+    ) -> None:
+        arrays, end = (mean, base, values), min(last * TASK, len(mean))
+        for at in range(first * TASK, end - end % LANES, LANES):
+            step(arrays, share, at, LANES)
+        step(arrays, share, end - end % LANES, end % LANES)
+
+    return step_tasks
+
+
+def _run(is_result: bool, mean: Array, base: Array, values: Array, share: float) -> None:
+    work, tasks = _stepper(base.dtype, mean.dtype, is_result), -(-len(mean) // TASK)
+    crew.run(
+        work, tasks, 2 * (mean.nbytes + base.nbytes), mean, *map(storage, (base, values)), share
+    )
+
+
+def add(mean: Array, base: Array, values: Array, share: float) -> None:
+    """Move `mean` that share of the way to `values - base`, or to 0 where `base` is not finite."""
+    _run(False, mean, base, values, share)
+
+
+def write(mean: Array, base: Array, out: Array) -> None:
+    """The nearest to `base + mean`. Where `mean` is 0, that is `base` bit for bit."""
+    _run(True, mean, base, out, 0.0)
