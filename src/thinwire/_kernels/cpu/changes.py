@@ -184,7 +184,7 @@ def _encoder(width: int) -> Kernel:
             pair = bytes_of(block, old), bytes_of(block, new)
             size, key = block.length, key_of(block, keys)
             count, own_digest = find(pair, size, key, positions)
-            digest += np.int64(own_digest)
+            digest += int64(own_digest)
             gap_bits = step_bits = lengths[number] = 0
             previous: Any = -1
             last_word: Any = -1

@@ -2,22 +2,42 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numba import boolean, int64
 
 from thinwire._kernels.cpu import crew
+from thinwire._kernels.cpu.dense.tiles import LANES
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
-from thinwire._kernels.cpu.lowrank.rows import dots
+from thinwire._kernels.cpu.lowrank.rows import HEIGHT, dots, row_numbers
+from thinwire._kernels.cpu.shortcuts import looped
+from thinwire._kernels.cpu.simd import Vector
+from thinwire._kernels.cpu.trace import Memory, traced
 from thinwire._kernels.dtypes import Array, DType
 from thinwire._kernels.matrices import DEPENDENT, GRID, MATRIX, Matrices, Side
+
+
+@traced
+def _largest(vector: Memory, length: Vector) -> Vector:
+    """Magnitude, NaN aside."""
+
+    def include(at: Vector, tops: Sequence[Vector]) -> list[Vector]:
+        return [abs(vector.load(at, LANES, count=length - at)).maximum(*tops)]
+
+    zeros = length.full(0, vector.dtype).repeat(LANES)
+    return looped(length.full(0), length, LANES, [zeros], include)[0].fold(Vector.maximum)
 
 
 @inline
 def _decompose(vectors: Array, rank: int, length: int, lower: Array) -> None:
     """The diagonal holds its reciprocals, and zero for a vector that depends on earlier ones."""
+    picked = row_numbers()
+    for first in range(0, rank, HEIGHT):
+        for i in range(HEIGHT):
+            picked[i] = first + i
+        dots(lower, (vectors, vectors), picked, (min(HEIGHT, rank - first), rank, length))
     for k in range(rank):
-        dots(lower[k * rank :], vectors, k + 1, vectors[k * length :], length)
         for j in range(k + 1):
             rest = product = lower[k * rank + j]
             for t in range(j):
@@ -51,10 +71,10 @@ def _orthonormaliser(work: DType) -> Kernel:
             apart, step = (1, rank) if is_left else (length, 1)
             vectors = scratch[start:]
             for k in range(rank):
-                source, vector, top = factors[start + k * apart :], vectors[k * length :], 0.0
+                source, vector = factors[start + k * apart :], vectors[k * length :]
                 for i in range(length):
                     vector[i] = source[np.uint64(i * step)]
-                    top = abs(vector[i]) if abs(vector[i]) > top else top
+                top = _largest(vector, length)
                 for i in range(length if top > 0 else 0):
                     vector[i] = np.rint(vector[i] / top * GRID)
             _decompose(vectors, rank, length, lower)

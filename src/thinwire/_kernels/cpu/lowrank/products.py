@@ -9,7 +9,7 @@ from ml_dtypes import finfo
 from numba import int64
 
 from thinwire._kernels.cpu import crew
-from thinwire._kernels.cpu.dense.tiles import LANES, Tile, padded, prefetch_ahead, saturated
+from thinwire._kernels.cpu.dense.tiles import LANES, Tile, copy, padded, prefetch_ahead, saturated
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.lowrank.rows import (
     HEIGHT,
@@ -19,16 +19,18 @@ from thinwire._kernels.cpu.lowrank.rows import (
     is_zero,
     load_row,
     product,
+    row_numbers,
     row_starts,
 )
 from thinwire._kernels.cpu.shortcuts import replaced_if
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.trace import CACHE_LINE, Memory, tail, traced
+from thinwire._kernels.cpu.trace import CACHE_LINE, Memory, stack_array, tail, traced
 from thinwire._kernels.dtypes import BOOL, Array, DType, storage, unsigned, working
 from thinwire._kernels.layout import Blend
-from thinwire._kernels.matrices import MATRIX, SLICE, Matrices
+from thinwire._kernels.matrices import MATRIX, SLICE, STRIP, Matrices
 
 _WIDEST = 1024  # columns whose sums are made in one pass down the rows
+_MOST_SUMS = 1 << 14  # of those, over all ranks
 _DEPTH = 8  # rows that are summed in registers, and are skipped together if all are zero
 
 
@@ -72,24 +74,31 @@ def _row_projector(dtype: DType, blends: bool) -> Kernel:
         first: int,
         last: int,
     ) -> None:
+        picked = row_numbers()
         for band in bands[first:last]:
-            matrix, weight = matrices[band.matrix], weights[band.matrix]
-            columns, rank = matrix.columns, matrix.rank
+            matrix, weight, count = matrices[band.matrix], weights[band.matrix], 0
+            columns, rank, products = matrix.columns, matrix.rank, tail(left, matrix.left)
             whole = columns - columns % LANES
+            sides = tail(result, matrix.state), tail(right, matrix.right)
             for i in range(band.first, band.last):
                 fresh, old = (
                     tail(values, matrix.start + i * columns),
                     tail(carried, matrix.state + i * columns),
                 )
                 row = tail(result, matrix.state + i * columns)
-                bits = blend(fresh, old, row, weight, whole, columns - whole)
-                for at in range(0, whole, LANES):
-                    bits = either(bits, blend(fresh, old, row, weight, at, LANES))
-                products = tail(left, matrix.left + i * rank)
+                bits = blend(fresh, old, row, weight, 0, min(columns, LANES))
+                if blends or not has_magnitude(bits):
+                    for at in range(LANES, whole, LANES):
+                        bits = either(bits, blend(fresh, old, row, weight, at, LANES))
+                    if 0 < whole < columns:
+                        bits = either(bits, blend(fresh, old, row, weight, whole, columns - whole))
                 if has_magnitude(bits):
-                    dots(products, tail(right, matrix.right), rank, row, columns)
+                    picked[count], count = i, count + 1
                 else:
-                    padded(products[:rank], products, 0)
+                    padded(products[i * rank : (i + 1) * rank], products, 0)
+                if count == HEIGHT or (count and i + 1 == band.last):
+                    dots(products, sides, picked, (count, rank, columns))
+                    count = 0
 
     return project_rows
 
@@ -110,11 +119,11 @@ def project_rows(
 
 
 @traced
-def _add_block(out: Memory, step: Vector, rows: Vector, sums: Block, count: Vector) -> None:
-    places = [(at + i, count - i) for at in row_starts(step, rows) for i in (0, LANES)]
-    before = [out.load(at, LANES, count=n) for at, n in places]  # first, as a row may be repeated
-    for (at, present), old, new in zip(places, before, sums, strict=True):
-        out.store(at, old + new, present)
+def _add_block(out: Memory, step: Vector, rows: Vector, sums: Block) -> None:
+    places = [at + i for at in row_starts(step, rows) for i in (0, LANES)]
+    before = [out.load(at, LANES) for at in places]  # first, as a row may be repeated
+    for at, old, new in zip(places, before, sums, strict=True):
+        out.store(at, old + new)
 
 
 @traced
@@ -125,16 +134,19 @@ def _fetch(values: Memory, at: Vector) -> None:
 
 @inline
 def _project_block(out: Array, weights: Array, values: Array, shape: Any, count: int) -> None:
-    rank, columns, rows = shape
+    rank, columns, rows, pitch = shape
     for i in range(_DEPTH, 2 * _DEPTH):
         _fetch(values, i * columns)
     for k in range(0, rank, HEIGHT):
         sums = product(tail(weights, k), values, (1, rank, columns), rows, rank - k, count)
-        _add_block(tail(out, k * columns), columns, rank - k, sums, count)
+        _add_block(tail(out, k * pitch), pitch, rank - k, sums)
 
 
 @functools.cache
 def _column_projector(work: DType) -> Kernel:
+    # In the result itself, threads would share cache lines, and pass them to and fro.
+    own_sums = stack_array(work, _MOST_SUMS)
+
     @kernel(reads(work), reads(MATRIX), reads(SLICE), reads(work), writes(work), int64, int64)
     def project_columns(
         state: Array,
@@ -145,31 +157,30 @@ def _column_projector(work: DType) -> Kernel:
         first: int,
         last: int,
     ) -> None:
+        sums = own_sums()
         while first < last:
-            strip, width = strips[first], 0
+            strip, width, pitch = strips[first], 0, 0
             matrix = matrices[strip.matrix]
-            while first < last and strips[first].matrix == strip.matrix and width < _WIDEST:
-                first, width = first + 1, strips[first].last - strip.first
-            columns, rank, sums = (
-                matrix.columns,
-                matrix.rank,
-                tail(right, matrix.right + strip.first),
-            )
-            for k in range(rank):
-                for j in range(width):
-                    sums[k * columns + j] = 0
+            columns, rank = matrix.columns, matrix.rank
+            widest = min(_WIDEST, _MOST_SUMS // rank) - STRIP
+            while first < last and strips[first].matrix == strip.matrix and pitch <= widest:
+                first, width, pitch = first + 1, strips[first].last - strip.first, pitch + STRIP
+            sums[: rank * pitch] = 0
             whole = width - width % WIDTH
             for i in range(0, matrix.rows, _DEPTH):
                 weights, rows = tail(left, matrix.left + i * rank), min(_DEPTH, matrix.rows - i)
                 if is_zero(weights, rows * rank):
                     continue
                 values = tail(state, matrix.state + i * columns + strip.first)
-                shape = rank, columns, rows
+                shape = rank, columns, rows, pitch
                 for at in range(0, whole, WIDTH):
                     _project_block(tail(sums, at), weights, tail(values, at), shape, WIDTH)
                 if whole < width:
                     rest = width - whole
                     _project_block(tail(sums, whole), weights, tail(values, whole), shape, rest)
+            for k in range(rank):
+                out = tail(right, matrix.right + k * columns + strip.first)
+                copy(out, tail(sums, k * pitch), width)
 
     return project_columns
 

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from thinwire._kernels.cpu.dense.tiles import LANES
 from thinwire._kernels.cpu.jit import has_avx512, inline
 from thinwire._kernels.cpu.shortcuts import looped
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.trace import Memory, tail, traced
+from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import Array
 
 # A block of sums has this many rows and columns. More would not fit in the registers.
@@ -16,6 +18,8 @@ from thinwire._kernels.dtypes import Array
 HEIGHT, WIDTH = 4 if has_avx512() else 2, 2 * LANES
 type Block = Sequence[Vector]  # two to a row
 _UNROLLED = 4
+
+row_numbers = stack_array(np.int64, HEIGHT)
 
 
 def _zeros(like: Memory, any_number: Vector) -> Block:
@@ -56,29 +60,55 @@ def product(
     return looped(most, terms, 1, sums, add_one)
 
 
+def _totals(vectors: Sequence[Vector]) -> Vector:
+    """A lane for each vector's `fold`, with the same bits. Halves of two are added at once."""
+    lanes = LANES
+    while half := lanes // 2:
+        if len(vectors) > 1:
+            pairs, width = [*zip(vectors[::2], vectors[1::2], strict=True)], 2 * vectors[0].lanes
+        else:
+            pairs, width = [(vectors[0], vectors[0])], vectors[0].lanes
+        lower = [i for i in range(width) if i % lanes < half]
+        upper = [i + half for i in lower]
+        vectors, lanes = [a.shuffle(lower, b) + a.shuffle(upper, b) for a, b in pairs], half
+    return vectors[0]
+
+
 @traced
-def _some_dots(out: Memory, many: Memory, rows: Vector, one: Memory, count: Vector) -> None:
-    starts, whole = row_starts(count, rows), count & -WIDTH
+def _some_dots(out: Memory, sides: Any, picked: Memory, shape: Any, first: Vector) -> None:
+    (matrix, many), (count, rank, length) = sides, shape
+    rows = [picked.load((count - 1).minimum(i)) for i in range(HEIGHT)]
+    starts = [row * length for row in rows]
+    others = [first * length + at for at in row_starts(length, rank - first)]
 
-    def add(present: Vector, at: Vector, sums: Block) -> Block:
-        pairs = (
-            zip(load_row(many, i + at, present), load_row(one, at, present), strict=True)
-            for i in starts
-        )
-        return _added(sums, [a * b for halves in pairs for a, b in halves])
+    def add(present: Vector | None, at: Vector, sums: Block) -> Block:
+        for start in starts:
+            matrix.prefetch(start + at + HEIGHT * length)
+        own = [matrix.load(start + at, LANES, count=present) for start in starts]
+        theirs = [many.load(start + at, LANES, count=present) for start in others]
+        return _added(sums, [a * b for a in own for b in theirs])
 
-    zeros = _zeros(one, count)
-    sums = looped(count.full(0), whole, WIDTH, zeros, partial(add, count.full(WIDTH)))
-    sums = looped(whole, count, WIDTH, sums, partial(add, count - whole))
-    for low, high, at in zip(sums[::2], sums[1::2], row_starts(rows.full(1), rows), strict=True):
-        out.store(at, (low + high).fold(Vector.__add__))
+    def half(begin: int) -> Block:
+        """Every other vector of a row is summed apart, which fixes the order of the additions."""
+        stop, zeros = length & -LANES, _zeros(many, length)[:1] * HEIGHT**2
+        sums = looped(length.full(begin), stop, WIDTH, zeros, partial(add, None))
+        is_own = stop & LANES == begin
+        return looped(stop, is_own.select(length, stop), WIDTH, sums, partial(add, length - stop))
+
+    totals = _totals(_added(half(0), half(LANES)))
+    for i, row in enumerate(rows):
+        own = totals.shuffle(range(i * HEIGHT, (i + 1) * HEIGHT))
+        out.store(row * rank + first, own, rank - first)
 
 
 @inline
-def dots(out: Array, many: Array, rows: int, one: Array, count: int) -> None:
-    """Write the dot product of `one` with each of the rows of `many`, all `count` long."""
-    for k in range(0, rows, HEIGHT):
-        _some_dots(tail(out, k), tail(many, k * count), rows - k, one, count)
+def dots(out: Array, sides: tuple[Array, Array], picked: Array, shape: tuple[int, ...]) -> None:
+    """Write some rows of the first of `sides` times the transpose of the second.
+
+    `shape` has the number of `picked` rows, up to `HEIGHT`; the second's rows; and their length.
+    """
+    for first in range(0, shape[1], HEIGHT):
+        _some_dots(out, sides, picked, shape, first)
 
 
 @inline
