@@ -105,6 +105,11 @@ class Memory:
         arguments = (pointer, read, keep_in_all_caches, data)
         call_llvm(self.builder, "llvm.prefetch.p0", ir.VoidType(), *arguments)
 
+    def before_a_line(self) -> Vector:
+        """How many elements lie before the first cache line that begins in the array."""
+        address = self._index(0).holding(self.builder.ptrtoint(self.array.data, _int64))
+        return (-address & CACHE_LINE - 1) >> self.dtype.itemsize.bit_length() - 1
+
     def _index(self, at: Vector | int) -> Vector:
         return Vector(self.builder, _int64(0), np.dtype(np.int64)).full(at)
 

@@ -10,10 +10,11 @@ from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.dense.tile_decoder import total_weight
 from thinwire._kernels.cpu.dense.tiles import LANES, prefetch_ahead, rounded, saturated
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
+from thinwire._kernels.cpu.shortcuts import looped
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.sparse import elias_fano, randomk
 from thinwire._kernels.cpu.sparse.sparse_values import task_offsets, task_span, wrapped
-from thinwire._kernels.cpu.trace import Memory, stack_array, tail, traced
+from thinwire._kernels.cpu.trace import CACHE_LINE, Memory, stack_array, tail, traced
 from thinwire._kernels.dtypes import FLOATS, Array, DType, storage, working
 from thinwire._kernels.formats import SHARE, SparseFormat
 from thinwire._kernels.layout import SEGMENT, SOURCE, TASK, Layout
@@ -34,17 +35,32 @@ def _is_finite(values: Vector) -> Vector:
 
 
 @traced
-def _store_some(out: Memory, offsets: Memory, values: Memory, at: Vector, last: Vector) -> None:
-    for i in range(_UNROLLED):
-        index = (at + i).minimum(last)
-        out.store(offsets.load(index), values.load(index))
+def _fill(out: Memory, length: Vector, offsets: Memory, values: Memory, count: Vector) -> None:
+    """Zeros, and then the values. LLVM would call `memset` and scatter, which are both slower."""
+    line, zero = CACHE_LINE // out.dtype.itemsize, length.full(0)
+    zeros, head = length.full(0, out.dtype).repeat(line), out.before_a_line().minimum(length)
+    whole = head + (length - head & -_UNROLLED * line)
 
+    def clear(at: Vector, _: object) -> list[Vector]:
+        prefetch_ahead(out, at, _UNROLLED * line)
+        for i in range(_UNROLLED):
+            out.store(at + i * line, zeros)
+        return []
 
-@inline
-def _store_at(out: Array, offsets: Array, values: Array, count: int) -> None:
-    # LLVM would turn a plain loop into scatter instructions, which are slower.
-    for i in range(0, count, _UNROLLED):
-        _store_some(out, offsets, values, i, count - 1)
+    def clear_one(at: Vector, _: object) -> list[Vector]:
+        out.store(at, length.full(0, out.dtype))
+        return []
+
+    def put(number: int, at: Vector, _: object) -> list[Vector]:
+        for i in range(number):
+            out.store(offsets.load(at + i), values.load(at + i))
+        return []
+
+    looped(zero, head, 1, [], clear_one)
+    looped(head, whole, _UNROLLED * line, [], clear)
+    looped(whole, length, 1, [], clear_one)
+    looped(zero, count & -_UNROLLED, _UNROLLED, [], functools.partial(put, _UNROLLED))
+    looped(count & -_UNROLLED, count, 1, [], functools.partial(put, 1))
 
 
 @inline
@@ -117,8 +133,6 @@ def _decoder(dtype: DType, sent_as: SparseFormat, averages: bool, subtracts: boo
             begin, end = task_span(segment, task)
             output, kept = out[segment.start + begin : segment.start + end], share.kept
             scale, number, shrink = segment.count / kept, 0, 1.0
-            if not adds:
-                output[:] = 0
             while number < len(sources):
                 own, source = payloads[number][segment.offset :], sources[number]
                 sent, cursor = tail(own, share.position_bytes), cursors[task, number]
@@ -141,7 +155,7 @@ def _decoder(dtype: DType, sent_as: SparseFormat, averages: bool, subtracts: boo
                 elif subtracts:
                     fits = _add_at(output, offsets, ready, count)
                 else:
-                    _store_at(output, offsets, ready, count)
+                    _fill(output, len(output), offsets, ready, count)
                 finite, number = finite and fits, number + 1
             if averages:
                 for i in range(0, len(output), LANES):
