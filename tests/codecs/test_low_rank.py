@@ -26,12 +26,12 @@ def parts(buffer, matrices, field):
         yield buffer[each[field] :][: rows * columns].reshape(rows, columns)
 
 
-@pytest.mark.parametrize("rank", [1, 3])
+@pytest.mark.parametrize("rank", [1, 3, 22, 128])
 def test_products_equal_numpys(rank):
     matrices, length = matrices_of(SHAPES, rank)
     values, carried = normal(length), normal(matrices.layout.count, seed=1)
     for matrix in *parts(values, matrices, "start"), *parts(carried, matrices, "state"):
-        matrix[2] = 0
+        matrix[2::3] = matrix[7:30] = matrix[4::5, :-1] = 0
     blend = Blend(np.full(len(SHAPES), 0.5), carried, np.empty_like(carried))
     right, left = normal(matrices.right_count, seed=2), normal(matrices.left_count)
     back, out = np.empty_like(right), np.full(length, 77, np.float32)

@@ -288,3 +288,15 @@ def test_any_bytes_decode_within_bounds(k):
         assert (mean[0][~inside] == 7).all()
     with pytest.raises(tw.DecodeError, match="positions are malformed"):
         codec.check(payload, layout)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float32"])
+@pytest.mark.parametrize("count", [3, 300, 17_000])
+def test_decoding_writes_just_its_output_wherever_that_begins(dtype, count):
+    x = np.zeros(count, dtype)
+    x[[0, -1]] = 5
+    packet = tw.encode(x, tw.TopK(2))
+    for start in range(65):
+        memory = np.ones(count + 130, dtype)
+        tw.decode(packet, memory[start : start + count])
+        np.testing.assert_array_equal(memory, np.pad(x, (start, 130 - start), constant_values=1))

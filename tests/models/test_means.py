@@ -197,3 +197,34 @@ def test_a_server_whose_model_has_changed_gets_no_result(is_difference):
     server["weight"][...] = mean.result()["weight"]  # as load_state_dict does
     with pytest.raises(RuntimeError, match="a new PacketMean for each round"):
         mean.result()  # it would hold the change twice
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int64", "bfloat16", "complex64", "float8_e5m2"])
+@pytest.mark.parametrize("count", [21, 70_001])
+def test_a_servers_mean_of_any_type_keeps_what_no_client_changed(dtype, count):
+    steps = np.arange(count) % 3  # of which 0 changes nothing
+    scale = 1 + 2j if dtype == "complex64" else 1
+    server, clients = (steps * 0 + 1) * scale, [(1 - steps) * scale, (1 + steps) * scale]
+    exact = (3 * clients[0] + clients[1]) / 4
+    if dtype == "bool":
+        exact = steps != 1
+    elif dtype == "int64":
+        exact = np.rint(exact)
+    server, exact, *clients = (each.astype(dtype) for each in (server, exact, *clients))
+    if dtype != "bool":  # a NaN with a payload, or an integer that no float holds
+        for each in server, exact, *clients:
+            each[:1].view(np.uint8)[:] = 0x7F if dtype != "bfloat16" else 0xFF
+    mean = tw.PacketMean({"x": server})
+    for values, weight in zip(clients, (3, 1), strict=True):
+        mean.add(tw.encode({"x": values}, "none", base={"x": server}), weight)
+    assert mean.result()["x"].tobytes() == exact.tobytes()
+
+
+def test_a_server_counts_each_client_in_every_wave_though_it_left_some_arrays_alone():
+    server = {f"{i}": np.full((600, 1000), i, np.float32) for i in range(5)}
+    mean = tw.PacketMean(server)
+    for changed in "04", "01", "":
+        trained = {name: each + 6 * (name in changed) for name, each in server.items()}
+        mean.add(bytes(tw.encode(trained, "cast", base=server)))
+    for each, expected in zip(mean.result().values(), (4, 3, 2, 3, 6), strict=True):
+        np.testing.assert_allclose(each, expected, rtol=1e-6)

@@ -4,28 +4,36 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numba import float64, int64
 
 from thinwire._kernels.cpu import crew
-from thinwire._kernels.cpu.dense.tiles import LANES
+from thinwire._kernels.cpu.dense.tiles import LANES, prefetch_ahead
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
-from thinwire._kernels.cpu.scattered import address_of, span
+from thinwire._kernels.cpu.scattered import address_of
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.trace import Memory, traced
-from thinwire._kernels.dtypes import BYTE, Array, DType
+from thinwire._kernels.cpu.trace import Memory, bytes_at, traced
+from thinwire._kernels.dtypes import Array, DType
 from thinwire._kernels.layout import TASK
 
 _WIDTH = 2 * LANES
-type _Addends = tuple[Array, Array, Array, float]  # memory, starts, weights, and their sum
+type _Addends = tuple[Array, Array, float]  # addresses, weights, and their sum
 
 
 @functools.cache
 def _averager(dtype: DType, by_power_of_two: bool) -> Kernel:
+    itemsize = dtype.itemsize
+
     @traced
-    def term(data: Memory, start: Vector, at: Vector, count: Vector, factor: Vector) -> Vector:
-        return data.load(start + at * dtype.itemsize, _WIDTH, dtype, count) * factor
+    def scaled(data: Memory, at: Vector, count: Vector, factor: Vector) -> Vector:
+        prefetch_ahead(data, at * itemsize, _WIDTH * itemsize)
+        return data.load(at * itemsize, _WIDTH, dtype, count) * factor
+
+    @inline
+    def term(address: int, at: int, n: int, factor: float) -> Any:
+        return scaled(bytes_at(address, (at + n) * itemsize), at, n, factor)
 
     @traced
     def add(total: Vector, more: Vector) -> Vector:
@@ -39,16 +47,17 @@ def _averager(dtype: DType, by_power_of_two: bool) -> Kernel:
     def put(out: Memory, at: Vector, count: Vector, total: Vector, divisor: Vector) -> None:
         # Multiplying is then as exact, and faster.
         mean = total * (1 / divisor.astype(dtype)) if by_power_of_two else total / divisor
+        prefetch_ahead(out, at, _WIDTH)
         out.store(at, mean, count)
 
     @inline
     def put_lanes(addends: _Addends, out: Array, shrink: float, at: int, n: int) -> bool:
         """Say whether it did, which with a `shrink` of 1 takes a finite sum."""
-        data, starts, weights, whole = addends
-        first = term(data, starts[0], at, n, weights[0] * shrink)
-        total = add(first, term(data, starts[1], at, n, weights[1] * shrink))
-        for addend in range(2, len(starts)):
-            total = add(total, term(data, starts[addend], at, n, weights[addend] * shrink))
+        addresses, weights, whole = addends
+        first = term(addresses[0], at, n, weights[0] * shrink)
+        total = add(first, term(addresses[1], at, n, weights[1] * shrink))
+        for addend in range(2, len(addresses)):
+            total = add(total, term(addresses[addend], at, n, weights[addend] * shrink))
         if fits := shrink < 1 or is_finite(total):
             put(out, at, n, total, whole * shrink)
         return fits
@@ -58,13 +67,9 @@ def _averager(dtype: DType, by_power_of_two: bool) -> Kernel:
         if not put_lanes(addends, out, 1.0, at, n):  # the sum overflowed, but the mean may fit
             put_lanes(addends, out, safe, at, n)
 
-    @kernel(
-        *(reads(BYTE), reads(np.int64), reads(np.float64), float64, float64),
-        *(writes(dtype), int64, int64),
-    )
+    @kernel(reads(np.int64), reads(np.float64), float64, float64, writes(dtype), int64, int64)
     def average_tasks(
-        data: Array,
-        starts: Array,
+        addresses: Array,
         weights: Array,
         whole: float,
         safe: float,
@@ -72,7 +77,7 @@ def _averager(dtype: DType, by_power_of_two: bool) -> Kernel:
         first: int,
         last: int,
     ) -> None:
-        addends, end = (data, starts, weights, whole), min(last * TASK, len(out))
+        addends, end = (addresses, weights, whole), min(last * TASK, len(out))
         for at in range(first * TASK, end - end % _WIDTH, _WIDTH):
             average_lanes(addends, out, safe, at, _WIDTH)
         if end % _WIDTH:
@@ -94,5 +99,5 @@ def average(weights: tuple[float, ...], addends: Sequence[Array], out: Array) ->
     No weight is above 1.
     """
     work, *settings = _prepared(out.dtype, weights)
-    places = span(np.array([*map(address_of, addends)]), np.array(out.nbytes))
-    crew.run(work, -(-len(out) // TASK), out.nbytes * len(addends), *places, *settings, out)
+    addresses = np.array([*map(address_of, addends)])
+    crew.run(work, -(-len(out) // TASK), out.nbytes * len(addends), addresses, *settings, out)

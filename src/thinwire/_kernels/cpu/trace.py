@@ -30,6 +30,10 @@ CACHE_LINE = 64
 _int32, _int64 = ir.IntType(32), ir.IntType(64)
 
 
+def has_masked_loads(dtype: DType) -> bool:
+    return dtype.itemsize >= 4 or has_avx512()
+
+
 @dataclass(frozen=True)
 class Memory:
     """A contiguous array. Positions count its own elements, whatever type is read or written."""
@@ -52,7 +56,7 @@ class Memory:
         pointer = self._pointer(at, zeros, count)
         if count is None:
             return zeros.holding(self.builder.load(pointer, align=1))
-        if dtype.itemsize < 4 and not has_avx512():
+        if not has_masked_loads(dtype):
             return self._load_padded(pointer, zeros, count)
         arguments = (pointer, _int32(1), first_lanes(count, lanes).value, zeros.value)
         name = f"llvm.masked.load.{zeros.llvm_name}.p0"

@@ -10,10 +10,9 @@ import numpy as np
 from numba.core import cgutils
 
 from thinwire._kernels.cpu.arrays.reduce_rules import Rule
-from thinwire._kernels.cpu.jit import has_avx512
 from thinwire._kernels.cpu.shortcuts import replaced_if
 from thinwire._kernels.cpu.simd import Vector, first_lanes, llvm_type
-from thinwire._kernels.cpu.trace import CACHE_LINE, Memory
+from thinwire._kernels.cpu.trace import CACHE_LINE, Memory, has_masked_loads
 from thinwire._kernels.dtypes import FLOATS, INTEGERS, DType, unsigned, working
 
 # `doubts` is a vector on the kernel's stack, into which it ORs the magnitudes that it watches.
@@ -66,7 +65,7 @@ class Reader:
     def _deinterleave(self, data: Memory, at: Vector, count: Vector | None) -> list[Vector]:
         length, dtype = self.lanes * self.step, self.rule.source
         present = None if count is None else (count - 1) * self.step + self.group
-        if present is None or dtype.itemsize >= 4 or has_avx512():
+        if present is None or has_masked_loads(dtype):
             block = data.load(at, length, dtype, present)
         else:
             block = _first_of(data, at, length, dtype, present)

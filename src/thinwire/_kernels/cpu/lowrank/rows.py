@@ -90,7 +90,7 @@ def _some_dots(out: Memory, sides: Any, picked: Memory, shape: Any, first: Vecto
 
     def half(begin: int) -> Block:
         """Every other vector of a row is summed apart, which fixes the order of the additions."""
-        stop, zeros = length & -LANES, _zeros(many, length)[:1] * HEIGHT**2
+        stop, zeros = length & -LANES, [_zeros(many, length)[0]] * HEIGHT**2
         sums = looped(length.full(begin), stop, WIDTH, zeros, partial(add, None))
         is_own = stop & LANES == begin
         return looped(stop, is_own.select(length, stop), WIDTH, sums, partial(add, length - stop))
