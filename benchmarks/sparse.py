@@ -98,7 +98,14 @@ def uneven_rows():
         "Zipf 1.2 on each axis": rng.zipf(1.2, coords.shape) % shape,
         "already sorted": tw.sparse.sort(coords, values)[0],
     }.items():
-        yield compare(case, sort_calls(rows, values, shape), 6, rounds=2)
+        yield compare(case, sort_calls(rows, values, shape), 6)
+
+    def copy():
+        pairs = ((np.empty_like(each), each) for each in (rows, values))
+        return [torch.from_numpy(new).copy_(torch.from_numpy(old)) for new, old in pairs]
+
+    calls = {"thinwire": partial(tw.sparse.sort, rows, values), "a bare copy": copy}
+    yield compare("already sorted", calls, 0.9)
     for per_id in (1, 30, 1000):
         ids = rng.integers(-(2**63), 2**63 - 1, 10**6)
         rows, data = (

@@ -1,6 +1,8 @@
 """Top-k and random-k beside NumPy and PyTorch: `python -m benchmarks.sparse_codecs`."""
 
+import itertools
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import torch
@@ -109,6 +111,20 @@ def small_rows():
             yield size, str(cls(0.01)), *(f"{t * 1e6:.1f}" for t in (*encode, *decode))
 
 
+def limit_rows():
+    """At sizes that nothing was tuned to. Each call is timed alone, as idle threads spin."""
+    for size, threads in itertools.product((3_018_496, 11_000_003, 25_000_000), (1, 2)):
+        tw.set_threads(threads)
+        torch.set_num_threads(threads)
+        x, out, codec = normal(size), np.zeros(size, np.float32), tw.RandomK(0.01)
+        calls = [partial(tw.decode, tw.encode(x, each), out) for each in (tw.TopK(0.01), codec)]
+        calls += [partial(tw.encode, x, codec), partial(as_tensor(out).copy_, as_tensor(x))]
+        calls += [as_tensor(out).zero_, partial(out.view(np.uint8).fill, 0)]
+        times = [[best_times({0: call}, 0.1)[0] for call in calls] for _ in range(3)]
+        top, random, encode, copy, *clearing = map(min, zip(*times, strict=True))
+        yield f"{size:,}", threads, top / min(clearing), random / min(clearing), encode / copy
+
+
 def overhead_rows(x):
     out = np.empty_like(x)
     source, target = torch.from_numpy(x), torch.from_numpy(out)
@@ -139,6 +155,8 @@ def main():
     print_table("2^24 float32 values, in copies", (*header, *targets), target_rows(x))
     print_table("Other inputs of 2^24 values, in copies", header, other_rows(x))
     print_table("Small arrays, in microseconds", ("Values", "Codec", *timed), small_rows())
+    header = "Values", "Threads", "Decoding top-k", "Decoding random-k", "Encoding random-k"
+    print_table("Other sizes: in clearings of the output, and in copies", header, limit_rows())
     header = ("Codec", "One addition", "Encode", "With feedback", "Bits per kept value")
     print_table(
         "Feedback in copies, size and memory",

@@ -228,3 +228,15 @@ def test_a_server_counts_each_client_in_every_wave_though_it_left_some_arrays_al
         mean.add(bytes(tw.encode(trained, "cast", base=server)))
     for each, expected in zip(mean.result().values(), (4, 3, 2, 3, 6), strict=True):
         np.testing.assert_allclose(each, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "server", "clients", "expected"),
+    [("complex64", 1e4, (1e-4, 1e-4), 1e-4), ("float8_e4m3fn", 0, (1, 1.125), 1.125)],
+)
+def test_a_servers_mean_is_rounded_once(dtype, server, clients, expected):
+    count = 40_000 if dtype == "complex64" else 5
+    mean = tw.PacketMean({"x": np.full(count, server, dtype)})
+    for value, weight in zip(clients, (1, 1 + 1e-7), strict=True):
+        mean.add(tw.encode({"x": np.full(count, value, dtype)}, "none"), weight)
+    assert mean.result()["x"].tobytes() == np.full(count, expected, dtype).tobytes()

@@ -321,13 +321,19 @@ def _patcher(width: int) -> Kernel:
 
 
 def patch(
-    blocks: Blocks, chosen: Array, width: int, targets: Array, old: Array, *codes: Array
+    blocks: Blocks,
+    chosen: Array,
+    width: int,
+    targets: Array,
+    old: Array,
+    codes: Array,
+    starts: Array,
+    lengths: Array,
 ) -> None:
     """Write the new values of the `chosen` blocks. `targets` may be `old`.
 
-    `codes` are the bytes, and each block's start and length there. Any bytes will do, if no length
-    passes its block's size.
+    Any `codes` will do, if no length passes its block's size.
     """
-    count = len(chosen)
-    nbytes = 2 * blocks.nbytes * count // len(blocks.table)
-    crew.run(_patcher(width), count, nbytes, blocks.table, chosen, targets, old, *codes)
+    table, count = blocks.table, len(chosen)
+    arrays = table, chosen, targets, old, codes, starts, lengths
+    crew.run(_patcher(width), count, 2 * blocks.nbytes * count // len(table), *arrays)

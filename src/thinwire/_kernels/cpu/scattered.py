@@ -184,8 +184,7 @@ def _adder(dtype: DType, stores: bool) -> Kernel:
         largest = seen[0].fold(Vector.maximum).view(work)
         is_finite = largest <= float(finfo(dtype).max)
         found = (~is_finite).astype(BYTE) * NOT_FINITE + (largest != 0).astype(BYTE) * NOT_ZERO
-        if not stores:
-            flags.atomic("or", array, found)
+        flags.atomic("or", array, found)
 
     @kernel(TABLE, PLACES, PLACES, PLACES, float64, writes(np.uint8), int64, int64)
     def add_blocks(
@@ -205,7 +204,8 @@ def _adder(dtype: DType, stores: bool) -> Kernel:
                 seen = add(arrays, factor, seen, at)
             if size % step:
                 seen = add(arrays, factor, seen, size - size % step, size % step * LANES // step)
-            note(flags, block.array, seen)
+            if not stores:
+                note(flags, block.array, seen)
 
     return add_blocks
 

@@ -16,16 +16,13 @@ from thinwire.codecs.state import State, Step
 
 
 def _waves(
-    division: Division, chosen: Array, addresses: Array, base: Array | None, keeps: bool
+    division: Division, chosen: Array, addresses: Array, has_base: bool, in_scratch: bool
 ) -> Iterator[tuple[DType, Array, Array]]:
-    """A dtype, some arrays, and where the codec finds or leaves them.
-
-    That is at `addresses`, or if it `keeps` what is there, in scratch space.
-    """
+    """A dtype, some arrays, and where the codec finds or leaves them: `addresses`, or scratch."""
     outline, scratch = division.outline, np.empty(0, BYTE)
     for dtype, arrays in floats_among(outline, chosen & division.is_lossy):
-        for wave in [arrays] if base is None else in_waves(outline, arrays):
-            if keeps:
+        for wave in in_waves(outline, arrays) if has_base else [arrays]:
+            if in_scratch:
                 nbytes, addresses = outline.nbytes[wave], np.empty(len(chosen), np.int64)
                 if len(scratch) < nbytes.sum():
                     scratch = np.empty(nbytes.sum(), BYTE)
@@ -59,9 +56,8 @@ def encode(
 ) -> Array:
     """Under a codec with state, each lossy array has one of the `steps`."""
     payload, stateless = np.empty(division.lossy_bytes, BYTE), Step(State())
-    for dtype, arrays, places in _waves(
-        division, division.is_lossy, values, base, base is not None
-    ):
+    has_base = base is not None
+    for dtype, arrays, places in _waves(division, division.is_lossy, values, has_base, has_base):
         if base is not None:
             scattered.add(division.outline.blocks(arrays), dtype, places, values, -1, base)
         for array, own, layout, part in _calls(division, dtype, arrays, places, bool(steps)):
@@ -80,7 +76,7 @@ def decode(packet: ModelPacket, chosen: Array, targets: Array, base: Array | Non
     """Write those of the `chosen` arrays that are lossy."""
     division, source = packet.division, one_source(packet.seed)
     is_in_place = base is not None and (targets == base)[chosen].any()
-    for dtype, arrays, places in _waves(division, chosen, targets, base, is_in_place):
+    for dtype, arrays, places in _waves(division, chosen, targets, base is not None, is_in_place):
         for _, own, layout, part in _calls(division, dtype, arrays, places, False):
             packet.codec.decode(packet.lossy[None, part], source, layout, own)
         if base is not None:

@@ -1,28 +1,23 @@
 """A server's weighted mean of its clients' packets."""
 
 import math
-from collections import defaultdict
-from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
 
 from thinwire._kernels.cpu import running_mean
-from thinwire._kernels.cpu.scattered import NOT_FINITE, NOT_ZERO
-from thinwire._kernels.dtypes import BOOL, BYTE, FLOAT32, FLOAT64, FLOATS, INTEGERS, Array, DType
+from thinwire._kernels.dtypes import BOOL, BYTE, FLOAT32, FLOAT64, FLOATS, INTEGERS, Array
 from thinwire.arrays.uncompiled import uncompiled
 from thinwire.codecs import wire
 from thinwire.codecs.models import coding
-from thinwire.codecs.models.division import in_waves, surveyed
+from thinwire.codecs.models.arrival import Arrival
 from thinwire.codecs.models.model import Blank, Model, view_of
-from thinwire.codecs.models.outline import matching_arrays, shown
 from thinwire.codecs.models.packet import ModelPacket
 from thinwire.codecs.settings import number
 from thinwire.errors import DecodeError
 
 _SMALL = 1 << 15  # values in an array that can afford more memory
 _KNOWN = {*FLOATS, *INTEGERS}
-_ANY = NOT_FINITE | NOT_ZERO
 
 
 def checked_weight(weight: Any) -> float:
@@ -36,34 +31,30 @@ class MeanChange:
     """The running mean of how arrays differ from `base`. What none changes stays bit for bit."""
 
     def __init__(self, base: Array) -> None:
-        reals = _as_reals(base)
-        dtype = FLOAT64 if base.size <= _SMALL else _precise(reals.dtype)
-        self._base, self._mean = base, np.zeros(len(reals), dtype)
+        is_narrow_float = base.dtype.kind not in "biuc" and base.itemsize <= 4
+        dtype = FLOAT32 if is_narrow_float and base.size > _SMALL else FLOAT64
+        self._base = base
+        self._mean = np.zeros(base.size * (2 if base.dtype.kind == "c" else 1), dtype)
 
     def add(self, values: Array, share: float) -> None:
         """`share` is its weight over that of all so far, itself included."""
-        running_mean.add(self._mean, _as_reals(self._base), _as_reals(values), share)
+        running_mean.add(self._mean, self._reals(self._base), self._reals(values), share)
 
     def write(self, out: Array) -> None:
-        running_mean.write(self._mean, _as_reals(self._base), reals := _as_reals(out))
+        running_mean.write(self._mean, self._reals(self._base), reals := self._reals(out))
         if not np.may_share_memory(reals, out):
             out.ravel()[:] = reals
             np.copyto(out.ravel(), self._base.ravel(), where=self._mean == 0)
 
-
-def _as_reals(values: Array) -> Array:
-    """Flat, in a type that kernels know. Booleans and floats of 8 bits are copied."""
-    flat = values.ravel()
-    if flat.dtype.kind == "c":
-        return flat.view(flat.real.dtype)
-    if flat.dtype in _KNOWN:
-        return flat
-    return flat.astype(BYTE if flat.dtype == BOOL else FLOAT32)
-
-
-def _precise(dtype: DType) -> DType:
-    is_narrow_float = dtype.kind not in "biuc" and dtype.itemsize <= 4
-    return FLOAT32 if is_narrow_float else np.promote_types(dtype, np.float64)
+    def _reals(self, values: Array) -> Array:
+        """Flat, in a type that kernels know. Booleans and floats of 8 bits are copied."""
+        flat = values.ravel()
+        if flat.dtype.kind == "c":
+            return flat.view(flat.real.dtype)
+        if flat.dtype in _KNOWN:
+            return flat
+        with np.errstate(invalid="ignore"):
+            return flat.astype(BYTE if flat.dtype == BOOL else self._mean.dtype)
 
 
 class PacketMean:
@@ -92,13 +83,12 @@ class PacketMean:
         self._offered += 1
         label = f"packet {self._offered if name is None else repr(name)}"
         try:
-            weight, arrival = checked_weight(weight), _Arrival(self._checked(packet), self._model)
-            changed = self._changed(arrival)
+            weight, arrival = checked_weight(weight), Arrival(self._checked(packet), self._model)
         except (DecodeError, TypeError, ValueError) as error:
             raise type(error)(f"{label}: {error}") from None
         if weight:
             self._total += weight
-            for array, values in arrival.again({*changed, *self._means}):
+            for array, values in arrival.values({*arrival.changed, *self._means}):
                 if array not in self._means:
                     # A server may be far from its clients. The first one's values lose fewer bits.
                     is_own = weight == self._total and values.size <= _SMALL
@@ -114,18 +104,6 @@ class PacketMean:
             self._digest = self._present_digest()
         coding.arrays_in_base(packet, self._model, self._digest)
         return packet
-
-    def _changed(self, arrival: "_Arrival") -> list[int]:
-        changed = []
-        for array, values, flags in arrival.surveyed():
-            if flags & NOT_FINITE and values.dtype.kind not in "biu":
-                theirs, ours = map(_without_finite, (values, self._bases[array]))
-                if not np.array_equal(theirs, ours, equal_nan=True):
-                    path = self._model.outline.path_of(array)
-                    raise DecodeError(f"{shown(path)} is not finite just where the model's is")
-            if flags:
-                changed.append(array)
-        return changed
 
     def _present_digest(self) -> int:
         return coding.digest_of(self._model.outline, self._model.addresses)
@@ -147,53 +125,3 @@ class PacketMean:
             else:
                 blank.array(array)[...] = base
         return blank.model(self._model.devices)
-
-
-class _Arrival:
-    """A packet's values for each of a model's arrays, decoded a wave at a time."""
-
-    def __init__(self, packet: ModelPacket, model: Model) -> None:
-        self._packet, self._outline = packet, packet.division.outline
-        arrays, self._own = matching_arrays(self._outline, model.outline, "the model")
-        self._base, self._fed = model.addresses[self._own], defaultdict(list)
-        for array, source in dict(
-            zip(arrays.tolist(), self._outline.array_of, strict=True)
-        ).items():
-            self._fed[source].append(array)
-        self._waves = in_waves(self._outline, np.arange(len(self._base)))
-        self._last: Blank | None = None
-
-    def _decoded(self, wave: Array) -> tuple[Array, Blank]:
-        (chosen := np.zeros(len(self._base), bool))[wave] = True
-        scratch, packet = Blank(self._outline, chosen), self._packet
-        coding.decode_arrays(packet, chosen, scratch.addresses, packet.digests and self._base)
-        return chosen, scratch
-
-    def surveyed(self) -> Iterator[tuple[int, Array, int]]:
-        """Each array's number and values, and what its change may be."""
-        for wave in self._waves:
-            chosen, scratch = self._decoded(wave)
-            flags, self._last = (
-                surveyed(self._outline, chosen, scratch.addresses, self._base),
-                scratch,
-            )
-            for source in wave.tolist():
-                is_known = self._outline.forms[source].dtype in FLOATS
-                for array in self._fed[source]:
-                    is_own = is_known and array == self._own[source]
-                    yield array, scratch.array(source), flags[source] if is_own else _ANY
-
-    def again(self, wanted: Container[int]) -> Iterator[tuple[int, Array]]:
-        """After `surveyed`. Decoding all but its last wave twice spares a model's memory."""
-        for wave in reversed(self._waves):
-            due = [(a, s) for s in wave.tolist() for a in self._fed[s] if a in wanted]
-            scratch, self._last = self._last, None
-            if due:
-                scratch = scratch or self._decoded(np.array([s for _, s in due]))[1]
-                yield from ((array, scratch.array(source)) for array, source in due)
-
-
-def _without_finite(values: Array) -> Array:
-    """Zeros in place of the finite values, and so what is infinite or NaN."""
-    wide = values.astype(_precise(values.dtype))
-    return np.where(np.isfinite(wide), 0, wide)

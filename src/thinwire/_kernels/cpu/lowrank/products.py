@@ -30,7 +30,7 @@ from thinwire._kernels.layout import Blend
 from thinwire._kernels.matrices import MATRIX, SLICE, STRIP, Matrices
 
 _WIDEST = 1024  # columns whose sums are made in one pass down the rows
-_MOST_SUMS = 1 << 14  # of those, over all ranks
+_MOST_SUMS = 1 << 14  # at once: at least a strip of them for each of up to 512 ranks
 _DEPTH = 8  # rows that are summed in registers, and are skipped together if all are zero
 
 
