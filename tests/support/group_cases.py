@@ -34,7 +34,8 @@ def run_all(group):
 def same(actual, expected):
     assert type(actual) is type(expected)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    np.testing.assert_equal(actual.tolist(), expected.tolist())
+    if actual.tobytes() != expected.tobytes():  # going through lists takes seconds
+        np.testing.assert_equal(actual.tolist(), expected.tolist())
 
 
 def everyones(group, shape, dtype):
