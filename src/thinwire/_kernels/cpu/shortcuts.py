@@ -1,16 +1,15 @@
 """Ways for traced code to do less work for the same bits."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir
 
-from thinwire._kernels.cpu.jit import processor
+from thinwire._kernels.cpu.jit import has_avx512, processor
 from thinwire._kernels.cpu.simd import Vector, call_llvm
+from thinwire._kernels.dtypes import FLOAT32
 
-TABLE_BITS = 3
-_ENTRIES = 2**TABLE_BITS
+TABLE_BITS = 4 if has_avx512() else 3
 
 
 def replaced_if(
@@ -67,14 +66,29 @@ def _opaque(number: Vector) -> Vector:
 
 
 def tabulated(function: Callable[[Vector], Vector], codes: Vector, bits: int) -> Vector:
-    """`function(codes)`, from 16 uint32 to float32, where it reads only each code's lowest `bits`.
+    """`function(codes)`, from 16 uint32 to floats, where it reads only each code's lowest `bits`.
 
-    With few enough bits, AVX2 holds all the results in a register and looks up eight at once.
+    With few enough bits, registers hold all the results, and an instruction looks up many at once.
     """
     if bits > TABLE_BITS or "+avx2" not in processor()[-1]:
         return function(codes)
-    table = function(codes.full(tuple(range(_ENTRIES)), np.uint32))
-    look_up = functools.partial(call_llvm, codes.builder, "llvm.x86.avx2.permps", table.value.type)
-    halves = [codes.shuffle(range(first, first + _ENTRIES)) for first in (0, _ENTRIES)]
-    low, high = (table.holding(look_up(table.value, half.value)) for half in halves)
+    table = function(codes.full(tuple(range(2**TABLE_BITS)), np.uint32))
+
+    def look_up(name: str, *operands: Vector) -> Vector:
+        values = [each.value for each in operands]
+        return table.holding(call_llvm(codes.builder, f"llvm.x86.{name}", values[0].type, *values))
+
+    if table.dtype == FLOAT32 and has_avx512():
+        return look_up("avx512.permvar.sf.512", table, codes)
+    if table.dtype == FLOAT32:
+        low, high = (look_up("avx2.permps", table, half) for half in _halves(codes))
+    elif has_avx512():
+        (first, last), wide = _halves(table), _halves(codes.astype(np.uint64))
+        low, high = (look_up("avx512.vpermi2var.pd.512", first, half, last) for half in wide)
+    else:
+        return function(codes)
     return low.shuffle(range(codes.lanes), high)
+
+
+def _halves(vector: Vector) -> list[Vector]:
+    return [vector.shuffle(range(first, first + 8)) for first in (0, 8)]

@@ -11,6 +11,7 @@ from thinwire._kernels.cpu.dense.tiles import (
     store_words,
     unpack,
 )
+from thinwire._kernels.cpu.shortcuts import tabulated
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, traced
 from thinwire._kernels.dtypes import FLOAT32, DType, working
@@ -48,15 +49,16 @@ def tile_code(levels: int, bits: int, natural: bool, unbiased: bool, dtype: DTyp
 
     @traced
     def decode(payload: Memory, counter: Vector, norm: Vector, levels: Vector) -> Tile:
-        tile = []
-        for code in unpack(payload, bits):
+        def value_of(code: Vector) -> Vector:
             step = (code & 2**bits - 1).view(np.int32) - levels
             if natural:
                 power = (abs(step) + (127 - levels) << 23).view(FLOAT32)
                 level = (step == 0).select(0, (step < 0).select(-power, power)).astype(work)
             else:
                 level = step.astype(work) / levels
-            tile.append(level * norm)
-        return tile if dtype == work else saturated(tile, dtype)  # an L2 norm may not fit
+            # An L2 norm may not fit.
+            return level * norm if dtype == work else saturated([level * norm], dtype)[0]
+
+        return [tabulated(value_of, code, bits) for code in unpack(payload, bits)]
 
     return TileCode(encode, decode)
