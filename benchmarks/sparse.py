@@ -94,17 +94,18 @@ def sort_rows():
 def uneven_rows():
     rng, shape = np.random.default_rng(0), (10**6,) * 3
     coords, values = entries(ENTRIES, shape)
+    ordered = tw.sparse.sort(coords, values)[0]
     for case, rows in {
         "Zipf 1.2 on each axis": rng.zipf(1.2, coords.shape) % shape,
-        "already sorted": tw.sparse.sort(coords, values)[0],
+        "already sorted": ordered,
     }.items():
         yield compare(case, sort_calls(rows, values, shape), 6)
 
     def copy():
-        pairs = ((np.empty_like(each), each) for each in (rows, values))
+        pairs = ((np.empty_like(each), each) for each in (ordered, values))
         return [torch.from_numpy(new).copy_(torch.from_numpy(old)) for new, old in pairs]
 
-    calls = {"thinwire": partial(tw.sparse.sort, rows, values), "a bare copy": copy}
+    calls = {"thinwire": partial(tw.sparse.sort, ordered, values), "a bare copy": copy}
     yield compare("already sorted", calls, 0.9)
     for per_id in (1, 30, 1000):
         ids = rng.integers(-(2**63), 2**63 - 1, 10**6)

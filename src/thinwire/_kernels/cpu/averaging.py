@@ -32,8 +32,8 @@ def _averager(dtype: DType, by_power_of_two: bool) -> Kernel:
         return data.load(at * itemsize, _WIDTH, dtype, count) * factor
 
     @inline
-    def term(address: int, at: int, n: int, factor: float) -> Any:
-        return scaled(bytes_at(address, (at + n) * itemsize), at, n, factor)
+    def term(address: int, length: int, at: int, n: int, factor: float) -> Any:
+        return scaled(bytes_at(address, length * itemsize), at, n, factor)
 
     @traced
     def add(total: Vector, more: Vector) -> Vector:
@@ -54,10 +54,10 @@ def _averager(dtype: DType, by_power_of_two: bool) -> Kernel:
     def put_lanes(addends: _Addends, out: Array, shrink: float, at: int, n: int) -> bool:
         """Say whether it did, which with a `shrink` of 1 takes a finite sum."""
         addresses, weights, whole = addends
-        first = term(addresses[0], at, n, weights[0] * shrink)
-        total = add(first, term(addresses[1], at, n, weights[1] * shrink))
+        first = term(addresses[0], len(out), at, n, weights[0] * shrink)
+        total = add(first, term(addresses[1], len(out), at, n, weights[1] * shrink))
         for addend in range(2, len(addresses)):
-            total = add(total, term(addresses[addend], at, n, weights[addend] * shrink))
+            total = add(total, term(addresses[addend], len(out), at, n, weights[addend] * shrink))
         if fits := shrink < 1 or is_finite(total):
             put(out, at, n, total, whole * shrink)
         return fits

@@ -81,10 +81,8 @@ class Model:
                     forms[leaf] = first
         self.outline = outline = _outline_of(skeleton, tuple(forms))
         # Arrays that kernels cannot read where they lie are copied.
-        if len(outline.forms) < len(places) or {*map(type, places)} != {int}:
-            own = (places[leaf] for leaf in outline.first_leaves)
-            places = [each if type(each) is int else 0 for each in own]
-        self.addresses = np.array(places, np.int64)
+        own = (places[leaf] for leaf in outline.first_leaves)
+        self.addresses = np.array([each if type(each) is int else 0 for each in own], np.int64)
         is_apart = (self.addresses == 0) | (self.addresses % np.minimum(outline.itemsizes, 8) != 0)
         self.copies: dict[int, Any] = {}
         self.devices: dict[int, Any] = {}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from thinwire._kernels.cpu.changes import HEADER
+from thinwire._kernels.cpu.scattered import BLOCK
 from thinwire._kernels.dtypes import BYTE, Array
 from thinwire.codecs import wire
 from thinwire.codecs.base import Codec
@@ -115,24 +116,18 @@ def read_frame(stored: Any, given_limit: float, like: Outline | None = None) -> 
     )
 
 
-@functools.lru_cache(maxsize=4)
-def _checked_division(outline: Outline, codec: Codec, is_lossy: bytes) -> tuple[Division, int]:
-    """It, and the number of its exact blocks."""
-    marks, allowed = np.frombuffer(is_lossy, BYTE), outline.compressible & (codec != Uncompressed())
-    if len(marks) < len(allowed) or (marks > allowed).any():
-        raise ValueError("it marks the wrong arrays as lossy")
-    return division_of(outline, codec, is_lossy), int(outline.block_counts[marks == 0].sum())
-
-
 def _read_index(
     stored: bytes, outline: Outline, codec: Codec, has_base: bool
 ) -> tuple[Division, Array]:
-    arrays = len(outline.forms)
-    index = unzipped(stored, arrays + 4 * int(outline.block_counts.sum()) * has_base)
-    division, blocks = _checked_division(outline, codec, index[:arrays])
-    if len(index) != arrays + 4 * blocks * has_base:
+    arrays, blocks = len(outline.forms), -(-outline.nbytes // BLOCK)
+    index = np.frombuffer(unzipped(stored, arrays + 4 * int(blocks.sum()) * has_base), BYTE)
+    allowed = outline.compressible & (codec != Uncompressed())
+    if len(index) < arrays or (index[:arrays] > allowed).any():
+        raise ValueError("it marks the wrong arrays as lossy")
+    if len(index) != arrays + 4 * blocks[index[:arrays] == 0].sum() * has_base:
         raise ValueError("it has the wrong number of lengths")
-    lengths = np.frombuffer(index, _LENGTH, offset=arrays).astype(np.int64)
+    division = division_of(outline, codec, index[:arrays].tobytes())
+    lengths = index[arrays:].view(_LENGTH).astype(np.int64)
     if has_base:
         sizes = division.exact_blocks.table["length"]
         if ((lengths > sizes) | ((lengths > 0) & (lengths < np.minimum(sizes, HEADER)))).any():

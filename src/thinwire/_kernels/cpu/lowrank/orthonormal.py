@@ -36,7 +36,8 @@ def _decompose(vectors: Array, rank: int, length: int, lower: Array) -> None:
     for first in range(0, rank, HEIGHT):
         for i in range(HEIGHT):
             picked[i] = first + i
-        dots(lower, (vectors, vectors), picked, (min(HEIGHT, rank - first), rank, length))
+        count = min(HEIGHT, rank - first)
+        dots(lower, (vectors, vectors), picked, (count, rank, length), first + count)
     for k in range(rank):
         for j in range(k + 1):
             rest = product = lower[k * rank + j]

@@ -97,7 +97,7 @@ def _row_projector(dtype: DType, blends: bool) -> Kernel:
                 else:
                     padded(products[i * rank : (i + 1) * rank], products, 0)
                 if count == HEIGHT or (count and i + 1 == band.last):
-                    dots(products, sides, picked, (count, rank, columns))
+                    dots(products, sides, picked, (count, rank, columns), rank)
                     count = 0
 
     return project_rows

@@ -102,12 +102,15 @@ def _some_dots(out: Memory, sides: Any, picked: Memory, shape: Any, first: Vecto
 
 
 @inline
-def dots(out: Array, sides: tuple[Array, Array], picked: Array, shape: tuple[int, ...]) -> None:
+def dots(
+    out: Array, sides: tuple[Array, Array], picked: Array, shape: tuple[int, ...], needed: int
+) -> None:
     """Write some rows of the first of `sides` times the transpose of the second.
 
     `shape` has the number of `picked` rows, up to `HEIGHT`; the second's rows; and their length.
+    Columns of the result after the `needed` ones may be left out.
     """
-    for first in range(0, shape[1], HEIGHT):
+    for first in range(0, needed, HEIGHT):
         _some_dots(out, sides, picked, shape, first)
 
 
