@@ -1,5 +1,7 @@
 """The compressed mean, on threads."""
 
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -151,24 +153,36 @@ def test_waves_change_no_bit(spec, machines, monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize(
-    ("ranks", "count"), [(2, 70_001), (2, 2**21 + 1), (3, 100_001), (6, 70_000)]
+    ("ranks", "count"),
+    [(2, 9), (5, 9), (3, 1001), (9, 9), (2, 70_001), (2, 2**21 + 1), (3, 100_001), (6, 70_000)],
 )
 @pytest.mark.parametrize("weighs", [False, True])
-def test_a_large_plain_mean_has_the_bits_of_the_general_one(
-    ranks, count, dtype, weighs, monkeypatch
-):
+def test_a_plain_mean_has_the_bits_of_the_general_one(ranks, count, dtype, weighs, monkeypatch):
     def run(group):
-        return group.mean(xs[group.rank], weight=7 - group.rank if weighs else None)
+        return group.mean(xs[group.rank], weight=11 - group.rank if weighs else None)
 
     xs = normal((ranks, count), dtype)
     xs[:, 5], xs[0, -1], xs[1, -2] = np.finfo(dtype).max / 1.5, np.nan, np.inf
     before = xs.copy()
     assert plain_mean.suits(xs[0], range(ranks))
-    assert not plain_mean.suits(np.where(np.arange(count) % 999 < 500, xs[0], 0), range(ranks))
+    half_zeros = np.where(np.arange(count) % 999 < 500, xs[0], 0)
+    assert plain_mean.suits(half_zeros, range(ranks)) == (half_zeros.nbytes < 4096)
     means = tw.run_local(run, ranks)
-    monkeypatch.setattr(plain_mean, "suits", lambda values, _: values[0] != xs[1, 0])
+    monkeypatch.setattr(plain_mean, "suits", lambda values, *_: values[0] != xs[1, 0])
     general = tw.run_local(run, ranks)[0]
     for mean in means:
         np.testing.assert_array_equal(mean, general)
     assert np.isfinite(general[:-2]).all()
     np.testing.assert_array_equal(xs, before)
+
+
+@pytest.mark.parametrize("machines", [[0, 1], [0, 1, 2], [0, 0, 1, 1, 1]])
+def test_a_few_values_are_averaged_in_the_opening_frame(machines):
+    def run(group):
+        group.mean(0.0)  # finds the machines
+        with mock.patch.object(group.transport, "start", wraps=group.transport.start) as start:
+            means = group.mean(np.arange(29.0) + group.rank), group.mean(2.0, weight=group.rank)
+        return start.call_count, means[0].tolist(), means[1]
+
+    expected = (2, (np.arange(29) + (len(machines) - 1) / 2).tolist(), 2)
+    assert tw.run_local(run, len(machines), machines=machines) == [expected] * len(machines)

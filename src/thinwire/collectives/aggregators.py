@@ -18,7 +18,7 @@ from thinwire.arrays.copying import flattened
 from thinwire.arrays.integers import INT64, INT64_MAX, could_wrap, refuse_wrapped, whole_number
 from thinwire.arrays.interop import as_numpy, check_dtype, is_tensor, like
 from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes
-from thinwire.collectives.shares import DIRECT_BYTES, combine, lending
+from thinwire.collectives.shares import DIRECT_BYTES, Lending, combine
 from thinwire.collectives.transport import Transport
 
 _NUMBERS = frozenset((int, float, bool, np.int64, np.float64))
@@ -158,7 +158,7 @@ def _aggregate_in_shares(transport: Transport, plan: _Plan, flat: Array) -> Arra
                 plan.ufunc(total, part[block], out=total)
             out[block] = total
 
-    with lending(transport, flat, result := np.empty(len(flat), plan.result)):
+    with Lending(transport, flat, result := np.empty(len(flat), plan.result)):
         plan.terms.agree(transport)
         combine(transport, flat, result, fold)
     return result

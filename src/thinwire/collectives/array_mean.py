@@ -14,7 +14,6 @@ from thinwire.arrays import interop
 from thinwire.arrays.copying import flattened
 from thinwire.codecs.api import described, for_one_call, seed_for
 from thinwire.codecs.base import Codec
-from thinwire.codecs.cast import Uncompressed
 from thinwire.codecs.models.mean import checked_weight
 from thinwire.codecs.models.model import is_model
 from thinwire.codecs.models.outline import Outline
@@ -29,12 +28,15 @@ from thinwire.collectives.engine import Engine
 from thinwire.collectives.mean import Peers
 from thinwire.collectives.mean_bundles import Bundles, Part
 from thinwire.collectives.model_mean import ModelMean
-from thinwire.collectives.shares import lending
+from thinwire.collectives.shares import Lending
 from thinwire.collectives.transport import Transport
 
 # A seed, whether the rank prefers the backend for GPUs, and whether the quick way suits it: a plain
-# mean, or the usual division of a compressed model. Then its weight, and a model's digest.
-_OFFER = struct.Struct("<Q??d6s")
+# mean, or the usual division of a compressed model. Then its weight. The rest of the frame has a
+# model's digest, or the values of an array that fits.
+_OFFER = struct.Struct("<Q??d")
+_MODEL_DIGEST_BYTES = 6  # what the shortest frame has room for
+_UNCOMPRESSED = UNCOMPRESSED.recipe.codec
 
 
 class _Agreed(NamedTuple):
@@ -42,7 +44,7 @@ class _Agreed(NamedTuple):
     seed: int
     is_quick: bool
     weights: Array | None
-    has_one_digest: bool
+    rests: Sequence[bytes]  # of each rank's frame
 
 
 class ArrayMean:
@@ -50,7 +52,8 @@ class ArrayMean:
 
     def __init__(self, transport: Transport) -> None:
         self._transport, self._engines = transport, dict[Transport, Engine]()
-        self._bundles = Bundles()
+        self._bundles, self._room = Bundles(), frame_bytes(transport) - DIGEST_BYTES - _OFFER.size
+        self._frame = struct.Struct(f"<{DIGEST_BYTES}x{_OFFER.format[1:]}{self._room}s")
 
     def __call__(
         self,
@@ -71,7 +74,7 @@ class ArrayMean:
             device, given, shape = device_of(array), interop.dtype_of(array), tuple(array.shape)
             interop.check_dtype(given, REALS, "the dtype of x")
             dtype = given if given in FLOATS else FLOAT64
-            codec = Uncompressed() if spec is None else for_one_call(spec, dtype)
+            codec = _UNCOMPRESSED if spec is None else for_one_call(spec, dtype)
             recipe, step = recipe_of(LowRank.completing(codec)), Step(State())
             if not isinstance(codec, Codec):
                 codec.require_key(key)
@@ -86,10 +89,14 @@ class ArrayMean:
                 values = device.zeros(len(values), dtype)
         named = codec if isinstance(codec, Codec) else str(codec)  # a cache must not hold state
         terms = _terms(shape, given, named, None if seed is None else proposed, weight is not None)
-        is_plain = recipe == UNCOMPRESSED.recipe and plain_mean.suits(values, machines)
-        with lending(transport, values, flat):
-            agreed = self._agree(terms, preferred, proposed, is_plain, weight)
-            if agreed.is_quick and not agreed.transport.reaches_devices:
+        is_plain = recipe == UNCOMPRESSED.recipe and plain_mean.suits(values, machines, self._room)
+        fits = is_plain and values.nbytes <= self._room
+        with Lending(transport, values, flat):
+            framed = values.tobytes() if fits else b""
+            agreed = self._agree(terms, preferred, proposed, is_plain, weight, framed)
+            if agreed.is_quick and fits:
+                plain_mean.take_from(agreed.rests, flat, agreed.weights)
+            elif agreed.is_quick and not agreed.transport.reaches_devices:
                 plain_mean.take(agreed.transport, values, flat, agreed.weights)
             else:
                 bundle = self._bundles.of_array(recipe, dtype, shape)
@@ -109,20 +116,21 @@ class ArrayMean:
         transport = self._transport
         with FailTogether(transport):
             weight = None if weight is None else checked_weight(weight)
-            codec = Uncompressed() if spec is None else LowRank.completing(parsed(spec))
+            codec = _UNCOMPRESSED if spec is None else LowRank.completing(parsed(spec))
             model = ModelMean(tree, codec, key, f" on rank {transport.rank} of {machines}", weight)
             proposed = seed_for(recipe_of(codec).codec, seed)
         settings = str(codec), None if seed is None else proposed, weight is not None
         terms = _model_terms(model.outline, *settings)
         flat = model.as_flat_floats()
         is_plain = plain_mean.suits(flat, machines)
-        with lending(transport, flat, flat):
+        with Lending(transport, flat, flat):
             is_quick = model.is_usual if model.is_compressed else is_plain
-            agreed = self._agree(terms, transport, proposed, is_quick, weight, model.digest)
+            digest = model.digest[:_MODEL_DIGEST_BYTES]
+            agreed = self._agree(terms, transport, proposed, is_quick, weight, digest)
             if model.is_compressed and not agreed.is_quick:
                 model.agree_on_lossy_arrays(transport)
             weights = np.ones(transport.size) if agreed.weights is None else agreed.weights
-            others = None if agreed.has_one_digest else model.start_others(transport, weights)
+            others = model.start_others(transport, weights) if len({*agreed.rests}) > 1 else None
             if is_plain and agreed.is_quick:
                 plain_mean.take(transport, flat, flat, weights)
                 model.restore_others()
@@ -139,19 +147,17 @@ class ArrayMean:
         seed: int,
         is_quick: bool,
         weight: float | None,
-        digest: bytes = b"",
+        rest: bytes,
     ) -> _Agreed:
         transport = self._transport
-        offer = _OFFER.pack(seed, preferred is not transport, is_quick, weight or 0, digest)
-        frames = terms.agree(transport, offer)
-        starts = range(DIGEST_BYTES, len(frames), frame_bytes(transport))
-        offers = [_OFFER.unpack_from(frames, start) for start in starts]
-        seeds, prefer, are_quick, given, digests = zip(*offers, strict=True)
+        offer = _OFFER.pack(seed, preferred is not transport, is_quick, weight or 0)
+        offers = self._frame.iter_unpack(terms.agree(transport, offer + rest))
+        seeds, prefer, are_quick, given, rests = zip(*offers, strict=True)
         if weight is not None and not max(given):
             raise ValueError("all ranks' weights are 0, so there is no mean")
         weights = None if weight is None else np.divide(given, max(given))
         chosen = preferred if all(prefer) else transport
-        return _Agreed(chosen, seeds[0], all(are_quick), weights, len({*digests}) == 1)
+        return _Agreed(chosen, seeds[0], all(are_quick), weights, rests)
 
     def _exchange(self, agreed: _Agreed, machines: Sequence[int], parts: Sequence[Part]) -> None:
         if (engine := self._engines.get(agreed.transport)) is None:

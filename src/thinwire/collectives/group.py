@@ -94,7 +94,7 @@ class Group:
 
     def _kept(self, spec: CodecLike | None) -> CodecLike | None:
         """The codec that a string or dict names: the same object each time, if that matters."""
-        if not isinstance(spec, str | Mapping):
+        if spec is None or not isinstance(spec, str | Mapping):
             return spec
         if (codec := self._codecs.get(repr(spec))) is None:
             with FailTogether(self.transport):

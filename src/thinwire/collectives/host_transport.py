@@ -173,7 +173,7 @@ class HostTransport(TorchTransport):
         rounds = relayed.rounds()
         try:
             for sends, receives in rounds:
-                self.start(sends, receives)()
+                self.swap(sends, receives)
                 if (lost := relayed.reported_lost(receives)) is not None:
                     raise self._break([lost], "as another rank reports", None)
         except PeerError:

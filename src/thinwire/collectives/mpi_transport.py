@@ -159,6 +159,15 @@ class MpiTransport(Transport):
         weakref.finalize(self, channel.close)
 
     def start(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
+        wait = self._post(sends, receives)
+        _progress.wanted.set()
+        return wait
+
+    def swap(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> None:
+        """The caller's polling moves the messages, so no thread is woken to compete with it."""
+        self._post(sends, receives)()
+
+    def _post(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> Wait:
         channel = self._usable_channel()
         requests: list[MPI.Request] = []
         needs = []
@@ -173,7 +182,6 @@ class MpiTransport(Transport):
                     channel.counts[peer, ours] += 1
                     needs.append((peer, theirs, channel.counts.item(peer, ours)))
         channel.under_way[id(requests)] = requests
-        _progress.wanted.set()
 
         def wait() -> None:
             self._wait(requests, lambda: MPI.Request.Testall(requests), lambda: needs)

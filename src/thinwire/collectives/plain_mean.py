@@ -1,4 +1,4 @@
-"""The uncompressed mean of a large array on the host, sent from where it lies.
+"""The uncompressed mean of an array on the host, sent from where it lies.
 
 The general exchange would copy it into messages and out of them, which doubles the time on a fast
 link. The bits are the same, but for subnormal means that lie beside an infinite sum.
@@ -15,16 +15,27 @@ from thinwire.collectives.shares import combine
 from thinwire.collectives.squeeze import is_worthwhile
 from thinwire.collectives.transport import Transport, as_bytes
 
-_FEWEST = 1 << 16  # values
+
+def suits(values: Buffer, machines: Sequence[int], room: int = 0) -> bool:
+    """The general exchange sends less where machines have several ranks, or values are zero.
+
+    Neither matters for values that fit in the `room` of the opening frame.
+    """
+    if type(values) is not np.ndarray or values.dtype not in (FLOAT32, FLOAT64) or not machines[1:]:
+        return False
+    is_flat = max(machines) in (0, len(machines) - 1)
+    return values.nbytes <= room or (is_flat and not is_worthwhile(as_bytes(values)))
 
 
-def suits(values: Buffer, machines: Sequence[int]) -> bool:
-    """The general exchange sends less where machines have several ranks, or values are zero."""
-    is_flat = len(machines) > 1 and max(machines) in (0, len(machines) - 1)
-    is_wide = type(values) is np.ndarray and values.dtype in (FLOAT32, FLOAT64)
-    return is_flat and is_wide and len(values) >= _FEWEST and not is_worthwhile(as_bytes(values))
+def _shares(ranks: int, weights: Array | None) -> tuple[float, ...]:
+    return (1.0,) * ranks if weights is None else tuple(weights.tolist())
 
 
 def take(transport: Transport, values: Array, out: Array, weights: Array | None) -> None:
-    shares = (1.0,) * transport.size if weights is None else tuple(weights.tolist())
-    combine(transport, values, out, functools.partial(average, shares))
+    combine(transport, values, out, functools.partial(average, _shares(transport.size, weights)))
+
+
+def take_from(messages: Sequence[bytes], out: Array, weights: Array | None) -> None:
+    """Each rank's message begins with its values."""
+    addends = [np.frombuffer(each, out.dtype, len(out)) for each in messages]
+    average(_shares(len(messages), weights), addends, out)

@@ -1,7 +1,6 @@
 """Moving a flat array in equal shares, so that no rank sends more than twice its size."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,15 +25,19 @@ def split(flat: Array, ranks: int) -> list[Array]:
     return [_share(flat, rank, ranks) for rank in range(ranks)]
 
 
-@contextmanager
-def lending(transport: Transport, flat: Array, out: Array) -> Iterator[None]:
+class Lending:
     """Around agreeing on a `combine` of these and making it, so that threads can reach them."""
-    lent = transport.lent or [None] * transport.size
-    lent[transport.rank] = flat, out
-    try:
-        yield
-    finally:
-        lent[transport.rank] = None
+
+    def __init__(self, transport: Transport, flat: Array, out: Array) -> None:
+        self._lent, self._rank, self._arrays = transport.lent, transport.rank, (flat, out)
+
+    def __enter__(self) -> None:
+        if self._lent:
+            self._lent[self._rank] = self._arrays
+
+    def __exit__(self, *_: object) -> None:
+        if self._lent:
+            self._lent[self._rank] = None
 
 
 def _combine_in_place(transport: Transport, lent: list[Any], fold: _Fold) -> None:
@@ -50,24 +53,24 @@ def _combine_in_place(transport: Transport, lent: list[Any], fold: _Fold) -> Non
 def combine(transport: Transport, flat: Array, out: Array, fold: _Fold) -> None:
     """Fill `out` with all ranks' `flat`, folded in rank order. A part may be `fold`'s output.
 
-    The rank must be `lending` both arrays, which may be the same one.
+    The rank must be `Lending` both arrays, which may be the same one.
     """
-    rank, peers = transport.rank, transport.peers
+    rank, size, peers = transport.rank, transport.size, transport.peers
     if transport.lent is not None:
         _combine_in_place(transport, [*transport.lent], fold)
         return
-    swaps = len(peers) == 1 and flat.nbytes <= _MOST_SWAPPED
-    shares, results = ([each] * 2 if swaps else split(each, transport.size) for each in (flat, out))
+    swaps = flat.nbytes <= (_MOST_SWAPPED if size == 2 else DIRECT_BYTES // size)
+    shares, results = ([each] * size if swaps else split(each, size) for each in (flat, out))
     own, mine = shares[rank], results[rank]
-    parts = [own if i == rank else np.empty_like(own) for i in range(transport.size)]
+    parts = [own if i == rank else np.empty_like(own) for i in range(size)]
     if peers and own.dtype == mine.dtype and flat is not out:  # which spares fresh pages
         parts[peers[0]] = mine
     sends = {peer: as_bytes(shares[peer]) for peer in peers}
-    transport.start(sends, {peer: as_bytes(parts[peer]) for peer in peers})()
+    transport.swap(sends, {peer: as_bytes(parts[peer]) for peer in peers})
     fold(parts, mine)
     if not swaps:
         receives = {peer: as_bytes(results[peer]) for peer in peers}
-        transport.start(dict.fromkeys(peers, as_bytes(mine)), receives)()
+        transport.swap(dict.fromkeys(peers, as_bytes(mine)), receives)
 
 
 def broadcast(transport: Transport, flat: Array, root: int) -> None:
@@ -77,9 +80,9 @@ def broadcast(transport: Transport, flat: Array, root: int) -> None:
     parts = [flat] * len(others) if direct else split(flat, len(others))
     shares = dict(zip(others, parts, strict=True))
     if transport.rank == root:
-        transport.start(shares, {})()
+        transport.swap(shares, {})
         return
     mine = shares.pop(transport.rank)
-    transport.start({}, {root: mine})()
+    transport.swap({}, {root: mine})
     if not direct:
-        transport.start(dict.fromkeys(shares, mine), shares)()
+        transport.swap(dict.fromkeys(shares, mine), shares)

@@ -46,7 +46,9 @@ def _split(message: Array) -> tuple[Array, Array]:
 
 
 def is_worthwhile(message: Array) -> bool:
-    """Whether enough of a sample of the message's words are zero."""
+    """Whether the message is long enough, and enough of a sample of its words are zero."""
+    if len(message) < _SHORTEST:
+        return False
     step = _SAMPLE_STEP * (len(message) >> 19 | 1)  # which reads about a thousand at most
     sample = np.ndarray(len(message) // (8 * step), np.uint64, message, 0, 8 * step)
     return int(np.count_nonzero(sample)) <= (1 - _WORTHWHILE) * len(sample)
@@ -54,7 +56,7 @@ def is_worthwhile(message: Array) -> bool:
 
 def squeeze(message: Array) -> Array:
     """The squeezed message, or the message itself if that would gain little."""
-    if not (_SHORTEST <= len(message) <= LONGEST_PIECE and is_worthwhile(message)):
+    if len(message) > LONGEST_PIECE or not is_worthwhile(message):
         return message
     blocks, tail = _split(message)
     words = blocks.view(np.uint64)

@@ -26,7 +26,7 @@ class Transport(ABC):
     reaches_devices = False  # sends straight from a GPU's memory
     takes_short_messages = False  # a message may be shorter than a buffer of one piece
     receives_ahead = False  # see `expect_messages`; all ranks change it at the same point
-    # Where ranks are threads, one list with a place for each; see `shares.lending`.
+    # Where ranks are threads, one list with a place for each; see `shares.Lending`.
     lent: list[Any] | None = None
 
     @abstractmethod
@@ -38,6 +38,10 @@ class Transport(ABC):
         progress while the caller computes; between two ranks, messages match in the order in
         which they were started. Waiting raises `PeerError` if a peer is gone or time runs out.
         """
+
+    def swap(self, sends: Mapping[int, Array], receives: Mapping[int, Array]) -> None:
+        """`start`, and wait at once."""
+        self.start(sends, receives)()
 
     def start_shortened(
         self, sends: Mapping[int, Array], receives: Mapping[int, Array], lengths: Mapping[int, int]
@@ -85,7 +89,7 @@ class Transport(ABC):
         joined = bytearray(message) * self.size
         rows = np.ndarray((self.size, len(message)), np.uint8, joined)
         peers = self.peers
-        self.start(dict.fromkeys(peers, rows[self.rank]), {peer: rows[peer] for peer in peers})()
+        self.swap(dict.fromkeys(peers, rows[self.rank]), {peer: rows[peer] for peer in peers})
         return joined
 
 

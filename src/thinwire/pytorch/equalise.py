@@ -54,9 +54,9 @@ def spread(transport: Transport, homes: Sequence[Sequence[int]], message: Array)
     """
     for ranks in [each[0] for each in homes], *homes:
         if transport.rank == ranks[0]:
-            transport.start(dict.fromkeys(ranks[1:], message), {})()
+            transport.swap(dict.fromkeys(ranks[1:], message), {})
         elif transport.rank in ranks:
-            transport.start({}, {ranks[0]: message})()
+            transport.swap({}, {ranks[0]: message})
     return message.nbytes * (len(homes) - 1) * (transport.rank == homes[0][0])
 
 

@@ -58,9 +58,9 @@ class Courier:
         """All machines' messages, a row each. All ranks of a machine must call this."""
         messages = self.arrived()
         if not self.sends:
-            self._transport.start({}, {self._first: messages.ravel()})()
+            self._transport.swap({}, {self._first: messages.ravel()})
         elif self._neighbours:
-            self._transport.start(dict.fromkeys(self._neighbours, messages.ravel()), {})()
+            self._transport.swap(dict.fromkeys(self._neighbours, messages.ravel()), {})
         return messages
 
 
