@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -231,3 +232,20 @@ def test_a_product_in_range_survives_partial_products_that_are_not(dtype):
 
 def test_a_zero_among_huge_integers_gives_a_float_product_of_zero():
     assert tw.reduce(np.array([2**62] * 1000 + [0]), "prod", dtype="float64") == 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("repeats", [1, 64])
+def test_a_product_keeps_its_digits_through_subnormal_partial_products(dtype, repeats):
+    factors = np.array([1.3e-32] * 10 + [1.7e32] * 10, dtype)
+    columns, expected = np.stack([factors] * 40, 1), math.prod(map(Fraction, factors.tolist()))
+    # Ones between the factors bring them all into one lane.
+    spread = np.ones((len(factors), repeats), dtype)
+    spread[:, 0] = factors
+    for result in tw.reduce(columns, "prod", 0), tw.reduce(spread, "prod"):
+        np.testing.assert_allclose(result, float(expected), rtol=20 * np.finfo(dtype).eps)
+
+
+def test_a_product_may_be_subnormal_or_a_signed_zero():
+    rows = np.array([[2.0**-530, -(2.0**-530)], [2.0**-600, -(2.0**-600)], [0.5, -0.0]])
+    assert tw.reduce(rows, "prod", 1).tobytes() == rows.prod(1).tobytes()

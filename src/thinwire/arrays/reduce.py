@@ -138,7 +138,10 @@ def _reduced_again(x: Array, request: _Request, op: str, dtype: DType) -> Array:
 def _mend_products(x: Array, request: _Request, result: Array) -> None:
     """One lane may have overflowed or vanished, where the others would have made up for it."""
     suspects = ~np.isfinite(result) | (result == 0)
-    suspects &= _reduced_again(x, request, "amax", FLOAT64) > 1
+    may_fit = _reduced_again(x, request, "amax", FLOAT64) > 1
+    if result.dtype == FLOAT64:  # which holds subnormal products, where kernels give zero
+        may_fit |= _reduced_again(x, request, "amin", FLOAT64) > 0
+    suspects &= may_fit
     if count := np.count_nonzero(suspects):
         kept = [axis for axis in range(x.ndim) if axis not in request.axes]
         rows = x.transpose(*kept, *request.axes)[suspects.reshape([x.shape[i] for i in kept])]

@@ -182,7 +182,7 @@ def _reader(rule: Rule, lane: Axis, group: int, watch: bool) -> Reader:
 def _prefetch_distance(rows: Array, by_rows: bool, across: Axis) -> int:
     """Bytes from what is being read to what is read a little later."""
     turn = 1 if by_rows else kernels.BAND
-    if not by_rows and len(rows) > turn and across.length * across.stride >= 4096:
+    if not by_rows and len(rows) > turn and across.length * across.stride > 2048:
         return 512  # two bands of such rows would not fit in the first-level cache
     jumps = len(rows) > turn and (across.length > 1 or not by_rows)
     return max(int(rows[turn]) if jumps else 0, _PREFETCH_BYTES)

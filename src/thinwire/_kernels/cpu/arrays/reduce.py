@@ -85,6 +85,15 @@ def down_columns(reader: Reader, result: DType) -> Kernel:
     is_forwards = reader.step > 0
 
     @traced
+    def band_total(
+        data: Memory, at: Vector, rows: Memory, band: Any, steps: Any, *rest: Any
+    ) -> Vector:
+        def advance(row: Vector, total: Any) -> list[Vector]:
+            return [take.py_func(*total, data, at + rows.load(row), steps, *rest)]
+
+        return looped(band[0], band[1], 1, [nothing.py_func(at)], advance)[0]
+
+    @traced
     def resume(total: Vector, totals: Memory, at: Vector) -> Vector:
         return rule.combine(totals.load(at, lanes), total)
 
@@ -114,15 +123,13 @@ def down_columns(reader: Reader, result: DType) -> Kernel:
             for band in range(0, terms, BAND):
                 band_end = min(band + BAND, terms)
                 for column in range(plain, count, lanes):
-                    at, left, total = source + column * stride, count - column, nothing(0)
+                    at, left = source + column * stride, count - column
                     # Spare lanes are never stored, so they may hold any of the input's bytes.
                     is_inside = is_forwards and at + rows[-1] + lanes * stride <= span
                     if left >= lanes + overhang or is_inside:
-                        for row in range(band, band_end):
-                            total = take(total, data, at + rows[row], steps, doubts)
+                        total = band_total(data, at, rows, (band, band_end), steps, doubts)
                     else:
-                        for row in range(band, band_end):
-                            total = take(total, data, at + rows[row], steps, doubts, left)
+                        total = band_total(data, at, rows, (band, band_end), steps, doubts, left)
                     if band:
                         total = resume(total, totals, column)
                     if band_end < terms:

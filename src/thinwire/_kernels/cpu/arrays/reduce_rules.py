@@ -6,6 +6,7 @@ total = rule.combine(total, rule.lift(vector))    # as often as needed
 result = rule.finish(total.fold(rule.combine))
 """
 
+import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -98,7 +99,14 @@ class _Total(Rule):
         return self._magnitudes(values).astype(self.accumulator)
 
     def combine(self, left: Vector, right: Vector) -> Vector:
-        return left * right if self.op == "prod" else left + right
+        if self.op != "prod":
+            return left + right
+        product = left * right
+        if self.accumulator not in FLOATS:
+            return product
+        # A subnormal product has lost digits. As a zero it stays in sight, and is made again.
+        signed_zero = (product.view(np.int64) & -(2**63)).view(FLOAT64)
+        return (abs(product) < sys.float_info.min).select(signed_zero, product)
 
 
 class _IntegerExtreme(Rule):
