@@ -240,3 +240,17 @@ def test_a_servers_mean_is_rounded_once(dtype, server, clients, expected):
     for value, weight in zip(clients, (1, 1 + 1e-7), strict=True):
         mean.add(tw.encode({"x": np.full(count, value, dtype)}, "none"), weight)
     assert mean.result()["x"].tobytes() == np.full(count, expected, dtype).tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("count", [3, 40_000])
+def test_a_servers_mean_spans_the_whole_range_of_floats(dtype, count):
+    largest = float(ml_dtypes.finfo(dtype).max)
+    server = np.resize([-largest, largest / 3, 1], count).astype(dtype)
+    mean = tw.PacketMean({"x": server})
+    for sign, weight, expected in (1, 1, 1), (-1, 3, -0.5):
+        mean.add(tw.encode({"x": np.full(count, sign * largest, dtype)}, "none"), weight)
+        result = mean.result()["x"].astype(np.float64)
+        np.testing.assert_allclose(
+            result / largest, expected, 4 * float(ml_dtypes.finfo(dtype).eps)
+        )

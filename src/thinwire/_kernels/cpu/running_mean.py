@@ -1,4 +1,7 @@
-"""The running mean of how flat arrays differ from a base, and the base that it leads to."""
+"""The running mean of how flat arrays differ from a base, and the base that it leads to.
+
+A quarter of the mean is kept, as two floats may differ by twice the largest.
+"""
 
 import functools
 import math
@@ -6,7 +9,7 @@ import math
 from numba import float64, int64
 
 from thinwire._kernels.cpu import crew
-from thinwire._kernels.cpu.dense.tiles import LANES, prefetch_ahead, rounded
+from thinwire._kernels.cpu.dense.tiles import LANES, prefetch_ahead, rounded, saturated
 from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, traced
@@ -22,12 +25,14 @@ def _stepper(dtype: DType, work: DType, is_result: bool) -> Kernel:
             prefetch_ahead(each, at, LANES)
         means, bases, values = arrays
         mean, base = means.load(at, LANES, count=count), bases.load(at, LANES, dtype, count)
-        wide = base.astype(work)
+        quarter = base.astype(work) * 0.25
         if is_result:
-            values.store(at, (mean == 0).select(base, rounded(wide + mean, dtype)), count)
+            result = (quarter + mean) * 4
+            result = (abs(mean) < math.inf).select(*saturated([result], work), result)
+            values.store(at, (mean == 0).select(base, rounded(result, dtype)), count)
             return
-        change = values.load(at, LANES, dtype, count).astype(work) - wide
-        change = (abs(wide) < math.inf).select(change, 0)
+        change = values.load(at, LANES, dtype, count).astype(work) * 0.25 - quarter
+        change = (abs(quarter) < math.inf).select(change, 0)
         means.store(at, mean + (change - mean) * share, count)
 
     @kernel(
