@@ -45,12 +45,12 @@ def working(dtype: DType) -> DType:
     return FLOAT32 if dtype.itemsize <= 2 or dtype == FLOAT32 else FLOAT64
 
 
-def to_numpy(tensor: Any) -> Array:
-    """A torch tensor's values, sharing its memory if that is on the CPU."""
+def to_numpy(tensor: Any, force: bool = True) -> Array:
+    """A torch tensor's values, sharing its memory if that is on the CPU. `force` is PyTorch's."""
     torch = sys.modules["torch"]
     if tensor.dtype is torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy(force=True).view(BFLOAT16)
-    return tensor.numpy(force=True)
+        return tensor.view(torch.int16).numpy(force=force).view(BFLOAT16)
+    return tensor.numpy(force=force)
 
 
 def to_tensor(array: Array) -> Any:

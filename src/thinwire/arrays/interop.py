@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from thinwire._kernels import devices
-from thinwire._kernels.dtypes import BFLOAT16, Array, Buffer, DType, to_numpy, to_tensor
+from thinwire._kernels.dtypes import Array, Buffer, DType, to_numpy, to_tensor
 
 _INSTEAD = {
     "DTensor": ".to_local() for this rank's part, or .full_tensor() for the whole",
@@ -77,9 +77,7 @@ def host_view(x: Any) -> Array | None:
     if not (torch and type(x) is torch.Tensor and x.is_cpu) or x.requires_grad:
         return None
     try:
-        if x.dtype is torch.bfloat16:
-            return x.view(torch.int16).numpy().view(BFLOAT16)
-        return x.numpy()
+        return to_numpy(x, False)
     except (RuntimeError, TypeError):  # such as a sparse one, or a negated view
         return None
 

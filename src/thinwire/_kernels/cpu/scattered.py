@@ -226,28 +226,30 @@ def survey(blocks: Blocks, dtype: DType, values: Array, base: Array | None) -> A
 @functools.cache
 def _sign_finder(dtype: DType) -> Kernel:
     """For floats as wide as the signed integers of `dtype`."""
-    sign = dtype.type(np.iinfo(dtype).min)
+    step = LANES * dtype.itemsize
 
-    @kernel(reads(dtype.type), PLACES, PLACES, writes(np.uint8))
-    def find_signs(bits: Array, starts: Array, counts: Array, found: Array) -> None:
-        for array in range(len(starts)):
-            has_positive = has_negative = False
-            for at in range(0, counts[array], LANES):
-                for each in bits[
-                    starts[array] + at : starts[array] + min(at + LANES, counts[array])
-                ]:
-                    has_positive |= each > 0
-                    has_negative |= each ^ sign > 0
-                if has_positive and has_negative:
+    @traced
+    def signs(data: Memory, at: Vector, count: Vector) -> Vector:
+        """A bit for any positive value, and one for any negative."""
+        bits = data.load(at, LANES, dtype, count)
+        positive, negative = ((each > 0).any() for each in (bits, bits ^ np.iinfo(dtype).min))
+        return positive.astype(np.int64) + 2 * negative.astype(np.int64)
+
+    @kernel(PLACES, PLACES, writes(np.bool_))
+    def find_signs(addresses: Array, counts: Array, found: Array) -> None:
+        for array, count in enumerate(counts):
+            data, seen = bytes_at(addresses[array], count * step // LANES), 0
+            for turn in range(-(-count // LANES)):
+                seen |= signs(data, turn * step, count - turn * LANES)
+                if seen == 3:
                     break
-            found[array] = has_positive != has_negative
+            found[array] = 0 < seen < 3
 
     return find_signs
 
 
 def have_one_sign(dtype: DType, addresses: Array, counts: Array) -> Array:
     """For each array of floats, zeros aside. Of most, it reads only the first few values."""
-    bits, found = np.dtype(f"i{dtype.itemsize}"), np.empty(len(counts), BYTE)
-    memory, starts = span(addresses, counts * dtype.itemsize)
-    _sign_finder(bits)(memory.view(bits), starts // dtype.itemsize, counts, found)
-    return found.view(bool)
+    found = np.empty(len(counts), bool)
+    _sign_finder(np.dtype(f"i{dtype.itemsize}"))(addresses, counts, found)
+    return found

@@ -127,7 +127,8 @@ def arrays_in_base(packet: ModelPacket, base: Model, known_digest: int | None = 
 
 def decode_arrays(packet: ModelPacket, chosen: Array, targets: Array, base: Array | None) -> None:
     exact.decode(packet, chosen, targets, base)
-    lossy.decode(packet, chosen, targets, base)
+    if len(packet.lossy):
+        lossy.decode(packet, chosen, targets, base)
 
 
 def decode(stored: Any, out: Any, base: Any, after: Any, limit: float) -> Any:

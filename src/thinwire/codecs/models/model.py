@@ -7,7 +7,7 @@ import math
 import operator
 import sys
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,10 +22,7 @@ from thinwire.codecs.models.outline import LEAF, Form, Node, Outline
 
 _NUMBERS = bool, int, float, complex
 _IN_AN_ARRAY = *_NUMBERS, np.generic, list, tuple
-_dtype_and_shape = operator.attrgetter("dtype", "shape")
-_layout_and_is_cpu = operator.attrgetter("layout", "is_cpu")
-# Some leaves' forms; and their addresses, or else what tells whether another has the same memory.
-type _Looks = tuple[Iterable[Any], Iterable[object]]
+_dtype_and_shape: Callable[[Any], Any] = operator.attrgetter("dtype", "shape")
 
 
 def is_model(x: Any) -> bool:
@@ -69,11 +66,11 @@ class Model:
         places, distinct = list[object](), dict[object, object]()
         for kind, run in itertools.groupby(self.leaves, type):
             if issubclass(kind, self._tensor_types):
-                own_forms, own_places = self._look_at_tensors([*run])
+                form_of, place_of = _dtype_and_shape, _place_of_tensor
             else:
-                own_forms, own_places = _look_at_others([*run])
-            forms += map(distinct.setdefault, *itertools.tee(own_forms))
-            places += own_places
+                form_of, place_of = _form_of, _place_of
+            places += map(place_of, alike := [*run])
+            forms += map(distinct.setdefault, *itertools.tee(map(form_of, alike)))
         if len({*places}) < len(places):
             firsts: dict[object, int] = {}
             for leaf, place in enumerate(places):
@@ -81,9 +78,9 @@ class Model:
                     forms[leaf] = first
         self.outline = outline = _outline_of(skeleton, tuple(forms))
         # Arrays that kernels cannot read where they lie are copied.
-        own = (places[leaf] for leaf in outline.first_leaves)
+        own = map(places.__getitem__, outline.first_leaves)
         self.addresses = np.array([each if type(each) is int else 0 for each in own], np.int64)
-        is_apart = (self.addresses == 0) | (self.addresses % np.minimum(outline.itemsizes, 8) != 0)
+        is_apart = (self.addresses == 0) | self.addresses & outline.misalignments
         self.copies: dict[int, Any] = {}
         self.devices: dict[int, Any] = {}
         for array in is_apart.nonzero()[0].tolist():
@@ -113,19 +110,6 @@ class Model:
             return container, keys, (LEAF,) * len(x), metadata
         return container, keys, tuple(self._node(each, depth + 1) for each in items), metadata
 
-    def _look_at_tensors(self, tensors: list[Any]) -> _Looks:
-        """All of one class. A call of Python's for each would take three times as long."""
-        base, forms = self._torch.Tensor, map(_dtype_and_shape, tensors)
-        if (
-            type(tensors[0]) in self._tensor_types
-            and {*map(_layout_and_is_cpu, tensors)} == {(self._torch.strided, True)}
-            and all(map(base.is_contiguous, tensors))
-            and not any(map(base.is_neg, tensors))
-            and not any(map(base.is_conj, tensors))
-        ):
-            return forms, map(base.data_ptr, tensors)
-        return forms, [*map(_place_of_tensor, tensors)]
-
     def _copy(self, array: int, leaf: Any) -> None:
         form = self.outline.forms[array]
         if form.kind == outlines.TENSOR:
@@ -141,14 +125,11 @@ class Model:
 
 
 def _place_of_tensor(x: Any) -> object:
-    views = interop.dense(x).is_neg(), x.is_conj()
-    if x.is_cpu and x.is_contiguous() and True not in views:
+    """Its address, or else what tells whether another has the same memory."""
+    is_lazy = interop.dense(x).is_neg() or x.is_conj()
+    if x.is_cpu and x.is_contiguous() and not is_lazy:
         return x.data_ptr()
-    return x.data_ptr(), x.stride(), x.device, views
-
-
-def _look_at_others(leaves: list[Any]) -> _Looks:
-    return map(_form_of, leaves), map(_place_of, leaves)
+    return x.data_ptr(), x.stride(), x.device, x.is_neg(), x.is_conj()
 
 
 def _form_of(x: Any) -> tuple[Any, Any, str]:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from thinwire._kernels.cpu.scattered import Blocks
+from thinwire._kernels.cpu.scattered import BLOCK, Blocks
 from thinwire._kernels.dtypes import COMPLEXES, FLOATS, REALS, Array, DType
 from thinwire._kernels.layout import row_length
 from thinwire.codecs.base import Codec
@@ -79,6 +79,9 @@ class Outline:
         self.counts = np.array(counts, np.int64)
         self.itemsizes = np.array([each.dtype.itemsize for each in self.forms], np.int64)
         self.nbytes = self.counts * self.itemsizes
+        self.block_counts = -(-self.nbytes // BLOCK)
+        self.total_blocks = int(self.block_counts.sum())
+        self.misalignments = np.minimum(self.itemsizes, 8) - 1  # bits that no address should have
 
     def _walk(self, node: Node, path: Path) -> Iterator[Path]:
         self._entries += 1

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from thinwire._kernels.cpu.changes import HEADER
-from thinwire._kernels.cpu.scattered import BLOCK
 from thinwire._kernels.dtypes import BYTE, Array
 from thinwire.codecs import wire
 from thinwire.codecs.base import Codec
@@ -119,17 +118,23 @@ def read_frame(stored: Any, given_limit: float, like: Outline | None = None) -> 
 def _read_index(
     stored: bytes, outline: Outline, codec: Codec, has_base: bool
 ) -> tuple[Division, Array]:
-    arrays, blocks = len(outline.forms), -(-outline.nbytes // BLOCK)
-    index = np.frombuffer(unzipped(stored, arrays + 4 * int(blocks.sum()) * has_base), BYTE)
-    allowed = outline.compressible & (codec != Uncompressed())
-    if len(index) < arrays or (index[:arrays] > allowed).any():
-        raise ValueError("it marks the wrong arrays as lossy")
-    if len(index) != arrays + 4 * blocks[index[:arrays] == 0].sum() * has_base:
+    arrays = len(outline.forms)
+    index = unzipped(stored, arrays + has_base * _LENGTH.itemsize * outline.total_blocks)
+    division, blocks = _marked(outline, codec, index[:arrays])
+    if len(index) != arrays + has_base * _LENGTH.itemsize * blocks:
         raise ValueError("it has the wrong number of lengths")
-    division = division_of(outline, codec, index[:arrays].tobytes())
-    lengths = index[arrays:].view(_LENGTH).astype(np.int64)
+    lengths = np.frombuffer(index, _LENGTH, offset=arrays).astype(np.int64)
     if has_base:
         sizes = division.exact_blocks.table["length"]
         if ((lengths > sizes) | ((lengths > 0) & (lengths < np.minimum(sizes, HEADER)))).any():
             raise ValueError("a block has an impossible length")
     return division, lengths
+
+
+@functools.lru_cache(maxsize=8)
+def _marked(outline: Outline, codec: Codec, marks: bytes) -> tuple[Division, int]:
+    """The division that an index begins with, and the number of its exact blocks."""
+    is_lossy, allowed = np.frombuffer(marks, BYTE), outline.compressible & (codec != Uncompressed())
+    if len(is_lossy) < len(allowed) or (is_lossy > allowed).any():
+        raise ValueError("it marks the wrong arrays as lossy")
+    return division_of(outline, codec, marks), int(outline.block_counts[is_lossy == 0].sum())
