@@ -13,6 +13,7 @@ import xxhash
 from thinwire._kernels.devices import HOST
 from thinwire._kernels.dtypes import BOOL, BYTE, FLOATS, INTEGERS, Buffer, DType
 from thinwire._kernels.layout import Layout, row_length, segment_table
+from thinwire.arrays.joining import joined
 from thinwire.codecs import parse
 from thinwire.codecs.base import Codec
 from thinwire.codecs.settings import number
@@ -76,7 +77,7 @@ def framed(counts: Sequence[int], seed: int, parts: Sequence[Any]) -> bytes:
     checksum = xxhash.xxh3_64(head)
     for part in parts:
         checksum.update(part)
-    return b"".join((head, *parts, _CHECKSUM.pack(checksum.intdigest())))
+    return joined((head, *parts, _CHECKSUM.pack(checksum.intdigest())))
 
 
 def blank(codec: Codec, dtype: DType, shape: tuple[int, ...], seed: int) -> Packet:
