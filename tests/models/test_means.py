@@ -254,3 +254,28 @@ def test_a_servers_mean_spans_the_whole_range_of_floats(dtype, count):
         np.testing.assert_allclose(
             result / largest, expected, 4 * float(ml_dtypes.finfo(dtype).eps)
         )
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_server_averages_large_differences_with_whole_models(is_tied):
+    server = {name: normal((300, 200), seed=i) for i, name in enumerate("ab")}
+    trained = {name: each + 2 for name, each in server.items()}
+    if is_tied:  # then its difference is from the first of the server's two
+        trained["b"] = trained["a"]
+    mean = tw.PacketMean(server)
+    mean.add(tw.encode(trained, "cast", base=server), 3)
+    mean.add(tw.encode({name: each - 4 for name, each in server.items()}, "none"))
+    for name, each in mean.result().items():
+        np.testing.assert_allclose(each, (3 * trained[name] + server[name] - 4) / 4, atol=1e-5)
+
+
+def test_a_large_difference_can_make_no_mean_infinite():
+    server = {"x": np.resize(np.float16([65_000, -100]), (300, 200))}
+    packet = tw.encode({"x": server["x"] + np.float16(32)}, "cast", base=server)
+    mean = tw.PacketMean(server)
+    packet.lossy.view(np.float16)[0] = np.inf
+    with pytest.raises(tw.DecodeError, match="'x' is not finite"):
+        mean.add(packet)
+    packet.lossy.view(np.float16)[0] = 60_000
+    mean.add(packet)
+    assert mean.result()["x"][0, :2].tolist() == [65_504, -68]

@@ -36,9 +36,9 @@ class MeanChange:
         self._base = base
         self._mean = np.zeros(base.size * (2 if base.dtype.kind == "c" else 1), dtype)
 
-    def add(self, values: Array, share: float) -> None:
+    def add(self, values: Array, share: float, is_change: bool = False) -> None:
         """`share` is its weight over that of all so far, itself included."""
-        running_mean.add(self._mean, self._reals(self._base), self._reals(values), share)
+        running_mean.add(self._mean, self._reals(self._base), self._reals(values), share, is_change)
 
     def write(self, out: Array) -> None:
         running_mean.write(self._mean, self._reals(self._base), reals := self._reals(out))
@@ -83,17 +83,18 @@ class PacketMean:
         self._offered += 1
         label = f"packet {self._offered if name is None else repr(name)}"
         try:
-            weight, arrival = checked_weight(weight), Arrival(self._checked(packet), self._model)
+            weight = checked_weight(weight)
+            arrival = Arrival(self._checked(packet), self._model, _SMALL)
         except (DecodeError, TypeError, ValueError) as error:
             raise type(error)(f"{label}: {error}") from None
         if weight:
             self._total += weight
-            for array, values in arrival.values({*arrival.changed, *self._means}):
+            for array, values, is_change in arrival.values({*arrival.changed, *self._means}):
                 if array not in self._means:
                     # A server may be far from its clients. The first one's values lose fewer bits.
                     is_own = weight == self._total and values.size <= _SMALL
                     self._means[array] = MeanChange(values.copy() if is_own else self._bases[array])
-                self._means[array].add(values, weight / self._total)
+                self._means[array].add(values, weight / self._total, is_change)
 
     def _checked(self, packet: Any) -> ModelPacket:
         if not (isinstance(packet, ModelPacket) or wire.holds_model(packet)):
