@@ -175,7 +175,6 @@ def finish_output(view: Buffer, out: Any) -> Any:
     if not isinstance(out, np.ndarray):
         if not (out.is_cpu or is_tensor(view)):
             out.detach().copy_(as_tensor(view))
-        elif not out.is_inference():
-            # Autograd cannot see a kernel's write.
+        else:  # autograd cannot see a kernel's write
             sys.modules["torch"].autograd.graph.increment_version(out)
     return out
