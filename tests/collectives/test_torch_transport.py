@@ -126,16 +126,16 @@ def test_the_backend_follows_the_buffer(config, from_the_gpu):
 
 def test_a_mean_takes_the_gpus_backend_only_if_all_ranks_have_tensors_there():
     def run(rank):
-        group, x = tw.Group.torch(), torch.full((5,), 2.0 * rank)
+        group, x = tw.Group.torch(), torch.full((500,), 2.0 * rank)  # too many for a frame
         beside = StagedTransport(dist.group.WORLD, None, "cpu", group.transport)
         group.transport.beside["cpu"] = beside
         with mock.patch.object(beside, "launch", wraps=beside.launch) as launch:
-            assert group.mean(x.numpy() if rank else x).tolist() == [1] * 5
+            assert group.mean(x.numpy() if rank else x).tolist() == [1] * 500
             assert not launch.called
             with ThreadPoolExecutor(1) as other_thread:
-                assert other_thread.submit(group.mean, x).result().tolist() == [1] * 5
+                assert other_thread.submit(group.mean, x).result().tolist() == [1] * 500
             assert not launch.called
-            assert group.mean(x).tolist() == [1] * 5
+            assert group.mean(x).tolist() == [1] * 500
             assert launch.called
 
     run_ranks(run, 2)

@@ -35,7 +35,7 @@ def test_only_a_capturing_gpu_is_refused():
 
 
 def test_a_mean_is_refused_before_any_message():
-    transport = mock.Mock()
+    transport = mock.Mock(size=2)
     refused = pytest.raises(RuntimeError, match=r"Group\.mean cannot be captured")
     with capturing(), as_if_on_a_gpu("collectives.group"), refused:
         tw.Group(transport).mean(torch.ones(3), ddp.STATEFUL)
