@@ -7,6 +7,7 @@ import numpy as np
 from numba import int64
 
 from thinwire._kernels.cpu.arrays.strided import bytes_from, locate
+from thinwire._kernels.cpu.dense.tiles import prefetch_ahead
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import CACHE_LINE, Memory, traced
@@ -20,6 +21,8 @@ _Pair = tuple[Vector, Vector]
 
 @traced
 def _move_line(arrays: tuple[Memory, Memory], at: _Pair, offset: Vector) -> None:
+    for memory, start in zip(arrays, at, strict=True):
+        prefetch_ahead(memory, start + offset, CACHE_LINE)
     arrays[1].store(at[1] + offset, arrays[0].load(at[0] + offset, CACHE_LINE))
 
 
