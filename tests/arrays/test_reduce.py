@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+import tracemalloc
 from fractions import Fraction
 
 import numpy as np
@@ -249,3 +250,20 @@ def test_a_product_keeps_its_digits_through_subnormal_partial_products(dtype, re
 def test_a_product_may_be_subnormal_or_a_signed_zero():
     rows = np.array([[2.0**-530, -(2.0**-530)], [2.0**-600, -(2.0**-600)], [0.5, -0.0]])
     assert tw.reduce(rows, "prod", 1).tobytes() == rows.prod(1).tobytes()
+
+
+@pytest.mark.parametrize("low", [0, -1.5])
+def test_a_product_that_surely_vanishes_takes_no_copy(low):
+    x = np.random.default_rng(0).uniform(low, 1, 200_000)
+    assert tw.reduce(x, "prod") == 0  # which compiles
+    tracemalloc.start()
+    try:
+        tw.reduce(x, "prod")
+        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 10
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_least_float_is_a_product_of_itself_and_of_its_roots():
+    for factors in [5e-324], [2.0**-537] * 2, [0.5] * 1074:
+        assert tw.reduce(np.array(factors), "prod") == 5e-324

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+from ml_dtypes import finfo
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from thinwire._kernels.cpu.arrays.reduce_rules import COMBINED_BY
@@ -137,11 +138,16 @@ def _reduced_again(x: Array, request: _Request, op: str, dtype: DType) -> Array:
 
 def _mend_products(x: Array, request: _Request, result: Array) -> None:
     """One lane may have overflowed or vanished, where the others would have made up for it."""
-    suspects = ~np.isfinite(result) | (result == 0)
-    may_fit = _reduced_again(x, request, "amax", FLOAT64) > 1
-    if result.dtype == FLOAT64:  # which holds subnormal products, where kernels give zero
-        may_fit |= _reduced_again(x, request, "amin", FLOAT64) > 0
-    suspects &= may_fit
+    again = functools.partial(_reduced_again, x, request, dtype=FLOAT64)
+    suspects, zeros = np.asarray(~np.isfinite(result)), result == 0
+    if suspects.any():
+        suspects &= again("amax") > 1
+    if zeros.any():
+        # No product exceeds that of as many of its mean magnitude.
+        terms, least = x.size // result.size, float(finfo(result.dtype).smallest_subnormal)
+        zeros &= again("asum") / terms > least ** (1 / terms) * 0.25 ** (1 / terms)
+    if zeros.any():
+        suspects |= zeros & (again("amin") > 0)
     if count := np.count_nonzero(suspects):
         kept = [axis for axis in range(x.ndim) if axis not in request.axes]
         rows = x.transpose(*kept, *request.axes)[suspects.reshape([x.shape[i] for i in kept])]

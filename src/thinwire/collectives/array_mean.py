@@ -34,8 +34,8 @@ from thinwire.collectives.transport import Transport
 # A seed, whether the rank prefers the backend for GPUs, and whether the quick way suits it: a plain
 # mean, or the usual division of a compressed model. Then its weight. The rest of the frame has a
 # model's digest, or the values of an array that fits.
-_OFFER = struct.Struct("<Q??d")
-_MODEL_DIGEST_BYTES = 6  # what the shortest frame has room for
+_OFFERED = "Q??d"
+_OFFER = struct.Struct(f"<{_OFFERED}")
 _UNCOMPRESSED = UNCOMPRESSED.recipe.codec
 
 
@@ -53,7 +53,7 @@ class ArrayMean:
     def __init__(self, transport: Transport) -> None:
         self._transport, self._engines = transport, dict[Transport, Engine]()
         self._bundles, self._room = Bundles(), frame_bytes(transport) - DIGEST_BYTES - _OFFER.size
-        self._frame = struct.Struct(f"<{DIGEST_BYTES}x{_OFFER.format[1:]}{self._room}s")
+        self._frame = struct.Struct(f"<{DIGEST_BYTES}x{_OFFERED}{self._room}s")
 
     def __call__(
         self,
@@ -125,7 +125,7 @@ class ArrayMean:
         is_plain = plain_mean.suits(flat, machines)
         with Lending(transport, flat, flat):
             is_quick = model.is_usual if model.is_compressed else is_plain
-            digest = model.digest[:_MODEL_DIGEST_BYTES]
+            digest = model.digest[: self._room]
             agreed = self._agree(terms, transport, proposed, is_quick, weight, digest)
             if model.is_compressed and not agreed.is_quick:
                 model.agree_on_lossy_arrays(transport)

@@ -1,4 +1,4 @@
-"""Moving a flat array in equal shares, so that no rank sends more than twice its size."""
+"""Moving a flat array in equal shares, so that no rank sends more than twice a large one's size."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

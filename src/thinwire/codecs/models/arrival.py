@@ -43,7 +43,8 @@ class Arrival:
         whole, changes = chosen & ~self._is_change, chosen & self._is_change
         if whole.any():
             coding.decode_arrays(packet, whole, scratch.addresses, packet.digests and self._base)
-        lossy.decode(packet, changes, scratch.addresses, None)
+        if changes.any():
+            lossy.decode(packet, changes, scratch.addresses, None)
         return whole, changes, scratch
 
     def _checked(self, wave: Array) -> Blank:
