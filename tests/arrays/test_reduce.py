@@ -237,8 +237,9 @@ def test_a_zero_among_huge_integers_gives_a_float_product_of_zero():
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("repeats", [1, 64])
-def test_a_product_keeps_its_digits_through_subnormal_partial_products(dtype, repeats):
-    factors = np.array([1.3e-32] * 10 + [1.7e32] * 10, dtype)
+@pytest.mark.parametrize(("tiny", "count"), [(1.3e-32, 10), (1.1e-40, 8), (4.2e-45, 7), (3e-36, 9)])
+def test_a_product_keeps_its_digits_through_subnormal_partial_products(dtype, repeats, tiny, count):
+    factors = np.array([tiny] * count + [min(1.7 / tiny, 1.7e38)] * (count + (tiny < 1e-44)), dtype)
     columns, expected = np.stack([factors] * 40, 1), math.prod(map(Fraction, factors.tolist()))
     # Ones between the factors bring them all into one lane.
     spread = np.ones((len(factors), repeats), dtype)

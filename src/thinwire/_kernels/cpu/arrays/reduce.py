@@ -19,7 +19,7 @@ was out of range.
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -27,12 +27,13 @@ import numpy as np
 
 from thinwire._kernels.cpu import jit
 from thinwire._kernels.cpu.arrays.reduce_access import DOUBT_LANES, Reader
+from thinwire._kernels.cpu.arrays.reduce_rules import flushed
 from thinwire._kernels.cpu.arrays.strided import bytes_from, locate
 from thinwire._kernels.cpu.jit import Kernel
 from thinwire._kernels.cpu.shortcuts import looped
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, stack_array, traced
-from thinwire._kernels.dtypes import Array, DType
+from thinwire._kernels.dtypes import FLOAT32, HALVES, Array, DType
 
 BAND = 8  # rows that `down_columns` reads side by side
 TILE_BYTES = 1 << 14  # of accumulators in `down_columns`; they stay in the first-level cache
@@ -59,28 +60,36 @@ def _compiled(reader: Reader, result: DType) -> Callable[[Kernel], Kernel]:
     return jit.kernel(*arrays, *tables, numba.int64, numba.int64)
 
 
-def _accumulating(reader: Reader) -> tuple[Any, Any]:
-    @traced
-    def nothing(scalar: Vector) -> Vector:
-        return reader.rule.identity(scalar.repeat(reader.lanes))
+def _has_short_factors(reader: Reader) -> bool:
+    """A product of under `BAND` such floats loses no digits, even where it is subnormal."""
+    rule = reader.rule
+    return rule.op == "prod" and rule.source in (*HALVES, FLOAT32) and reader.group == 1
 
-    @traced
-    def take(total: Vector, data: Memory, at: Vector, steps: Any, *rest: Any) -> Vector:
-        terms = reader.read(data, at, steps, *rest)
-        if not reader.rule.sums_converted_floats:
-            return reader.rule.combine(total, terms)
+
+def _total_of(
+    reader: Reader, one: Vector, turns: tuple[Vector, Vector, int], read: Callable[[Vector], Vector]
+) -> Vector:
+    """Of what is `read` for each number in the range of `turns`. LLVM must not know `one`."""
+    rule, has_short_factors = reader.rule, _has_short_factors(reader)
+
+    def advance(turn: Vector, totals: Sequence[Vector]) -> list[Vector]:
+        [total], terms = totals, read(turn)
+        if has_short_factors:
+            return [total * terms]
+        if not rule.sums_converted_floats:
+            return [rule.combine(total, terms)]
         # AMD's adders also do the converting, while its multipliers would idle. Times 1 the sum has
-        # the same bits, fused or not; LLVM must not see that it is 1.
-        return terms.apply("fmuladd", steps[1].minimum(1), total)
+        # the same bits, fused or not.
+        return [terms.apply("fmuladd", one, total)]
 
-    return nothing, take
+    [total] = looped(*turns, [rule.identity(one.repeat(reader.lanes))], advance)
+    return flushed(total) if has_short_factors else total
 
 
 @functools.cache
 def down_columns(reader: Reader, result: DType) -> Kernel:
     """The kernel for lanes that lie along a kept axis."""
     rule, lanes, overhang = reader.rule, reader.lanes, reader.overhang
-    nothing, take = _accumulating(reader)
     new_totals = stack_array(rule.accumulator, TILE_BYTES // rule.accumulator.itemsize)
     is_forwards = reader.step > 0
 
@@ -88,10 +97,15 @@ def down_columns(reader: Reader, result: DType) -> Kernel:
     def band_total(
         data: Memory, at: Vector, rows: Memory, band: Any, steps: Any, *rest: Any
     ) -> Vector:
-        def advance(row: Vector, total: Any) -> list[Vector]:
-            return [take.py_func(*total, data, at + rows.load(row), steps, *rest)]
+        def read(row: Vector) -> Vector:
+            return reader.read(data, at + rows.load(row), steps, *rest)
 
-        return looped(band[0], band[1], 1, [nothing.py_func(at)], advance)[0]
+        return _total_of(reader, steps[1].minimum(1), (band[0], band[1], 1), read)
+
+    @traced
+    def single(*where: Any) -> Vector:
+        terms = reader.read(*where)
+        return rule.combine(rule.identity(terms), terms)
 
     @traced
     def resume(total: Vector, totals: Memory, at: Vector) -> Vector:
@@ -118,7 +132,7 @@ def down_columns(reader: Reader, result: DType) -> Kernel:
             count, terms = min(tile, width - across), min(chunk, depth - through)
             plain = (count - overhang) & -lanes if terms == 1 else 0
             for column in range(0, plain, lanes):  # the loops below would take longer than the work
-                total = take(nothing(0), data, source + rows[0] + column * stride, steps, doubts)
+                total = single(data, source + rows[0] + column * stride, steps, doubts)
                 emit(total, out, target + column, doubts)
             for band in range(0, terms, BAND):
                 band_end = min(band + BAND, terms)
@@ -147,8 +161,8 @@ def down_columns(reader: Reader, result: DType) -> Kernel:
 def along_rows(reader: Reader, result: DType) -> Kernel:
     """The kernel for lanes that lie along a reduced axis."""
     rule, lanes, overhang = reader.rule, reader.lanes, reader.overhang
-    nothing, take = _accumulating(reader)
     new_totals = stack_array(rule.accumulator, BATCH * _BATCH_LANES)
+    most = lanes * (BAND if _has_short_factors(reader) else BLOCK)
 
     @traced
     def read(*where: Any) -> Vector:
@@ -156,10 +170,14 @@ def along_rows(reader: Reader, result: DType) -> Kernel:
 
     @traced
     def block(data: Memory, at: Vector, count: Vector, steps: Any, doubts: Memory) -> Vector:
-        def advance(i: Vector, total: Any) -> list[Vector]:
-            return [take.py_func(*total, data, at + i * steps[0], steps, doubts)]
+        def read(i: Vector) -> Vector:
+            return reader.read(data, at + i * steps[0], steps, doubts)
 
-        return looped(at.full(0), count, lanes, [nothing.py_func(at)], advance)[0]
+        return _total_of(reader, steps[1].minimum(1), (at.full(0), count, lanes), read)
+
+    @traced
+    def take(total: Vector, *where: Any) -> Vector:
+        return rule.combine(total, reader.read(*where))
 
     @traced
     def reset(totals: Memory) -> None:
@@ -197,9 +215,9 @@ def along_rows(reader: Reader, result: DType) -> Kernel:
                 whole = (length - overhang) & -lanes  # the rest is read through a mask
                 for index in range(count if whole else 0):
                     at, left = source + rows[row] + index * result_stride, whole
-                    while left > BLOCK * lanes:
-                        deposit(block(data, at, BLOCK * lanes, steps, doubts), totals, index)
-                        at, left = at + BLOCK * lanes * stride, left - BLOCK * lanes
+                    while left > most:
+                        deposit(block(data, at, most, steps, doubts), totals, index)
+                        at, left = at + most * stride, left - most
                     total, at = block(data, at, left, steps, doubts), at + left * stride
                     if whole < length:
                         total = take(total, data, at, steps, doubts, length - whole)

@@ -6,7 +6,6 @@ total = rule.combine(total, rule.lift(vector))    # as often as needed
 result = rule.finish(total.fold(rule.combine))
 """
 
-import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -26,6 +25,7 @@ COMBINED_BY = {
     "amax": "max",
     "amin": "min",
 }
+_SIGN, _EXPONENT = -(2**63), 0x7FF << 52  # of a float64
 
 
 @dataclass(frozen=True)
@@ -101,12 +101,13 @@ class _Total(Rule):
     def combine(self, left: Vector, right: Vector) -> Vector:
         if self.op != "prod":
             return left + right
-        product = left * right
-        if self.accumulator not in FLOATS:
-            return product
-        # A subnormal product has lost digits. As a zero it stays in sight, and is made again.
-        signed_zero = (product.view(np.int64) & -(2**63)).view(FLOAT64)
-        return (abs(product) < sys.float_info.min).select(signed_zero, product)
+        return flushed(left * right) if self.accumulator in FLOATS else left * right
+
+
+def flushed(product: Vector) -> Vector:
+    """A subnormal product has lost digits. As a zero it stays in sight, and is made again."""
+    bits = product.view(np.int64)
+    return (bits & _EXPONENT == 0).select(bits & _SIGN, bits).view(FLOAT64)
 
 
 class _IntegerExtreme(Rule):
