@@ -279,3 +279,12 @@ def test_a_large_difference_can_make_no_mean_infinite():
     packet.lossy.view(np.float16)[0] = 60_000
     mean.add(packet)
     assert mean.result()["x"][0, :2].tolist() == [65_504, -68]
+
+
+def test_a_server_and_its_client_may_tie_different_arrays():
+    first, second = normal((2, 300, 200))
+    server, trained = {"a": first, "b": second, "c": first}, first + 2
+    mean = tw.PacketMean(server)
+    mean.add(tw.encode({"a": trained, "b": trained, "c": first + 2}, "cast", base=server))
+    for each in mean.result().values():
+        np.testing.assert_allclose(each, trained, atol=1e-5)

@@ -28,7 +28,7 @@ class Arrival:
         for array, source in sources.items():
             self._fed[source].append(array)
         # Adding the base to a lossy difference would only be undone, unless its array is tied.
-        is_untied = np.bincount([*sources.values()], minlength=len(self._base)) == 1
+        is_untied = np.array([self._fed[s] == [a] for s, a in enumerate(self._own.tolist())], bool)
         is_difference = packet.division.is_lossy & bool(packet.digests)
         self._is_change = is_difference & is_untied & (self._outline.counts > few)
         self.changed: set[int] = set()  # the model's arrays that may differ in the packet
