@@ -17,18 +17,12 @@ from thinwire._kernels.dtypes import COMPLEXES, FLOAT64, REALS, Array, DType
 from thinwire.arrays.copying import flattened
 from thinwire.arrays.integers import INT64, INT64_MAX, could_wrap, refuse_wrapped, whole_number
 from thinwire.arrays.interop import as_numpy, check_dtype, is_tensor, like
-from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes
+from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes, framed
 from thinwire.collectives.shares import DIRECT_BYTES, Lending, combine
 from thinwire.collectives.transport import Transport
 
 _NUMBERS = frozenset((int, float, bool, np.int64, np.float64))
 _FOLDED_AT_ONCE = 1 << 15  # elements; the wide accumulator stays in the cache
-
-
-@functools.cache
-def _framed(data: struct.Struct, length: int) -> struct.Struct:
-    """The format of a frame of `length` bytes that carries `data`."""
-    return struct.Struct(f"<{DIGEST_BYTES}x{data.format[1:]}{length - DIGEST_BYTES - data.size}x")
 
 
 # Plain numbers bypass NumPy, whose calls would take longer than a round in shared memory.
@@ -104,7 +98,7 @@ def ratio(transport: Transport, dividend: Any, divisor: Any) -> Any:
 def _ratio_of_numbers(transport: Transport, dividend: float, divisor: float) -> float:
     frames = _RATIO_TERMS.agree(transport, _PAIR.pack(dividend, divisor))
     above = below = 0.0
-    for dividend, divisor in _framed(_PAIR, frame_bytes(transport)).iter_unpack(frames):
+    for dividend, divisor in framed(_PAIR, frame_bytes(transport)).iter_unpack(frames):
         above, below = above + dividend, below + divisor
     return above / below if below > 0 else math.nan
 
@@ -117,7 +111,7 @@ def _aggregate_number(transport: Transport, call: str, x: Any) -> float:
         with FailTogether(transport):
             data = _NUMBER.pack(False, x, whole_number(x, "x", -INT64_MAX - 1, INT64_MAX))
     terms, fold = _NUMBER_PLANS[call]
-    frames = _framed(_NUMBER, frame_bytes(transport)).iter_unpack(terms.agree(transport, data))
+    frames = framed(_NUMBER, frame_bytes(transport)).iter_unpack(terms.agree(transport, data))
     is_float, floats, integers = zip(*frames, strict=True)
     return functools.reduce(fold, floats if True in is_float else integers)
 

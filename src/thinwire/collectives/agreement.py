@@ -7,8 +7,10 @@ JSON, and raise the same error; no message is left in flight, so the group stays
 """
 
 import contextlib
+import functools
 import itertools
 import json
+import struct
 from collections.abc import Mapping
 from types import TracebackType
 from typing import Any
@@ -31,6 +33,12 @@ _clock = itertools.count()
 def frame_bytes(transport: Transport) -> int:
     """Frames go to every peer, so larger groups have less room in each: 24 bytes at least."""
     return DIGEST_BYTES + (256 if transport.size <= 8 else 24)
+
+
+@functools.cache
+def framed(data: struct.Struct, length: int) -> struct.Struct:
+    """The format of a frame of `length` bytes that carries `data`."""
+    return struct.Struct(f"<{DIGEST_BYTES}x{data.format[1:]}{length - DIGEST_BYTES - data.size}x")
 
 
 class Terms:

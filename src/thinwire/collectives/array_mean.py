@@ -23,7 +23,7 @@ from thinwire.codecs.state import State, Step
 from thinwire.codecs.stateful import recipe_of
 from thinwire.codecs.wrappers import CodecLike, LowRank
 from thinwire.collectives import plain_mean
-from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes
+from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes, framed
 from thinwire.collectives.engine import Engine
 from thinwire.collectives.mean import Peers
 from thinwire.collectives.mean_bundles import Bundles, Part
@@ -34,8 +34,7 @@ from thinwire.collectives.transport import Transport
 # A seed, whether the rank prefers the backend for GPUs, and whether the quick way suits it: a plain
 # mean, or the usual division of a compressed model. Then its weight. The rest of the frame has a
 # model's digest, or the values of an array that fits.
-_OFFERED = "Q??d"
-_OFFER = struct.Struct(f"<{_OFFERED}")
+_OFFER = struct.Struct("<Q??d")
 _UNCOMPRESSED = UNCOMPRESSED.recipe.codec
 
 
@@ -53,7 +52,6 @@ class ArrayMean:
     def __init__(self, transport: Transport) -> None:
         self._transport, self._engines = transport, dict[Transport, Engine]()
         self._bundles, self._room = Bundles(), frame_bytes(transport) - DIGEST_BYTES - _OFFER.size
-        self._frame = struct.Struct(f"<{DIGEST_BYTES}x{_OFFERED}{self._room}s")
 
     def __call__(
         self,
@@ -92,8 +90,8 @@ class ArrayMean:
         is_plain = recipe == UNCOMPRESSED.recipe and plain_mean.suits(values, machines, self._room)
         fits = is_plain and values.nbytes <= self._room
         with Lending(transport, values, flat):
-            framed = values.tobytes() if fits else b""
-            agreed = self._agree(terms, preferred, proposed, is_plain, weight, framed)
+            rest = values.tobytes() if fits else b""
+            agreed = self._agree(terms, preferred, proposed, is_plain, weight, rest)
             if agreed.is_quick and fits:
                 plain_mean.take_from(agreed.rests, flat, agreed.weights)
             elif agreed.is_quick and not agreed.transport.reaches_devices:
@@ -125,8 +123,7 @@ class ArrayMean:
         is_plain = plain_mean.suits(flat, machines)
         with Lending(transport, flat, flat):
             is_quick = model.is_usual if model.is_compressed else is_plain
-            digest = model.digest[: self._room]
-            agreed = self._agree(terms, transport, proposed, is_quick, weight, digest)
+            agreed = self._agree(terms, transport, proposed, is_quick, weight, model.digest)
             if model.is_compressed and not agreed.is_quick:
                 model.agree_on_lossy_arrays(transport)
             weights = np.ones(transport.size) if agreed.weights is None else agreed.weights
@@ -149,9 +146,9 @@ class ArrayMean:
         weight: float | None,
         rest: bytes,
     ) -> _Agreed:
-        transport = self._transport
-        offer = _OFFER.pack(seed, preferred is not transport, is_quick, weight or 0)
-        offers = self._frame.iter_unpack(terms.agree(transport, offer + rest))
+        transport, form = self._transport, _offer_with_rest(self._room)
+        offer = form.pack(seed, preferred is not transport, is_quick, weight or 0, rest)
+        offers = framed(form, frame_bytes(transport)).iter_unpack(terms.agree(transport, offer))
         seeds, prefer, are_quick, given, rests = zip(*offers, strict=True)
         if weight is not None and not max(given):
             raise ValueError("all ranks' weights are 0, so there is no mean")
@@ -176,6 +173,12 @@ class ArrayMean:
         finally:
             for _, step, *_ in parts:
                 step.state.finish_step()
+
+
+@functools.cache
+def _offer_with_rest(room: int) -> struct.Struct:
+    """Packing pads the rest to `room` bytes, or cuts it."""
+    return struct.Struct(f"{_OFFER.format}{room}s")
 
 
 @functools.lru_cache(maxsize=256)

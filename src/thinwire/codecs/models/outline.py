@@ -80,7 +80,6 @@ class Outline:
         self.itemsizes = np.array([each.dtype.itemsize for each in self.forms], np.int64)
         self.nbytes = self.counts * self.itemsizes
         self.block_counts = -(-self.nbytes // BLOCK)
-        self.total_blocks = int(self.block_counts.sum())
         self.misalignments = np.minimum(self.itemsizes, 8) - 1  # bits that no address should have
 
     def _walk(self, node: Node, path: Path) -> Iterator[Path]:

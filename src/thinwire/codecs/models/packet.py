@@ -115,13 +115,22 @@ def read_frame(stored: Any, given_limit: float, like: Outline | None = None) -> 
     )
 
 
+@functools.lru_cache(maxsize=4)
+def _checked_division(outline: Outline, codec: Codec, is_lossy: bytes) -> tuple[Division, int]:
+    """It, and the number of its exact blocks."""
+    marks, allowed = np.frombuffer(is_lossy, BYTE), outline.compressible & (codec != Uncompressed())
+    if len(marks) < len(allowed) or (marks > allowed).any():
+        raise ValueError("it marks the wrong arrays as lossy")
+    return division_of(outline, codec, is_lossy), int(outline.block_counts[marks == 0].sum())
+
+
 def _read_index(
     stored: bytes, outline: Outline, codec: Codec, has_base: bool
 ) -> tuple[Division, Array]:
     arrays = len(outline.forms)
-    index = unzipped(stored, arrays + has_base * _LENGTH.itemsize * outline.total_blocks)
-    division, blocks = _marked(outline, codec, index[:arrays])
-    if len(index) != arrays + has_base * _LENGTH.itemsize * blocks:
+    index = unzipped(stored, arrays + 4 * int(outline.block_counts.sum()) * has_base)
+    division, blocks = _checked_division(outline, codec, index[:arrays])
+    if len(index) != arrays + 4 * blocks * has_base:
         raise ValueError("it has the wrong number of lengths")
     lengths = np.frombuffer(index, _LENGTH, offset=arrays).astype(np.int64)
     if has_base:
@@ -129,12 +138,3 @@ def _read_index(
         if ((lengths > sizes) | ((lengths > 0) & (lengths < np.minimum(sizes, HEADER)))).any():
             raise ValueError("a block has an impossible length")
     return division, lengths
-
-
-@functools.lru_cache(maxsize=8)
-def _marked(outline: Outline, codec: Codec, marks: bytes) -> tuple[Division, int]:
-    """The division that an index begins with, and the number of its exact blocks."""
-    is_lossy, allowed = np.frombuffer(marks, BYTE), outline.compressible & (codec != Uncompressed())
-    if len(is_lossy) < len(allowed) or (is_lossy > allowed).any():
-        raise ValueError("it marks the wrong arrays as lossy")
-    return division_of(outline, codec, marks), int(outline.block_counts[is_lossy == 0].sum())

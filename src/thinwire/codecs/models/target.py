@@ -24,15 +24,15 @@ class Target:
             raise ValueError(f"{shown(path)} differs, and is a text or None; decode without out")
         self.addresses = places = out.addresses[own]
         is_apart = _overlapping(places, places if base is None else base, outline.nbytes)
-        if has_overlaps := is_apart.any():
+        if is_apart.any():
             self._apart = Blank(outline, is_apart)
             self.addresses = np.where(is_apart, self._apart.addresses, places)
-        self._due: dict[int, int] = {}  # arrays of `out`, and those that they are copied from
         # An array that the packet has once may also have several places in `out`.
-        if has_overlaps or out.copies or len(arrays) > len(own):
-            sources = np.array(outline.array_of, np.int64)
-            is_due = is_apart[sources] | (arrays != own[sources]) | np.isin(arrays, [*out.copies])
-            self._due = dict(zip(arrays[is_due].tolist(), sources[is_due].tolist(), strict=True))
+        sources = np.array(outline.array_of, np.int64)
+        is_due = is_apart[sources] | (arrays != own[sources])
+        if out.copies:
+            is_due |= np.isin(arrays, [*out.copies])
+        self._due = dict(zip(arrays[is_due].tolist(), sources[is_due].tolist(), strict=True))
 
     def finish(self) -> None:
         out = self._out

@@ -67,19 +67,24 @@ def _has_short_factors(reader: Reader) -> bool:
 
 
 def _total_of(
-    reader: Reader, one: Vector, turns: tuple[Vector, Vector, int], read: Callable[[Vector], Vector]
+    reader: Reader,
+    turns: tuple[Vector, Vector, int],
+    place: Callable[[Vector], Vector],
+    data: Memory,
+    steps: Any,
+    *rest: Any,
 ) -> Vector:
-    """Of what is `read` for each number in the range of `turns`. LLVM must not know `one`."""
-    rule, has_short_factors = reader.rule, _has_short_factors(reader)
+    """Of what `reader` finds at the `place` of each number in the range of `turns`."""
+    rule, has_short_factors, one = reader.rule, _has_short_factors(reader), steps[1].minimum(1)
 
     def advance(turn: Vector, totals: Sequence[Vector]) -> list[Vector]:
-        [total], terms = totals, read(turn)
+        [total], terms = totals, reader.read(data, place(turn), steps, *rest)
         if has_short_factors:
             return [total * terms]
         if not rule.sums_converted_floats:
             return [rule.combine(total, terms)]
         # AMD's adders also do the converting, while its multipliers would idle. Times 1 the sum has
-        # the same bits, fused or not.
+        # the same bits, fused or not; LLVM must not see that it is 1.
         return [terms.apply("fmuladd", one, total)]
 
     [total] = looped(*turns, [rule.identity(one.repeat(reader.lanes))], advance)
@@ -97,10 +102,8 @@ def down_columns(reader: Reader, result: DType) -> Kernel:
     def band_total(
         data: Memory, at: Vector, rows: Memory, band: Any, steps: Any, *rest: Any
     ) -> Vector:
-        def read(row: Vector) -> Vector:
-            return reader.read(data, at + rows.load(row), steps, *rest)
-
-        return _total_of(reader, steps[1].minimum(1), (band[0], band[1], 1), read)
+        turns = band[0], band[1], 1
+        return _total_of(reader, turns, lambda row: at + rows.load(row), data, steps, *rest)
 
     @traced
     def single(*where: Any) -> Vector:
@@ -170,10 +173,8 @@ def along_rows(reader: Reader, result: DType) -> Kernel:
 
     @traced
     def block(data: Memory, at: Vector, count: Vector, steps: Any, doubts: Memory) -> Vector:
-        def read(i: Vector) -> Vector:
-            return reader.read(data, at + i * steps[0], steps, doubts)
-
-        return _total_of(reader, steps[1].minimum(1), (at.full(0), count, lanes), read)
+        turns = at.full(0), count, lanes
+        return _total_of(reader, turns, lambda i: at + i * steps[0], data, steps, doubts)
 
     @traced
     def take(total: Vector, *where: Any) -> Vector:
