@@ -10,9 +10,9 @@ import tracemalloc
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
+from support.threads import eager_threads
 
 import thinwire as tw
-from thinwire._kernels.cpu import pool
 
 # A shape, the part of it to reduce, and the axes. Each needs several passes or tiles.
 LAYOUTS = {
@@ -147,14 +147,13 @@ def test_long_sums_are_accurate(shape, order, dtype, ulps):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_results_have_the_same_bits_at_any_thread_count(layout, monkeypatch):
+def test_results_have_the_same_bits_at_any_thread_count(layout):
     shape, part, axis = LAYOUTS[layout]
     x = np.random.default_rng(0).normal(size=shape)[part]
-    monkeypatch.setattr(pool, "MIN_BYTES_PER_THREAD", 1)
     results = set()
     for threads in (1, 2, 3, 7):
-        monkeypatch.setattr(pool, "thread_count", lambda threads=threads: threads)
-        results.add(tw.reduce(x, "sum", axis).tobytes())
+        with eager_threads(threads):
+            results.add(tw.reduce(x, "sum", axis).tobytes())
     assert len(results) == 1
 
 

@@ -57,7 +57,7 @@ def main(name):
     )
     triton.runtime.driver.set_active(driver)
     triton.JITFunction.__getitem__ = compile_instead
-    devices.has_kernels, interop.host_view = lambda place: True, lambda x: None
+    devices.has_kernels, interop.host_address = lambda place: True, lambda x: 0
     use_every_kernel("cpu")
     for kernel, compiled in variants.values():
         spilled, inexact = inspect(compiled)

@@ -30,7 +30,7 @@ def gpu_path():
     with contextlib.ExitStack() as stack:
         if INTERPRETED:
             stack.enter_context(mock.patch.object(devices, "has_kernels", return_value=True))
-            stack.enter_context(mock.patch.object(interop, "host_view", return_value=None))
+            stack.enter_context(mock.patch.object(interop, "host_address", return_value=0))
             _check_accesses(stack)
             _skip_needless_work(stack)
         yield

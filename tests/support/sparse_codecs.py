@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from support.threads import eager_threads
 
-from thinwire._kernels.cpu import pool
 from thinwire._kernels.layout import SOURCE, Layout, segment_table, starts_of
 
 GAP = 3  # values and bytes between segments, which a codec must leave alone
@@ -11,9 +11,9 @@ UNTOUCHED = 0xA5
 
 
 @pytest.fixture(autouse=True)
-def three_eager_threads(monkeypatch):
-    monkeypatch.setattr(pool, "MIN_BYTES_PER_THREAD", 1)
-    monkeypatch.setattr(pool, "_chosen_threads", 3)
+def three_eager_threads():
+    with eager_threads(3):
+        yield
 
 
 def layout_of(codec, counts, dtype, between_ranks=False):

@@ -33,7 +33,8 @@ def copied(array: Array) -> Array:
 
 def copy_into(out: Buffer, values: Buffer) -> None:
     """`out[...] = values`, for numbers of one shape and dtype that share no memory."""
-    if not isinstance(out, np.ndarray) or out.size <= _FEW or out.itemsize > 8:
+    is_few = isinstance(out, np.ndarray) and out.size <= _FEW and not crew.recorder.get()
+    if is_few or not isinstance(out, np.ndarray) or out.itemsize > 8:
         out[...] = values
         return
     corners, count, effort, tables = _plan(out.shape, values.strides, out.strides, out.itemsize)
@@ -51,7 +52,7 @@ class _Axis(NamedTuple):
 def _plan(
     shape: tuple[int, ...], source: tuple[int, ...], out: tuple[int, ...], itemsize: int
 ) -> tuple[Any, int, int, tuple[Array, Array]]:
-    along, *others = _merged([*map(_Axis, shape, source, out)])
+    along, *others = _merged([*map(_Axis, shape, source, out)]) or [_Axis(1, itemsize, itemsize)]
     down = min(others, key=lambda axis: abs(axis.source), default=_Axis(1, 0, 0))
     transposes = bool(others) and abs(down.source) < abs(along.source)
     others = [axis for axis in others if axis is not down]

@@ -71,15 +71,35 @@ def as_buffer(x: Any) -> Buffer:
     return _detached(dense(x)).resolve_neg() if stays(x) else as_numpy(x)
 
 
+def host_address(x: Any) -> int:
+    """That of the first value of an ordinary tensor on the CPU. 0 for all else."""
+    torch: Any = sys.modules.get("torch")
+    if not (torch and type(x) is torch.Tensor and x.is_cpu) or x.is_neg():
+        return 0
+    try:
+        return x.data_ptr()
+    except RuntimeError:  # such as a sparse one
+        return 0
+
+
+def flat_memory(x: Any) -> Array | int | None:
+    """For a `Program`: a plain array, or a tensor's address, if in C order on the host."""
+    if type(x) is np.ndarray:
+        return x if x.flags.c_contiguous and x.dtype.isnative else None
+    return address if (address := host_address(x)) and x.is_contiguous() else None
+
+
+def output_memory(out: Any, shape: tuple[int, ...], dtype: DType) -> Array | int | None:
+    """As `flat_memory`, if such a result may be written there. Call `finish_output` afterwards."""
+    if type(out) is np.ndarray:
+        return out if out.dtype is dtype and out.shape == shape and out.flags.carray else None
+    address = flat_memory(out)
+    return address if address and _of_torch(out.dtype) is dtype and out.shape == shape else None
+
+
 def host_view(x: Any) -> Array | None:
     """The memory of an ordinary tensor on the CPU, by the shortest way. None for all else."""
-    torch: Any = sys.modules.get("torch")
-    if not (torch and type(x) is torch.Tensor and x.is_cpu) or x.requires_grad:
-        return None
-    try:
-        return to_numpy(x, False)
-    except (RuntimeError, TypeError):  # such as a sparse one, or a negated view
-        return None
+    return to_numpy(x, False) if host_address(x) and not (x.requires_grad or x.is_conj()) else None
 
 
 def _detached(tensor: Any) -> Any:

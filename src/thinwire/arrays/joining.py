@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from thinwire._kernels.cpu.scattered import address_of
+from thinwire._kernels.cpu.addresses import address_of
 from thinwire._kernels.dtypes import BYTE, Array
 from thinwire.arrays.copying import copy_into
 

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from thinwire._kernels.cpu.arrays.reduce_rules import COMBINED_BY
 from thinwire._kernels.devices import device_of
-from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, Array, Buffer, DType
+from thinwire._kernels.dtypes import FLOAT64, FLOATS, INTEGERS, Array, Buffer, DType, to_tensor
 from thinwire.arrays import interop
 from thinwire.arrays.integers import INT64, whole_numbers
 from thinwire.arrays.long_products import row_products
@@ -57,28 +57,36 @@ def reduce(
     if dtype is None and out is not None:
         dtype = getattr(out, "dtype", None)
     is_tensor = type(x) is not np.ndarray and interop.is_tensor(x)
-    if (array := interop.host_view(x) if is_tensor else None) is None:
-        if is_tensor and _needs_torch(x):
-            return _reduce_with_torch(interop.plain(x), op, axis, keepdims, dtype, out)
-        array = interop.as_numpy(x)
+    if is_tensor and (memory := interop.host_address(x)) and not x.requires_grad:
+        array, strides = x, x.stride()
+    elif is_tensor and _needs_torch(x):
+        return _reduce_with_torch(interop.plain(x), op, axis, keepdims, dtype, out)
+    else:
+        array = x if type(x) is np.ndarray and x.dtype.isnative else interop.as_numpy(x)
+        memory, strides = array, array.strides
     try:
-        request, plan = _prepare(op, axis, keepdims, dtype, array.dtype, array.shape, array.strides)
+        request, plan = _prepare(op, axis, keepdims, dtype, array.dtype, array.shape, strides)
     except TypeError:
         # The cache complains of an unhashable argument before any check can name it.
-        _check(op, axis, keepdims, dtype, array.dtype, array.shape)
+        _check(op, axis, keepdims, dtype, interop.dtype_of(array), array.shape)
         raise
-    if out is None:
-        result = _compute(array, request, plan)
-        if is_tensor:
-            return interop.like(result, x)
-        return result if request.shape else result[()]
-
-    view = interop.output_view(out, request.shape, request.dtype)
-    if plan and request.op != "prod" and _can_write_directly(plan, array, view):
-        plan.run(array, view.reshape(-1))
+    view = None if out is None else interop.output_view(out, request.shape, request.dtype)
+    if plan is None:
+        result = np.full(request.shape, _identity(request.op, request.dtype), request.dtype)
+    elif view is not None and request.op != "prod" and _can_write_directly(plan, array, view):
+        plan.program.run(memory, view)
+        return interop.finish_output(view, out)
     else:
-        view[...] = _compute(array, request, plan)
-    return interop.finish_output(view, out)
+        result, doubtful = plan.run(memory)
+        if doubtful:
+            settle = _mend_products if request.dtype in FLOATS else _check_overflow
+            settle(interop.as_numpy(array), request, result)
+    if view is not None:
+        view[...] = result
+        return interop.finish_output(view, out)
+    if is_tensor:
+        return to_tensor(result) if array is x else interop.like(result, x)
+    return result if request.shape else result[()]
 
 
 def _check(
@@ -105,9 +113,12 @@ def _check(
 
 @functools.lru_cache(maxsize=1024)
 def _prepare(
-    op: Any, axis: Any, keepdims: Any, dtype: Any, source: DType, shape: Any, strides: Any
+    op: Any, axis: Any, keepdims: Any, dtype: Any, source: Any, shape: Any, strides: Any
 ) -> tuple[_Request, Reduction | None]:
-    """All that a call needs besides the data. An empty array has no plan."""
+    """All that a call needs besides the data of an array or tensor. An empty one has no plan."""
+    if not isinstance(source, np.dtype):
+        source, shape = interop.as_dtype(source), tuple(shape)
+        strides = tuple(each * source.itemsize for each in strides)
     request = _check(op, axis, keepdims, dtype, source, shape)
     if 0 in shape:
         return request, None
@@ -115,19 +126,10 @@ def _prepare(
     return request, reduction(request.op, source, request.dtype, *layout)
 
 
-def _can_write_directly(plan: Reduction, x: Array, out: Array) -> bool:
+def _can_write_directly(plan: Reduction, x: Buffer, out: Array) -> bool:
     # An integer result may yet be refused, and a failed call must change nothing.
     in_order = plan.arrangement is None and out.flags.c_contiguous and out.flags.aligned
-    return in_order and out.dtype in FLOATS and not np.may_share_memory(x, out)
-
-
-def _compute(x: Array, request: _Request, plan: Reduction | None) -> Array:
-    if plan is None:
-        return np.full(request.shape, _identity(request.op, request.dtype), request.dtype)
-    result, doubtful = plan.run(x)
-    if doubtful:
-        (_mend_products if request.dtype in FLOATS else _check_overflow)(x, request, result)
-    return result
+    return in_order and out.dtype in FLOATS and not np.may_share_memory(interop.as_numpy(x), out)
 
 
 def _reduced_again(x: Array, request: _Request, op: str, dtype: DType) -> Array:

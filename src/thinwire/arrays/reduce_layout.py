@@ -1,13 +1,13 @@
 """Putting the axes of any strided array in memory order, and its results back in theirs."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.arrays.reduce_rules import COMBINED_BY
 from thinwire._kernels.cpu.arrays.strided import corner_of
+from thinwire._kernels.cpu.programs import Program, Slot
 from thinwire._kernels.dtypes import Array, DType, storage
 from thinwire.arrays.reduce_plan import Axis, Pass, inwardness, plan_passes
 
@@ -16,35 +16,34 @@ from thinwire.arrays.reduce_plan import Axis, Pass, inwardness, plan_passes
 class Reduction:
     """A reduction of non-empty arrays with one dtype, shape and strides."""
 
-    corner: tuple[Any, ...]
-    passes: tuple[Pass, ...]
+    # Its slots are for the first element and the output. It says if any may have been out of range.
+    program: Program
+    dtype: DType
     shape: tuple[int, ...]
-    # How the last pass's output holds the result, if not in C order: first byte, and strides.
-    arrangement: tuple[int, tuple[int, ...]] | None
+    # How the output holds the result, if not in C order: its size, first byte, and strides.
+    arrangement: tuple[int, int, tuple[int, ...]] | None
 
-    def run(self, x: Array, out: Array | None = None) -> tuple[Array, bool]:
-        """The result, and whether any of it may have been out of range.
-
-        `out` is flat and contiguous, and only for a reduction with no `arrangement`.
-        """
-        values, doubtful, last = x[self.corner], False, self.passes[-1]
-        for step in self.passes:
-            source = storage(values)
-            values = out if step is last and out is not None else np.empty(step.size, step.dtype)
-            target = storage(values)
-            for kernel, count, nbytes, (tasks, rows, sizes), safe in step.launches:
-                # Going through the crew would add a third to a tiny call.
-                if nbytes < 2 * crew.MIN_BYTES_PER_THREAD:
-                    bits = kernel(source, target, tasks, rows, sizes, 0, count)
-                else:
-                    bits = crew.run(kernel, count, nbytes, source, target, tasks, rows, sizes)
-                doubtful = doubtful or bits > safe
+    def run(self, x: Array | int) -> tuple[Array, bool]:
+        """The result for an array, or for its address, and what `program` says."""
         if self.arrangement is None:
-            return values.reshape(self.shape), doubtful
-        offset, strides = self.arrangement
-        result: Array = np.ndarray(self.shape, values.dtype, values.view(np.uint8), offset, strides)
+            result = np.empty(self.shape, self.dtype)
+            return result, self.program.run(x, result)
+        size, offset, strides = self.arrangement
+        values = np.empty(size, self.dtype)
+        doubtful = self.program.run(x, values)
+        result = np.ndarray(self.shape, self.dtype, values.view(np.uint8), offset, strides)
         # Tensors cannot have negative strides, and no element of a result should alias another.
-        return result.copy() if offset or result.size > values.size else result, doubtful
+        return result.copy() if offset or result.size > size else result, doubtful
+
+
+def _launch(passes: list[Pass], values: Array, out: Array) -> None:
+    for step in passes:
+        source, values = (
+            storage(values),
+            out if step is passes[-1] else np.empty(step.size, step.dtype),
+        )
+        for kernel, count, nbytes, tables, safe in step.launches:
+            crew.run(kernel, count, nbytes, source, storage(values), *tables, safe=safe)
 
 
 def reduction(
@@ -83,12 +82,14 @@ def reduction(
     strides_out = tuple(s for i, s in enumerate(result_strides) if keepdims or i not in axes)
     long_axes = [i for i, length in enumerate(shape) if length > 1 and i not in axes]
     in_c_order = not offset and long_axes == [i for i in walked if i not in axes]
-    return Reduction(
-        corner=corner_of(strides),
-        passes=tuple(plan_passes(op, source, result, kept, reduced, start)),
-        shape=shape_out,
-        arrangement=None if in_c_order else (offset, strides_out),
-    )
+    passes = plan_passes(op, source, result, kept, reduced, start)
+
+    def launch(x: Slot, out: Slot, _: Slot) -> None:
+        corner = x.array(shape, source, strides)[corner_of(strides)]
+        _launch(passes, corner, out.array(passes[-1].size, result))
+
+    arrangement = None if in_c_order else (passes[-1].size, offset, strides_out)
+    return Reduction(Program(launch), result, shape_out, arrangement)
 
 
 def result_shape(shape: tuple[int, ...], axes: tuple[int, ...], keepdims: bool) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ from thinwire._kernels.dtypes import INTEGERS, Array, DType
 
 _MAX_STEP = 16  # elements between lanes, up to which shuffles beat scalar loads
 _CHUNK_ROWS = 256  # in `down_columns`
-_CHUNK_BLOCKS = 64  # of 8-byte elements in `along_rows`; more of shorter ones
+_CHUNK_BLOCKS = 32  # of 8-byte elements in `along_rows`; more of shorter ones
 _PREFETCH_BYTES = 8192  # a 64 MiB sum took 1.10 ms with this, and 1.28 ms with 1024
 _WIDENED_ROW = 256  # narrower rows are laid end to end until they have this many elements
 

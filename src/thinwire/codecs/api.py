@@ -12,7 +12,7 @@ from thinwire._kernels.layout import Layout, one_source
 from thinwire.arrays import interop
 from thinwire.arrays.copying import copy_into, flattened
 from thinwire.arrays.uncompiled import uncompiled
-from thinwire.codecs import slabs, wire
+from thinwire.codecs import recorded, slabs, wire
 from thinwire.codecs.base import Codec
 from thinwire.codecs.models import coding
 from thinwire.codecs.models.model import is_model
@@ -40,6 +40,14 @@ def _checked_form(codec: Codec, dtype: Any, shape: Any) -> tuple[DType, tuple[in
     dtype, shape = interop.as_dtype(dtype), tuple(shape)
     for_one_call(codec, dtype)
     return dtype, shape, wire.format_of(codec, dtype, shape).layout
+
+
+@functools.lru_cache(maxsize=1024)
+def _encoding(codec: Codec, dtype: Any, shape: Any) -> tuple[Any, ...]:
+    """A `_checked_form` with the payload's length, after its program; or nothing."""
+    dtype, shape, layout = _checked_form(codec, dtype, shape)
+    program = recorded.encoder(codec, layout)
+    return (program, dtype, shape, layout.nbytes) if program else ()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -72,7 +80,14 @@ def encode(
     """
     is_array, chosen = type(x) is np.ndarray, parsed(codec)
     place = None if is_array or not interop.is_tensor(x) else x.device
-    if chosen is not codec and isinstance(chosen, Stateful):
+    has_state = isinstance(chosen, Stateful)
+    values = None if has_state or base is not None else interop.flat_memory(x)
+    if values is not None and (known := _encoding(chosen, x.dtype, x.shape)):
+        program, dtype, shape, nbytes = known
+        seed, payload = seed_for(chosen, seed), np.empty(nbytes, BYTE)
+        program.run(values, payload, seed)
+        return Packet(chosen, dtype, shape, seed, payload, place)
+    if has_state and chosen is not codec:
         raise ValueError(
             f"{chosen} keeps state from call to call, but as a string or dict it would start "
             "over; build it once with tw.codec(...) and pass that object"
@@ -86,9 +101,7 @@ def encode(
         return _encode_with_state(array, chosen, seed, key, place)
     dtype, shape, layout = _checked_form(chosen, array.dtype, array.shape)
     seed, payload = seed_for(chosen, seed), device_of(array).empty(layout.nbytes, BYTE)
-    if type(array) is np.ndarray and array.flags.c_contiguous:
-        chosen.encode(array.ravel(), layout, payload, seed)
-    elif slabs.suit(chosen, array):
+    if slabs.suit(chosen, array):
         slabs.encode(chosen, array, layout, payload, seed)
     else:
         chosen.encode(flattened(array), layout, payload, seed)
@@ -134,17 +147,36 @@ def decode(
             return coding.decode(packet, out, base, after, wire.limit_of(max_values))
         may_overlap, packet = type(packet) is not bytes, wire.read(packet, max_values)
     codec, dtype, shape, payload = packet.codec, packet.dtype, packet.shape, packet.payload
-    if out is None:
-        result = device_of(payload).empty(shape, dtype)
+    result = device_of(payload).empty(shape, dtype) if out is None else out
+    memory = (
+        None if may_overlap and out is not None else interop.output_memory(result, shape, dtype)
+    )
+    program, nbytes = (None, 0) if memory is None else recorded.decoder(codec, dtype, shape)
+    is_flat = type(payload) is np.ndarray and payload.strides == (1,)
+    if program and is_flat and len(payload) == nbytes:
+        program.run(payload, one_source(packet.seed), memory)
     else:
-        result = interop.output_buffer(out, shape, dtype)
+        result = result if out is None else interop.output_buffer(out, shape, dtype)
+        _decode_anywhere(packet, result, may_overlap)
+    if out is not None:
+        return interop.finish_output(result, out)
+    if packet.device is None:
+        return result
+    tensor = interop.as_tensor(result)
+    return tensor if tensor.device == packet.device else tensor.to(packet.device)
+
+
+def _decode_anywhere(packet: Packet, result: Buffer, may_overlap: bool) -> None:
+    """On any device, and with any strides."""
+    codec, dtype, shape, payload = packet.codec, packet.dtype, packet.shape, packet.payload
+    layout, source = wire.format_of(codec, dtype, shape).layout, one_source(packet.seed)
+    wire.check_length(packet, layout)
     if not (is_on_host := type(result) is np.ndarray):
         refuse_capture(result.device, "decode")
     if not is_on_host or type(payload) is not np.ndarray:
         payload = device_of(result).put(payload)
     elif may_overlap and np.may_share_memory(payload, result):
         payload = payload.copy()
-    layout, source = wire.format_of(codec, dtype, shape).layout, one_source(packet.seed)
     if result.flags.c_contiguous if is_on_host else result.is_contiguous():
         codec.decode(payload[None], source, layout, result.ravel())
     elif slabs.suit(codec, result):
@@ -153,9 +185,3 @@ def decode(
         values = device_of(result).empty(layout.count, dtype)
         codec.decode(payload[None], source, layout, values)
         copy_into(result, values.reshape(shape))
-    if out is not None:
-        return interop.finish_output(result, out)
-    if packet.device is None:
-        return result
-    tensor = interop.as_tensor(result)
-    return tensor if tensor.device == packet.device else tensor.to(packet.device)

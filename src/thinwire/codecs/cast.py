@@ -72,6 +72,7 @@ class Uncompressed(_Plain):
     name = "none"
     dtypes = REALS
     two_way = False
+    recordable = ()
 
     def tile_format(self, dtype: DType) -> TileFormat:
         return formats.cast(dtype, dtype)

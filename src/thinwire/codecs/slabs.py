@@ -19,8 +19,8 @@ _LEAST_DEPTH = 32  # gives whole bytes of a mask, and whole cache lines of a tra
 
 
 def suit(codec: Codec, array: Buffer) -> bool:
-    """Whether to code a strided `array` in slabs."""
-    if not isinstance(array, np.ndarray) or array.size <= 4 * _SLAB:
+    """Whether to code `array` in slabs."""
+    if not isinstance(array, np.ndarray) or array.size <= 4 * _SLAB or array.flags.c_contiguous:
         return False
     return isinstance(codec, DenseCodec) and codec.stored_norm() is None
 

@@ -103,15 +103,19 @@ def read(stored: Any, max_values: int | None = MAX_VALUES, *, checks: bool = Tru
     if axes > MAX_AXES or (payload_at := 8 * axes + name_length) > len(data):
         raise DecodeError(f"the header is malformed: {axes} axes, a {name_length}-byte codec name")
     codec, dtype, shape = _described(dtype_code, axes, data[:payload_at].tobytes(), limit)
-    layout, payload = format_of(codec, dtype, shape).layout, np.frombuffer(data[payload_at:], BYTE)
-    if len(payload) != layout.nbytes:
-        raise DecodeError(
-            f"the payload has {len(payload)} bytes, but {codec} with shape {shape} "
-            f"takes {layout.nbytes}"
-        )
+    packet = Packet(codec, dtype, shape, seed, payload := np.frombuffer(data[payload_at:], BYTE))
+    check_length(packet, layout := format_of(codec, dtype, shape).layout)
     if checks:
         codec.check(payload, layout)
-    return Packet(codec, dtype, shape, seed, payload)
+    return packet
+
+
+def check_length(packet: Packet, layout: Layout) -> None:
+    if len(packet.payload) != layout.nbytes:
+        raise DecodeError(
+            f"the payload has {len(packet.payload)} bytes, but {packet.codec} with shape "
+            f"{packet.shape} takes {layout.nbytes}"
+        )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,9 +10,9 @@ import numpy as np
 from numba import float64, int64
 
 from thinwire._kernels.cpu import crew
+from thinwire._kernels.cpu.addresses import address_of
 from thinwire._kernels.cpu.dense.tiles import LANES, prefetch_ahead
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
-from thinwire._kernels.cpu.scattered import address_of
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, bytes_at, traced
 from thinwire._kernels.dtypes import Array, DType

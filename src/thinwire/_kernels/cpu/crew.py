@@ -1,4 +1,4 @@
-"""Sharing a kernel call that takes only microseconds among the pool's threads.
+"""Sharing kernel calls that take only microseconds among the pool's threads.
 
 Waking a thread and passing it the GIL takes longer than such a call. So threads that have helped
 linger a moment outside Python, watching a board on which the next call is posted. The caller takes
@@ -11,30 +11,44 @@ share a Python function, such as a sort's steps or NumPy's copies.
 
 import functools
 import os
-import threading
+import time
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import int64
-from numba.core import cgutils, config, types
-from numba.extending import intrinsic
+from numba.core import config, types
 
-from thinwire._kernels.cpu import pool
-from thinwire._kernels.cpu.jit import Kernel, inline, kernel, writes
+from thinwire._kernels.cpu import calls, pool
+from thinwire._kernels.cpu.addresses import WORD, number_in
+from thinwire._kernels.cpu.calls import ARGUMENTS, END, ENTRY, SAFE, SHARES, SLOTS, TASKS, WORDS
+from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, unchecked, writes
 from thinwire._kernels.cpu.simd import Vector
-from thinwire._kernels.cpu.trace import Memory, traced
+from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import Array
 
-# Posting a call costs about as much as streaming this many bytes.
-MIN_BYTES_PER_THREAD = 1 << 19
+# Passing a share to a thread that lingers costs about as much as streaming this many bytes.
+MIN_BYTES_PER_THREAD = 1 << 17
+# A job below this is not worth writing down for one call, or waking a thread for.
+LONG_JOB = 1 << 20
+STACK_SCRATCH = 1 << 15  # bytes
+_CLOSE = 100e-6  # seconds between short jobs, below which more of them are to be expected
 _LINGER = 150  # yields: a few tenths of a millisecond
 _LOOKS = 4096  # at the board between two yields, each of which is deaf for up to a microsecond
 
-# The board. A thread reads the call only after claiming a share, while its caller must wait.
-_UNCLAIMED, _UNFINISHED, _LINGERING, _BITS, _ENTRY, _CALL, _TASKS, _SHARES = range(8)
+# A thread reads the call's row only after claiming a share, while its caller must wait.
+_UNCLAIMED, _UNFINISHED, _LINGERING, _THREADS, _IN_USE, _FLAGS, _ROW = range(7)
+board = np.zeros(8, np.int64)
+os.register_at_fork(after_in_child=functools.partial(board.fill, 0))
+_last_alone = 0.0  # when a short job last found no thread lingering
+
+# While a program is recorded, this is given each call in place of the kernel.
+recorder: ContextVar[Callable[..., None] | None] = ContextVar("recorder", default=None)
 
 _yield = types.ExternalFunction("sched_yield", types.int32())
+_new_scratch = stack_array(np.uint8, STACK_SCRATCH)
+_new_row, _new_slots = stack_array(np.int64, WORDS), stack_array(np.int64, SLOTS)
 
 
 def _atomic(operation: str) -> Kernel:
@@ -54,43 +68,10 @@ def _peek(board: Memory, at: Vector) -> Vector:
     return at.holding(board.builder.load_atomic(pointer, "acquire", 8))
 
 
-_word = ir.IntType(64)
-# The one form in which helpers see every call: (address of the call, first, last) -> flags.
-_ENTRY_TYPE = ir.FunctionType(_word, [_word] * 3)
-
-
 @traced
-def _enter(entry: Vector, call: Vector, first: Vector, last: Vector) -> Vector:
-    callee = entry.builder.inttoptr(entry.value, _ENTRY_TYPE.as_pointer())
-    return entry.holding(entry.builder.call(callee, [call.value, first.value, last.value]))
-
-
-def _packer(signature: Any) -> Kernel:
-    """Puts a kernel's address and arguments on the stack. Gives an entry, and the call for it."""
-    result, operands = signature.return_type, signature.args
-
-    def emit(context: Any, outer: Any, types_: Any, values: Any) -> Any:
-        call = cgutils.alloca_once_value(outer, cgutils.make_anonymous_struct(outer, values))
-        entry = ir.Function(outer.module, _ENTRY_TYPE, "entry")
-        entry.linkage = "internal"
-        builder, (address, first, last) = ir.IRBuilder(entry.append_basic_block()), entry.args
-        code, held = cgutils.unpack_tuple(
-            builder, builder.load(builder.inttoptr(address, call.type))
-        )
-        kind = context.call_conv.get_function_type(result, operands)
-        callee = builder.inttoptr(code, ir.PointerType(kind))
-        arguments = [*cgutils.unpack_tuple(builder, held), first, last]
-        _, flags = context.call_conv.call_function(builder, callee, result, operands, arguments)
-        builder.ret(_word(0) if result == types.none else builder.zext(flags, _word))
-        addresses = [outer.ptrtoint(each, _word) for each in (entry, call)]
-        return context.make_tuple(outer, types_.return_type, addresses)
-
-    def type_call(typing_context: Any, code: Any, arguments: Any) -> Any:
-        return types.UniTuple(int64, 2)(code, arguments), emit
-
-    compiled = intrinsic(type_call)
-    compiled.py_func = str(signature)
-    return compiled
+def _word_at(row: Vector, at: Vector) -> Vector:
+    pointer = row.builder.inttoptr((row + 8 * at).value, row.value.type.as_pointer())
+    return row.holding(row.builder.load(pointer))
 
 
 @inline
@@ -102,39 +83,72 @@ def _pause_while(board: Array, at: int, is_positive: bool) -> None:
 
 
 @inline
+def _do_share(board: Array, row: int, share: int, shares: int) -> int:
+    tasks = _word_at(row, TASKS)
+    first, last = tasks * (share - 1) // shares, tasks * share // shares
+    return calls.enter(board, _word_at(row, ENTRY), row + 8 * ARGUMENTS, first, last)
+
+
+@inline
 def _take_shares(board: Array) -> bool:
     took = False
     while _peek(board, _UNCLAIMED) > 0:
         share = _add(board, _UNCLAIMED, -1)
         if share <= 0:
             break
-        tasks, shares, took = board[_TASKS], board[_SHARES], True
-        first, last = tasks * (share - 1) // shares, tasks * share // shares
-        _or(board, _BITS, _enter(board[_ENTRY], board[_CALL], first, last))
+        row, took = board[_ROW], True
+        _or(board, _FLAGS, _do_share(board, row, share, _word_at(row, SHARES)))
         _add(board, _UNFINISHED, -1)
     return took
 
 
 @functools.cache
-def _leader(signature: Any) -> Kernel:
-    pack = _packer(signature)
+def leader() -> Kernel:
+    """A kernel that makes calls in order, and says whether any had flags to report.
 
-    @kernel(writes(np.int64), int64, types.Tuple(signature.args[:-2]), int64, int64, int64)
-    def lead(board: Array, code: int, arguments: Any, tasks: int, shares: int, woken: int) -> Any:
-        _add(board, _LINGERING, woken)
-        board[_ENTRY], board[_CALL] = pack(code, arguments)
-        board[_TASKS], board[_SHARES], board[_UNFINISHED], board[_BITS] = tasks, shares, shares, 0
-        _exchange(board, _UNCLAIMED, shares)
-        _take_shares(board)
-        while _peek(board, _UNFINISHED):
-            _pause_while(board, _UNFINISHED, True)
-        return np.uint64(board[_BITS])
+    It takes the board, their rows end to end, the result of `wake`, and a value for each slot.
+    The last, if 0, is the address of `STACK_SCRATCH` bytes.
+    """
 
-    return lead
+    @kernel(writes(np.int64), reads(np.int64), int64, *[WORD] * SLOTS)
+    def lead(board: Array, rows: Array, woken: int, a: int, b: int, c: int, d: int) -> bool:
+        row, slots, reports = _new_row(), _new_slots(), False
+        slots[0], slots[1], slots[2] = number_in(a), number_in(b), number_in(c)
+        slots[3] = number_in(d) or int64(_new_scratch().ctypes.data)
+        address = int64(row.ctypes.data)
+        if woken:
+            _add(board, _LINGERING, woken)
+        for start in range(0, len(rows), WORDS):
+            at = start + rows[start + END]
+            for i in range(np.uint64(at - start)):
+                row[i] = rows[np.uint64(start) + i]
+            while rows[at]:
+                row[rows[at] // SLOTS] += slots[rows[at] % SLOTS]
+                at += 1
+            shares = min(row[SHARES], board[_THREADS]) if row[SHARES] > 1 else 1
+            if shares > 1 and _peek(board, _LINGERING) > 0 and not _exchange(board, _IN_USE, 1):
+                row[SHARES], board[_ROW], board[_UNFINISHED], board[_FLAGS] = (
+                    shares,
+                    address,
+                    shares,
+                    0,
+                )
+                _exchange(board, _UNCLAIMED, shares)
+                _take_shares(board)
+                while _peek(board, _UNFINISHED):
+                    _pause_while(board, _UNFINISHED, True)
+                flags = board[_FLAGS]
+                _exchange(board, _IN_USE, 0)
+            else:
+                flags = _do_share(board, address, 1, 1)
+            reports |= np.uint64(flags) > np.uint64(row[SAFE])
+        return reports
+
+    return unchecked(lead)
 
 
 @functools.cache
-def _crew() -> tuple[Kernel, Array, threading.Lock]:
+def _lingerer() -> Kernel:
     @kernel(writes(np.int64), writes(np.int64), int64)
     def linger(board: Array, pool_calls: Array, seen: int) -> None:
         yields = 0
@@ -143,32 +157,38 @@ def _crew() -> tuple[Kernel, Array, threading.Lock]:
             _pause_while(board, _UNCLAIMED, False)
         _add(board, _LINGERING, -1)
 
-    return linger, np.zeros(8, np.int64), threading.Lock()
+    return linger
 
 
-os.register_at_fork(after_in_child=_crew.cache_clear)
+def shares_of(tasks: int, nbytes: int) -> int:
+    """The most threads that such a job is worth. Only the caller's own can raise an error."""
+    return 1 if config.BOUNDSCHECK else min(tasks, nbytes // MIN_BYTES_PER_THREAD)
 
 
-@functools.cache
-def _leader_and_code(work: Any) -> tuple[Kernel, int]:
-    [compiled] = work.overloads.values()
-    code = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
-    return _leader(compiled.signature), code
+def wake(shares: int, nbytes: int) -> int:
+    """Get threads to linger, if that pays for a job of this size. Return how many are new."""
+    global _last_alone
+    lingering = board.item(_LINGERING)
+    if nbytes < LONG_JOB:
+        if lingering > 0:
+            return 0
+        before, _last_alone = _last_alone, time.perf_counter()
+        if _last_alone - before > _CLOSE:
+            return 0
+    board[_THREADS] = threads = pool.thread_count()
+    woken = min(shares, threads, max(2 * nbytes // LONG_JOB, 2)) - 1 - lingering
+    if woken <= 0 or board.item(_IN_USE):
+        return 0
+    pool.start(woken, _lingerer(), board, pool.calls, pool.calls.item())
+    return woken
 
 
-def run(work: Kernel, tasks: int, nbytes: int, *arguments: Any) -> int:
-    """As `pool.run`, for a kernel that returns flags or nothing. Returns their union."""
-    # Only a direct call can raise.
-    if (
-        nbytes >= 2 * MIN_BYTES_PER_THREAD
-        and (threads := min(tasks, nbytes // MIN_BYTES_PER_THREAD, pool.thread_count())) > 1
-        and not config.BOUNDSCHECK
-    ):
-        (lead, code), (linger, board, in_use) = _leader_and_code(work), _crew()
-        if not in_use.locked():
-            with in_use:
-                woken = max(threads - 1 - board.item(_LINGERING), 0)
-                if woken:
-                    pool.start(woken, linger, board, pool.calls, pool.calls.item())
-                return lead(board, code, arguments, tasks, threads, woken)
-    return work(*arguments, 0, tasks)
+def run(work: Kernel, tasks: int, nbytes: int, *arguments: Any, safe: int = 0) -> bool:
+    """As `pool.run`, for a kernel that returns flags or nothing: are any above `safe`?"""
+    if record := recorder.get():
+        record(work, tasks, nbytes, safe, arguments)
+        return False
+    if nbytes < LONG_JOB or (shares := shares_of(tasks, nbytes)) < 2 or pool.thread_count() < 2:
+        return (work(*arguments, 0, tasks) or 0) > safe
+    lead, row = leader(), calls.written(work, tasks, shares, safe, arguments)
+    return lead(board, row, wake(shares, nbytes), 0, 0, 0, 0)

@@ -72,6 +72,11 @@ def kernel(*argument_types: Any) -> Callable[[Callable[..., Any]], Kernel]:
     return compile_
 
 
+def unchecked(compiled: Any) -> Kernel:
+    """A kernel that no longer looks at its arguments' types."""
+    return compiled.get_overload(*compiled.signatures)
+
+
 def inline(function: Callable[..., Any]) -> Kernel:
     """Mark a scalar helper that only kernels call."""
     options = {"forceinline": True, "no_cpython_wrapper": True, **_OPTIONS}

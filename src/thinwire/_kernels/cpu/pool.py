@@ -38,6 +38,7 @@ def set_threads(n: int | None) -> None:
     if n is not None and operator.index(n) < 1:
         raise ValueError(f"the number of threads must be at least 1, not {n}")
     _chosen_threads = n
+    calls[0] += 1
 
 
 def share_machine(ranks: int) -> None:
@@ -102,7 +103,7 @@ class _Workers:
 
 
 _workers = _Workers()
-# Counts the calls of `run` that wanted help, so that threads which only linger can make way.
+# Counts calls of `run` that wanted help, and of `set_threads`. Threads that linger then make way.
 calls = np.zeros(1, np.int64)
 os.register_at_fork(after_in_child=_workers.forget)
 

@@ -5,7 +5,6 @@ the arrays' addresses, and a table of the blocks of them that it is to touch.
 """
 
 import functools
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from ml_dtypes import finfo
 from numba import float64, int64, njit
 
 from thinwire._kernels.cpu import crew
+from thinwire._kernels.cpu.addresses import bytes_between
 from thinwire._kernels.cpu.dense.tiles import LANES, copy, padded, prefetch_ahead
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.mixing import GOLDEN_GAMMA, mix64
@@ -30,18 +30,13 @@ _BLOCK_ROW = np.dtype([("array", np.int64), ("begin", np.int64), ("length", np.i
 TABLE, PLACES = reads(_BLOCK_ROW), reads(np.int64)
 
 
-def address_of(array: Array) -> int:
-    return array.__array_interface__["data"][0]
-
-
 def span(addresses: Array, nbytes: Array) -> tuple[Array, Array]:
     """Bytes that take in all these arrays, and where each begins there. Others must not be read."""
     if not len(addresses):
         return np.empty(0, BYTE), addresses
     ends = addresses + nbytes  # `min` and `max` take several times as long on a few numbers
     low, high = addresses.item(addresses.argmin()) & -CACHE_LINE, ends.item(ends.argmax())
-    interface = {"data": (low, False), "shape": (high - low,), "typestr": "|u1", "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=interface)), addresses - low
+    return bytes_between(low, high), addresses - low
 
 
 class Blocks(NamedTuple):

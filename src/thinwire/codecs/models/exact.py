@@ -4,7 +4,8 @@ import numpy as np
 import xxhash
 
 from thinwire._kernels.cpu import changes
-from thinwire._kernels.cpu.scattered import address_of, copy_arrays
+from thinwire._kernels.cpu.addresses import address_of
+from thinwire._kernels.cpu.scattered import copy_arrays
 from thinwire._kernels.dtypes import BYTE, Array
 from thinwire._kernels.layout import starts_of
 from thinwire.codecs.models.division import Division

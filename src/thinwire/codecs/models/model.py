@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from thinwire._kernels.cpu.scattered import address_of, span
+from thinwire._kernels.cpu.addresses import address_of
+from thinwire._kernels.cpu.scattered import span
 from thinwire._kernels.cpu.trace import CACHE_LINE
 from thinwire._kernels.dtypes import BYTE, Array, DType, unsigned
 from thinwire._kernels.layout import starts_of

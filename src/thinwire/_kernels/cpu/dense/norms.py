@@ -4,7 +4,9 @@ import functools
 import math
 
 import numpy as np
+from numba import int64
 
+from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.dense import row_masks
 from thinwire._kernels.cpu.dense.tiles import Tile, reduced
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
@@ -62,9 +64,11 @@ def _finisher(dtype: DType, norm: Norm) -> Kernel:
     def store(payload: Memory, at: Vector, value: Vector) -> None:
         payload.store(at, value.astype(work))
 
-    @kernel(reads(dtype), reads(SEGMENT), reads(np.float64), writes(np.uint8))
-    def finish(values: Array, segments: Array, measured: Array, payload: Array) -> None:
-        for segment in segments:
+    @kernel(reads(dtype), reads(SEGMENT), reads(np.float64), writes(np.uint8), int64, int64)
+    def finish(
+        values: Array, segments: Array, measured: Array, payload: Array, first: int, last: int
+    ) -> None:
+        for segment in segments[first:last]:
             value = 0.0
             for task in range(-(-segment.count // TASK)):
                 value = combine(value, measured[segment.first_task + task])
@@ -84,4 +88,5 @@ def _finisher(dtype: DType, norm: Norm) -> Kernel:
 
 def write(values: Array, layout: Layout, norm: Norm, measured: Array, payload: Array) -> None:
     """Begin each segment's bytes with its norm, or with NaN if a value is not finite."""
-    _finisher(values.dtype, norm)(storage(values), layout.segments, measured, payload)
+    finish, segments = _finisher(values.dtype, norm), layout.segments
+    crew.run(finish, len(segments), measured.nbytes, storage(values), segments, measured, payload)

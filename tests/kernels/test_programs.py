@@ -1,0 +1,133 @@
+"""Recorded kernel calls, and the threads that share them."""
+
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from numba import int64, uint64
+from support.threads import eager_threads, threads
+
+import thinwire as tw
+from thinwire._kernels.cpu import crew
+from thinwire._kernels.cpu.addresses import address_of
+from thinwire._kernels.cpu.jit import kernel, reads, writes
+from thinwire._kernels.cpu.programs import Program
+
+WORD = np.dtype(np.uint64)
+
+
+@kernel(reads(WORD), reads(WORD), uint64, writes(WORD), int64, int64)
+def add(left, right, number, out, first, last):
+    flags = np.uint64(0)
+    for i in range(first, last):
+        out[i] = left[i] + right[i] + number
+        flags |= out[i]
+    return flags
+
+
+@kernel(writes(np.int64), int64, int64)
+def note_shares(firsts, first, last):
+    firsts[first:last] = first
+
+
+def three_additions(count, safe=2**64 - 1):
+    """`out = 2 * x[1:] + constant + 2 * number`, by way of two scratch arrays."""
+
+    def launch(x, out, number):
+        x, constant = x.array(count + 1, WORD)[1:], np.arange(count, dtype=WORD)
+        first, second = np.empty(count, WORD), np.empty(count + 3, WORD)[3:]
+        crew.run(add, count, 8 * count, x, constant, number, first, safe=2**64 - 1)
+        crew.run(add, count, 8 * count, first, x, 0, second, safe=2**64 - 1)
+        zeros = np.zeros(count, WORD)
+        crew.run(add, count, 8 * count, second, zeros, number, out.array(count, WORD), safe=safe)
+
+    return Program(launch)
+
+
+def expected(x, number):
+    return 2 * x[1:] + np.arange(len(x) - 1, dtype=WORD) + np.uint64(2 * number % 2**64)
+
+
+@pytest.mark.parametrize("count", [1, 100, crew.STACK_SCRATCH // 16, 300_000])
+def test_a_program_runs_on_other_memory_and_numbers_from_many_threads_at_once(count):
+    program = three_additions(count)
+
+    def run(number):
+        x = np.random.default_rng(number).integers(99, size=count + 1, dtype=WORD)
+        for given in (x, address_of(x)) * 10:
+            program.run(given, out := np.empty(count, WORD), number)
+            np.testing.assert_array_equal(out, expected(x, number))
+
+    with threads(3), ThreadPoolExecutor(4) as executor:
+        assert len([*executor.map(run, [0, 1, 2**56, 2**63, 2**64 - 1])]) == 5
+
+
+@pytest.mark.parametrize("at", [1, 50, 100])
+def test_flags_above_the_safe_ones_are_reported_from_any_share(at):
+    with eager_threads(3):
+        program, x = three_additions(100, safe=127), np.zeros(101, WORD)
+        assert not program.run(x, np.empty(100, WORD))
+        x[at] = 64
+        assert program.run(x, np.empty(100, WORD))
+
+
+def shares_taken(nbytes):
+    program = Program(lambda out, *_: crew.run(note_shares, 8, nbytes, out.array(8, np.int64)))
+    firsts = np.empty(8, np.int64)
+
+    def run():
+        program.run(firsts, 0)
+        return len({*firsts.tolist()})
+
+    return run
+
+
+def test_a_job_is_shared_among_as_many_threads_as_are_allowed():
+    run = shares_taken(1 << 30)
+    for count in 2, 1, 4:
+        with threads(count):
+            assert max(run() for _ in range(20)) == count
+
+
+def test_short_jobs_wake_a_thread_only_if_they_follow_each_other_closely(monkeypatch):
+    run = shares_taken(crew.LONG_JOB - 1)
+    with threads(2):
+        while crew.board[crew._LINGERING] > 0:
+            time.sleep(0.001)
+        for _ in range(5):
+            time.sleep(2 * crew._CLOSE)
+            assert run() == 1
+        monkeypatch.setattr(crew, "_CLOSE", 60)
+        assert run() == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_a_call_shares_its_own():
+    run = shares_taken(1 << 30)
+    with threads(2):
+        run()
+        crew.board[crew._IN_USE] = 1
+        if not (child := os.fork()):
+            os._exit(run())
+        crew.board[crew._IN_USE] = 0
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+
+
+def test_tensors_whose_memory_is_not_their_values_are_not_read_by_address():
+    x = torch.arange(6.0)
+    assert tw.reduce(x._neg_view(), "sum") == -15
+    assert tw.decode(tw.encode(x._neg_view(), "cast")).equal(-x)
+    for call in lambda y: tw.encode(y, "cast"), lambda y: tw.reduce(y, "sum"):
+        with pytest.raises(TypeError, match="dense tensor"):
+            call(x.to_sparse())
+
+
+@pytest.mark.parametrize("codec", ["cast", "none", "topk:0.5"])
+def test_a_packet_whose_payload_was_cut_is_refused(codec):
+    packet = tw.encode(np.ones(100, np.float32), codec)
+    packet.payload = packet.payload[:-1]
+    with pytest.raises(tw.DecodeError, match="the payload has"):
+        tw.decode(packet)
