@@ -57,6 +57,7 @@ def reduce(
     if dtype is None and out is not None:
         dtype = getattr(out, "dtype", None)
     is_tensor = type(x) is not np.ndarray and interop.is_tensor(x)
+    memory: Any
     if is_tensor and (memory := interop.host_address(x)) and not x.requires_grad:
         array, strides = x, x.stride()
     elif is_tensor and _needs_torch(x):

@@ -19,7 +19,8 @@ from thinwire._kernels.dtypes import INTEGERS, Array, DType
 
 _MAX_STEP = 16  # elements between lanes, up to which shuffles beat scalar loads
 _CHUNK_ROWS = 256  # in `down_columns`
-_CHUNK_BLOCKS = 32  # of 8-byte elements in `along_rows`; more of shorter ones
+_CHUNK_BLOCKS = 64  # of 8-byte elements in `along_rows`; more of shorter ones
+_CHUNK_BYTES = 1 << 17  # there at most, so that the shortest job worth sharing has two
 _PREFETCH_BYTES = 8192  # a 64 MiB sum took 1.10 ms with this, and 1.28 ms with 1024
 _WIDENED_ROW = 256  # narrower rows are laid end to end until they have this many elements
 
@@ -109,7 +110,8 @@ def _plan_pass(
     reader = _reader(rule, lane, group, watch=safe is not None)
     if by_rows:
         block = min(lane.length, kernels.BLOCK * reader.lanes)
-        budget = min(_CHUNK_BLOCKS * 8 // itemsize * block, rule.max_terms // group)
+        budget = min(_CHUNK_BLOCKS * 8 * block, _CHUNK_BYTES) // itemsize
+        budget = min(budget, rule.max_terms // group)
         tile = kernels.BATCH
     else:
         budget, tile = _CHUNK_ROWS, kernels.TILE_BYTES // rule.accumulator.itemsize

@@ -80,14 +80,14 @@ def encode(
     """
     is_array, chosen = type(x) is np.ndarray, parsed(codec)
     place = None if is_array or not interop.is_tensor(x) else x.device
-    has_state = isinstance(chosen, Stateful)
-    values = None if has_state or base is not None else interop.flat_memory(x)
-    if values is not None and (known := _encoding(chosen, x.dtype, x.shape)):
-        program, dtype, shape, nbytes = known
-        seed, payload = seed_for(chosen, seed), np.empty(nbytes, BYTE)
-        program.run(values, payload, seed)
-        return Packet(chosen, dtype, shape, seed, payload, place)
-    if has_state and chosen is not codec:
+    if not isinstance(chosen, Stateful):
+        values = interop.flat_memory(x) if base is None else None
+        if values is not None and (known := _encoding(chosen, x.dtype, x.shape)):
+            program, dtype, shape, nbytes = known
+            seed, payload = seed_for(chosen, seed), np.empty(nbytes, BYTE)
+            program.run(values, payload, seed)
+            return Packet(chosen, dtype, shape, seed, payload, place)
+    elif chosen is not codec:
         raise ValueError(
             f"{chosen} keeps state from call to call, but as a string or dict it would start "
             "over; build it once with tw.codec(...) and pass that object"
@@ -153,7 +153,7 @@ def decode(
     )
     program, nbytes = (None, 0) if memory is None else recorded.decoder(codec, dtype, shape)
     is_flat = type(payload) is np.ndarray and payload.strides == (1,)
-    if program and is_flat and len(payload) == nbytes:
+    if program and memory is not None and is_flat and len(payload) == nbytes:
         program.run(payload, one_source(packet.seed), memory)
     else:
         result = result if out is None else interop.output_buffer(out, shape, dtype)

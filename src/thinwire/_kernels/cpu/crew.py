@@ -29,7 +29,7 @@ from thinwire._kernels.cpu.trace import Memory, stack_array, traced
 from thinwire._kernels.dtypes import Array
 
 # Passing a share to a thread that lingers costs about as much as streaming this many bytes.
-MIN_BYTES_PER_THREAD = 1 << 17
+MIN_BYTES_PER_THREAD = 96 << 10
 # A job below this is not worth writing down for one call, or waking a thread for.
 LONG_JOB = 1 << 20
 STACK_SCRATCH = 1 << 15  # bytes
@@ -141,7 +141,7 @@ def leader() -> Kernel:
                 _exchange(board, _IN_USE, 0)
             else:
                 flags = _do_share(board, address, 1, 1)
-            reports |= np.uint64(flags) > np.uint64(row[SAFE])
+            reports |= bool(np.uint64(flags) > np.uint64(row[SAFE]))
         return reports
 
     return unchecked(lead)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from thinwire._kernels.cpu import scattered
+from thinwire._kernels.cpu.addresses import address_of
 from thinwire._kernels.cpu.scattered import Blocks
 from thinwire._kernels.dtypes import Array, DType
 from thinwire._kernels.layout import SEGMENT, starts_of
@@ -48,7 +49,7 @@ class Division:
 
     def was_finite(self, payload: Array) -> bool:
         """Whether the `telltales` say so of all the lossy arrays."""
-        start = scattered.address_of(payload)
+        start = address_of(payload)
         return not any(
             (scattered.survey(blocks, dtype, start + offsets, None) & scattered.NOT_FINITE).any()
             for offsets, blocks, dtype in self.telltales or ()

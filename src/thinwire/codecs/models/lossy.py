@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from thinwire._kernels.cpu import scattered
+from thinwire._kernels.cpu.addresses import address_of
 from thinwire._kernels.dtypes import BYTE, Array, DType
 from thinwire._kernels.layout import Layout, one_source, starts_of
 from thinwire.codecs import wire
@@ -26,7 +27,7 @@ def _waves(
                 nbytes, addresses = outline.nbytes[wave], np.empty(len(chosen), np.int64)
                 if len(scratch) < nbytes.sum():
                     scratch = np.empty(nbytes.sum(), BYTE)
-                addresses[wave] = scattered.address_of(scratch) + starts_of(nbytes)
+                addresses[wave] = address_of(scratch) + starts_of(nbytes)
             yield dtype, wave, addresses
 
 
