@@ -104,15 +104,19 @@ def test_nothing_but_the_model_leaves_the_process():
 
 
 @pytest.mark.parametrize(
-    "codec", ["topk:k=0.3", "masked:bits=6", "lowrank:rank=4,bits=8", "onebit:ef=vanilla"]
+    "codec",
+    ["topk:k=0.3,dtype=bfloat16", "masked:bits=6", "lowrank:rank=4,bits=8", "onebit:ef=vanilla"],
 )
 def test_every_kind_of_codec_follows_the_weights(codec):
     def run(group):
-        own = {"w": np.outer(np.arange(64) % 4 == 0, np.ones(64)) * (1 + 4 * group.rank)}
-        return sum(group.mean(own, codec, weight=3 - 2 * group.rank)["w"] for _ in range(60)) / 60
+        own = {"w": matrix * (1 + 4 * group.rank)}
+        return [group.mean(own, codec, weight=3 - 2 * group.rank)["w"] for _ in range(60)]
 
-    mean = tw.run_local(run, 2)[0]
-    np.testing.assert_allclose(mean, np.outer(np.arange(64) % 4 == 0, np.full(64, 2)), atol=0.1)
+    # With values of one sign it would travel exactly.
+    matrix = np.outer(np.arange(64) % 4 == 0, np.resize([1, -1], 64)) * np.linspace(0.8, 1.2, 64)
+    means = tw.run_local(run, 2)[0]
+    assert abs(means[0] - 2 * matrix).max() > 1e-3
+    np.testing.assert_allclose(np.mean(means, 0), 2 * matrix, atol=0.1)
 
 
 def test_a_model_takes_as_many_messages_however_many_arrays_it_has():

@@ -34,18 +34,19 @@ class ModelMean:
         model, self._recipe = Model(tree), recipe_of(codec)
         self.outline = outline = model.outline
         self._devices = model.devices
-        self._blank, arrays = Blank(outline), np.arange(len(outline.forms))
-        self._blank.clear_gaps()
-        copy_arrays(outline.blocks(arrays), self._blank.addresses, model.addresses)
+        self._blank = blank = Blank(outline)
+        blank.clear_gaps()
+        copy_arrays(outline.all_blocks, blank.addresses, model.addresses)
         if weight == 0:  # which would not cancel a NaN
-            self._blank.buffer[:] = 0
-        chosen = of_both_signs(outline, self._recipe.codec, self._blank.addresses)
-        self._is_lossy = lossy_arrays(outline, chosen, self._blank.addresses, None)
-        self._steps = steps_of(codec, outline, self._is_lossy.nonzero()[0].tolist(), key, where)
+            blank.buffer[:] = 0
         self.is_compressed = self._recipe.codec != UNCOMPRESSED.recipe.codec
-        self.is_usual = bool((self._is_lossy == outline.compressible).all())
-        others = np.delete(arrays, np.concatenate([arrays[:0], *outline.floats.values()]))
-        self._others = [*map(self._blank.array, others.tolist())]
+        self._is_lossy, self.is_usual = np.zeros(len(outline.forms), bool), False
+        if self.is_compressed:
+            chosen = of_both_signs(outline, self._recipe.codec, blank.addresses)
+            self._is_lossy = lossy_arrays(outline, chosen, blank.addresses, None)
+            self.is_usual = bool((self._is_lossy == outline.compressible).all())
+        self._steps = steps_of(codec, outline, self._is_lossy.nonzero()[0].tolist(), key, where)
+        self._others = [*map(blank.array, outline.not_floats)]
         self._message = np.concatenate([np.empty(0, BYTE), *map(as_bytes, self._others)])
         self.digest = xxhash.xxh3_64_digest(self._message.data)
 
@@ -82,14 +83,8 @@ class ModelMean:
         if self._recipe.transforms:  # each array has state of its own
             for array in self._is_lossy.nonzero()[0].tolist():
                 values, (_, dtype, shape) = self._blank.array(array).ravel(), outline.forms[array]
-                parts.append(
-                    (
-                        bundles.of_array(self._recipe, dtype, shape, False),
-                        self._steps[array],
-                        values,
-                        values,
-                    )
-                )
+                bundle = bundles.of_array(self._recipe, dtype, shape)
+                parts.append((bundle, self._steps[array], values, values))
         else:
             kinds.append((self._recipe, self._is_lossy))
         for recipe, chosen in kinds:

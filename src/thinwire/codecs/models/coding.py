@@ -41,8 +41,8 @@ def steps_of(
 
 
 def digest_of(outline: Outline, addresses: Array, chosen: Array | None = None) -> int:
-    arrays = np.arange(len(addresses)) if chosen is None else chosen.nonzero()[0]
-    return scattered.digest(outline.blocks(arrays), addresses, outline.keys)
+    blocks = outline.all_blocks if chosen is None else outline.blocks(chosen.nonzero()[0])
+    return scattered.digest(blocks, addresses, outline.keys)
 
 
 def _compressed(

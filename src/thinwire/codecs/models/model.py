@@ -16,7 +16,6 @@ from thinwire._kernels.cpu.addresses import address_of
 from thinwire._kernels.cpu.scattered import span
 from thinwire._kernels.cpu.trace import CACHE_LINE
 from thinwire._kernels.dtypes import BYTE, Array, DType, unsigned
-from thinwire._kernels.layout import starts_of
 from thinwire.arrays import interop
 from thinwire.codecs.models import outline as outlines
 from thinwire.codecs.models.outline import LEAF, Form, Node, Outline
@@ -24,6 +23,7 @@ from thinwire.codecs.models.outline import LEAF, Form, Node, Outline
 _NUMBERS = bool, int, float, complex
 _IN_AN_ARRAY = *_NUMBERS, np.generic, list, tuple
 _dtype_and_shape: Callable[[Any], Any] = operator.attrgetter("dtype", "shape")
+_kind_of_memory = operator.attrgetter("is_cpu", "layout")
 
 
 def is_model(x: Any) -> bool:
@@ -65,12 +65,16 @@ class Model:
         # Equal forms share a tuple. Thousands of new ones would set off a full garbage collection.
         forms: list[Any] = []
         places, distinct = list[object](), dict[object, object]()
+        self.tensors: list[Any] = []
         for kind, run in itertools.groupby(self.leaves, type):
+            alike = [*run]
             if issubclass(kind, self._tensor_types):
-                form_of, place_of = _dtype_and_shape, _place_of_tensor
+                self.tensors += alike
+                places += _places_of_tensors(alike)
+                form_of = _dtype_and_shape
             else:
-                form_of, place_of = _form_of, _place_of
-            places += map(place_of, alike := [*run])
+                places += map(_place_of, alike)
+                form_of = _form_of
             forms += map(distinct.setdefault, *itertools.tee(map(form_of, alike)))
         if len({*places}) < len(places):
             firsts: dict[object, int] = {}
@@ -78,13 +82,11 @@ class Model:
                 if place and (first := firsts.setdefault((forms[leaf], place), leaf)) != leaf:
                     forms[leaf] = first
         self.outline = outline = _outline_of(skeleton, tuple(forms))
-        # Arrays that kernels cannot read where they lie are copied.
-        own = map(places.__getitem__, outline.first_leaves)
-        self.addresses = np.array([each if type(each) is int else 0 for each in own], np.int64)
-        is_apart = (self.addresses == 0) | self.addresses & outline.misalignments
+        addresses, apart = _addresses_of(outline, tuple(places))
+        self.addresses = addresses.copy()
         self.copies: dict[int, Any] = {}
         self.devices: dict[int, Any] = {}
-        for array in is_apart.nonzero()[0].tolist():
+        for array in apart:
             self._copy(array, self.leaves[outline.first_leaves[array]])
 
     def _node(self, x: Any, depth: int) -> Node:
@@ -123,6 +125,27 @@ class Model:
         else:
             self.copies[array] = copy = np.array(leaf, form.dtype, order="C")
             self.addresses[array] = address_of(copy)
+
+
+@functools.lru_cache(maxsize=8)
+def _addresses_of(outline: Outline, places: tuple[object, ...]) -> tuple[Array, list[int]]:
+    """Each array's, and the arrays that kernels cannot read where they lie."""
+    own = map(places.__getitem__, outline.first_leaves)
+    addresses = np.array([each if type(each) is int else 0 for each in own], np.int64)
+    return addresses, ((addresses == 0) | addresses & outline.misalignments).nonzero()[0].tolist()
+
+
+def _places_of_tensors(tensors: list[Any]) -> list[object]:
+    """Of one type. Asking all of them each question, with no Python between, saves a third."""
+    torch = sys.modules["torch"]
+    tensor = torch.Tensor
+    is_usual = (
+        type(tensors[0]) in (tensor, torch.nn.Parameter)
+        and {*map(_kind_of_memory, tensors)} == {(True, torch.strided)}
+        and all(map(tensor.is_contiguous, tensors))
+        and not (any(map(tensor.is_neg, tensors)) or any(map(tensor.is_conj, tensors)))
+    )
+    return [*map(tensor.data_ptr if is_usual else _place_of_tensor, tensors)]
 
 
 def _place_of_tensor(x: Any) -> object:
@@ -170,18 +193,19 @@ def _outline_of(skeleton: Node, forms: tuple[Any, ...]) -> Outline:
 class Blank:
     """Memory for a new model: one buffer, in which each array begins a cache line."""
 
-    def __init__(self, outline: Outline, chosen: Array | bool = True) -> None:
+    def __init__(self, outline: Outline, chosen: Array | None = None) -> None:
         """Only the `chosen` arrays get room."""
-        room = -(-outline.nbytes // CACHE_LINE) * CACHE_LINE * chosen
-        spare = np.empty(int(room.sum()) + CACHE_LINE, BYTE)
-        self.buffer = spare[-address_of(spare) % CACHE_LINE :][: int(room.sum())]
-        self._outline, self.offsets = outline, starts_of(room)
-        self.addresses = self.offsets + address_of(self.buffer)
+        self._outline, (self.offsets, nbytes) = outline, outline.room(chosen)
+        spare = np.empty(nbytes + CACHE_LINE, BYTE)
+        start = -(address := address_of(spare)) % CACHE_LINE
+        self.buffer, self.addresses = (
+            spare[start : start + nbytes],
+            self.offsets + (address + start),
+        )
 
     def clear_gaps(self) -> None:
-        """Before the arrays are filled, if the whole buffer may be sent."""
-        last_lines = (self.offsets + self._outline.nbytes) // CACHE_LINE
-        self.buffer.reshape(-1, CACHE_LINE)[last_lines[self._outline.nbytes % CACHE_LINE > 0]] = 0
+        """Before all arrays are filled, if the whole buffer may be sent."""
+        self.buffer.reshape(-1, CACHE_LINE)[self._outline.partial_lines] = 0
 
     def array(self, number: int) -> Array:
         _, dtype, shape = self._outline.forms[number]

@@ -15,8 +15,9 @@ import numpy as np
 import xxhash
 
 from thinwire._kernels.cpu.scattered import BLOCK, Blocks
+from thinwire._kernels.cpu.trace import CACHE_LINE
 from thinwire._kernels.dtypes import COMPLEXES, FLOATS, REALS, Array, DType
-from thinwire._kernels.layout import row_length
+from thinwire._kernels.layout import row_length, starts_of
 from thinwire.codecs.base import Codec
 from thinwire.codecs.wire import ADDRESSABLE_VALUES, MAX_AXES
 
@@ -148,6 +149,30 @@ class Outline:
     @functools.cached_property
     def rows(self) -> Any:
         return np.array([row_length(each.shape) for each in self.forms], np.int64)
+
+    @functools.cached_property
+    def not_floats(self) -> list[int]:
+        return sorted({*range(len(self.forms))}.difference(*self.floats.values()))
+
+    def room(self, chosen: Array | None) -> tuple[Array, int]:
+        """Where arrays lie in one buffer if each begins a cache line, and that buffer's length."""
+        if chosen is None:
+            return self._room_for_all
+        sizes = -(-self.nbytes // CACHE_LINE) * CACHE_LINE * chosen
+        return starts_of(sizes), int(sizes.sum())
+
+    @functools.cached_property
+    def _room_for_all(self) -> tuple[Array, int]:
+        return self.room(np.ones(len(self.forms), bool))
+
+    @functools.cached_property
+    def partial_lines(self) -> Any:
+        """The cache lines of the `room` for all that an array does not fill."""
+        return (self._room_for_all[0] + self.nbytes)[self.nbytes % CACHE_LINE > 0] // CACHE_LINE
+
+    @functools.cached_property
+    def all_blocks(self) -> Blocks:
+        return self.blocks(np.arange(len(self.forms)))
 
     def blocks(self, arrays: Array) -> Blocks:
         """Of the arrays with these numbers."""

@@ -1,5 +1,6 @@
 """Decoding into a model that exists."""
 
+import functools
 import sys
 
 import numpy as np
@@ -18,21 +19,16 @@ class Target:
 
     def __init__(self, outline: Outline, out: Model, base: Array | None) -> None:
         self._outline, self._out = outline, out
-        arrays, own = matching_arrays(outline, out.outline, "out")
+        places = out.addresses[matching_arrays(outline, out.outline, "out")[1]]
         _check_writable(out)
         for path, _ in outline.texts.items() ^ out.outline.texts.items():
             raise ValueError(f"{shown(path)} differs, and is a text or None; decode without out")
-        self.addresses = places = out.addresses[own]
-        is_apart = _overlapping(places, places if base is None else base, outline.nbytes)
-        if is_apart.any():
+        memory = places.tobytes(), (places if base is None else base).tobytes()
+        is_apart, self._due = _detours(outline, out.outline, *memory, tuple(out.copies))
+        self.addresses = places
+        if is_apart is not None:
             self._apart = Blank(outline, is_apart)
             self.addresses = np.where(is_apart, self._apart.addresses, places)
-        # An array that the packet has once may also have several places in `out`.
-        sources = np.array(outline.array_of, np.int64)
-        is_due = is_apart[sources] | (arrays != own[sources])
-        if out.copies:
-            is_due |= np.isin(arrays, [*out.copies])
-        self._due = dict(zip(arrays[is_due].tolist(), sources[is_due].tolist(), strict=True))
 
     def finish(self) -> None:
         out = self._out
@@ -43,12 +39,30 @@ class Target:
                 leaf[...] = values
             else:
                 leaf.detach().copy_(as_tensor(values))
-        if tensors := [each for each in out.leaves if not isinstance(each, np.ndarray)]:
-            sys.modules["torch"].autograd.graph.increment_version(tensors)  # kernels do not
+        if out.tensors:
+            sys.modules["torch"].autograd.graph.increment_version(out.tensors)  # kernels do not
+
+
+@functools.lru_cache(maxsize=8)
+def _detours(
+    outline: Outline, out: Outline, targets: bytes, bases: bytes, copies: tuple[int, ...]
+) -> tuple[Array | None, dict[int, int]]:
+    """Which arrays to decode apart, if any; and those of `out` to fill afterwards, from which."""
+    arrays, own = matching_arrays(outline, out, "out")
+    starts = np.frombuffer(targets, np.int64), np.frombuffer(bases, np.int64)
+    is_apart = _overlapping(*starts, outline.nbytes)
+    # An array that the packet has once may also have several places in `out`.
+    sources = np.array(outline.array_of, np.int64)
+    is_due = is_apart[sources] | (arrays != own[sources])
+    if copies:
+        is_due |= np.isin(arrays, copies)
+    due = dict(zip(arrays[is_due].tolist(), sources[is_due].tolist(), strict=True))
+    return is_apart if is_apart.any() else None, due
 
 
 def _check_writable(out: Model) -> None:
-    for path, leaf in zip(out.outline.paths, out.leaves, strict=True):
+    others = out.leaves if len(out.tensors) < len(out.leaves) else []
+    for path, leaf in zip(out.outline.paths, others, strict=False):
         if not (leaf.flags.writeable if isinstance(leaf, np.ndarray) else hasattr(leaf, "is_cpu")):
             raise ValueError(f"{shown(path)} of out is a number or read-only; decode without out")
     for array in out.copies:
