@@ -164,9 +164,9 @@ def test_a_plain_mean_has_the_bits_of_the_general_one(ranks, count, dtype, weigh
     xs = normal((ranks, count), dtype)
     xs[:, 5], xs[0, -1], xs[1, -2] = np.finfo(dtype).max / 1.5, np.nan, np.inf
     before = xs.copy()
-    assert plain_mean.suits(xs[0], range(ranks))
+    assert plain_mean.suits(xs[0], range(ranks), True)
     half_zeros = np.where(np.arange(count) % 999 < 500, xs[0], 0)
-    assert plain_mean.suits(half_zeros, range(ranks)) == (half_zeros.nbytes < 4096)
+    assert plain_mean.suits(half_zeros, range(ranks), True) == (half_zeros.nbytes < 4096)
     means = tw.run_local(run, ranks)
     monkeypatch.setattr(plain_mean, "suits", lambda values, *_: values[0] != xs[1, 0])
     general = tw.run_local(run, ranks)[0]

@@ -135,7 +135,7 @@ def _plan_pass(
         tasks = np.array([*loops, [1, region.start, target, 0, 0]], np.int64)
         rows = _offsets(chunks.inner[:-1] if by_rows else chunks.inner)
         run = chunk // len(rows)
-        ahead = _prefetch_distance(rows, by_rows, across)
+        ahead = _prefetch_distance(rows, by_rows, Axis(width, across.stride))
         sizes = np.array(
             [span, lane.stride, ahead, across.stride, run, width, tile, chunks.depth, chunk]
         )
@@ -185,7 +185,7 @@ def _prefetch_distance(rows: Array, by_rows: bool, across: Axis) -> int:
     """Bytes from what is being read to what is read a little later."""
     turn = 1 if by_rows else kernels.BAND
     if not by_rows and len(rows) > turn and across.length * across.stride > 2048:
-        return 512  # two bands of such rows would not fit in the first-level cache
+        return 256  # two bands of such rows would not fit in the first-level cache
     jumps = len(rows) > turn and (across.length > 1 or not by_rows)
     return max(int(rows[turn]) if jumps else 0, _PREFETCH_BYTES)
 

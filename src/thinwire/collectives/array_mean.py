@@ -17,10 +17,10 @@ from thinwire.codecs.base import Codec
 from thinwire.codecs.models.mean import checked_weight
 from thinwire.codecs.models.model import is_model
 from thinwire.codecs.models.outline import Outline
-from thinwire.codecs.recipe import UNCOMPRESSED
+from thinwire.codecs.recipe import UNCOMPRESSED, Recipe
 from thinwire.codecs.reuse import parsed
 from thinwire.codecs.state import State, Step
-from thinwire.codecs.stateful import recipe_of
+from thinwire.codecs.stateful import Stateful, recipe_of
 from thinwire.codecs.wrappers import CodecLike, LowRank
 from thinwire.collectives import plain_mean
 from thinwire.collectives.agreement import DIGEST_BYTES, FailTogether, Terms, frame_bytes, framed
@@ -52,6 +52,7 @@ class ArrayMean:
     def __init__(self, transport: Transport) -> None:
         self._transport, self._engines = transport, dict[Transport, Engine]()
         self._bundles, self._room = Bundles(), frame_bytes(transport) - DIGEST_BYTES - _OFFER.size
+        self._squeezes = transport.takes_short_messages
 
     def __call__(
         self,
@@ -70,25 +71,24 @@ class ArrayMean:
             weight = None if weight is None else checked_weight(weight)
             array = interop.as_buffer(x)
             device, given, shape = device_of(array), interop.dtype_of(array), tuple(array.shape)
-            interop.check_dtype(given, REALS, "the dtype of x")
-            dtype = given if given in FLOATS else FLOAT64
-            codec = _UNCOMPRESSED if spec is None else for_one_call(spec, dtype)
-            recipe, step = recipe_of(LowRank.completing(codec)), Step(State())
-            if not isinstance(codec, Codec):
+            dtype, codec, recipe = _uncompressed(given) if spec is None else _coding(given, spec)
+            step = None
+            if isinstance(codec, Stateful):
                 codec.require_key(key)
                 # Ranks that are threads may share one codec object.
                 what = f"{described(dtype, shape)} on machines {machines}"
                 step = codec.begin_step(f"{key} on rank {transport.rank}", what)
             proposed = seed_for(recipe.codec, seed)
-            values = flattened(device.cast(array, dtype))
+            values = flattened(array if given is dtype else device.cast(array, dtype))
             is_copy = device.is_host and not (given == dtype and array.flags.c_contiguous)
             flat = values if is_copy else device.empty(len(values), dtype)
             if weight == 0:  # which would not cancel a NaN
                 values = device.zeros(len(values), dtype)
-        named = codec if isinstance(codec, Codec) else str(codec)  # a cache must not hold state
+        named = str(codec) if isinstance(codec, Stateful) else codec  # a cache holds no state
         terms = _terms(shape, given, named, None if seed is None else proposed, weight is not None)
-        is_plain = recipe == UNCOMPRESSED.recipe and plain_mean.suits(values, machines, self._room)
-        fits = is_plain and values.nbytes <= self._room
+        may_be_plain = recipe == UNCOMPRESSED.recipe and plain_mean.takes(values, transport.size)
+        fits = may_be_plain and values.nbytes <= self._room
+        is_plain = fits or (may_be_plain and plain_mean.suits(values, machines, self._squeezes))
         with Lending(transport, values, flat):
             rest = values.tobytes() if fits else b""
             agreed = self._agree(terms, preferred, proposed, is_plain, weight, rest)
@@ -98,7 +98,7 @@ class ArrayMean:
                 plain_mean.take(agreed.transport, values, flat, agreed.weights)
             else:
                 bundle = self._bundles.of_array(recipe, dtype, shape)
-                self._exchange(agreed, machines, [(bundle, step, values, flat)])
+                self._exchange(agreed, machines, [(bundle, step or Step(State()), values, flat)])
         out = flat.reshape(shape)
         return out[()] if not shape and np.isscalar(x) else interop.like(out, x)
 
@@ -120,7 +120,8 @@ class ArrayMean:
         settings = str(codec), None if seed is None else proposed, weight is not None
         terms = _model_terms(model.outline, *settings)
         flat = model.as_flat_floats()
-        is_plain = plain_mean.suits(flat, machines)
+        is_plain = plain_mean.takes(flat, transport.size)
+        is_plain = is_plain and plain_mean.suits(flat, machines, self._squeezes)
         with Lending(transport, flat, flat):
             is_quick = model.is_usual if model.is_compressed else is_plain
             agreed = self._agree(terms, transport, proposed, is_quick, weight, model.digest)
@@ -173,6 +174,18 @@ class ArrayMean:
         finally:
             for _, step, *_ in parts:
                 step.state.finish_step()
+
+
+def _coding(given: DType, spec: CodecLike) -> tuple[DType, Codec | Stateful, Recipe]:
+    """The dtype of the mean of such values, and the codec and recipe for it."""
+    interop.check_dtype(given, REALS, "the dtype of x")
+    codec = for_one_call(spec, dtype := given if given in FLOATS else FLOAT64)
+    return dtype, codec, recipe_of(LowRank.completing(codec))
+
+
+@functools.cache
+def _uncompressed(given: DType) -> tuple[DType, Codec | Stateful, Recipe]:
+    return _coding(given, _UNCOMPRESSED)
 
 
 @functools.cache

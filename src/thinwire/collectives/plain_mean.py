@@ -16,15 +16,14 @@ from thinwire.collectives.squeeze import is_worthwhile
 from thinwire.collectives.transport import Transport, as_bytes
 
 
-def suits(values: Buffer, machines: Sequence[int], room: int = 0) -> bool:
-    """The general exchange sends less where machines have several ranks, or values are zero.
+def takes(values: Buffer, ranks: int) -> bool:
+    return type(values) is np.ndarray and values.dtype in (FLOAT32, FLOAT64) and ranks > 1
 
-    Neither matters for values that fit in the `room` of the opening frame.
-    """
-    if type(values) is not np.ndarray or values.dtype not in (FLOAT32, FLOAT64) or not machines[1:]:
-        return False
+
+def suits(values: Array, machines: Sequence[int], can_squeeze: bool) -> bool:
+    """The general exchange sends less where machines have several ranks, or values are zero."""
     is_flat = max(machines) in (0, len(machines) - 1)
-    return values.nbytes <= room or (is_flat and not is_worthwhile(as_bytes(values)))
+    return is_flat and not (can_squeeze and is_worthwhile(as_bytes(values)))
 
 
 def _shares(ranks: int, weights: Array | None) -> tuple[float, ...]:

@@ -52,7 +52,7 @@ def _unbox(_: Any, given: Any, call: Any) -> Any:
 
 @functools.cache
 def _address_reader() -> Kernel:
-    @kernel(WORD)
+    @kernel(WORD, is_instant=True)
     def read_address(array: Any) -> int:
         return number_in(array)
 

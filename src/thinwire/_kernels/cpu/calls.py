@@ -77,7 +77,9 @@ def _writer(signature: Any) -> Kernel:
     store = intrinsic(type_call)
     store.py_func = str(signature)
 
-    @kernel(writes(np.int64), int64, int64, uint64, int64, types.Tuple(signature.args[:-2]))
+    operands = types.Tuple(signature.args[:-2])
+
+    @kernel(writes(np.int64), int64, int64, uint64, int64, operands, is_instant=True)
     def write(row: Array, tasks: int, shares: int, safe: int, code: int, arguments: Any) -> None:
         row[TASKS], row[SHARES], row[SAFE] = tasks, shares, safe
         store(row, code, arguments)

@@ -54,11 +54,17 @@ def writes(dtype: DTypeLike, ndim: int = 1, layout: str = "C") -> Any:
     return numba.types.Array(numba.from_dtype(stored_as(np.dtype(dtype))), ndim, layout)
 
 
-def kernel(*argument_types: Any) -> Callable[[Callable[..., Any]], Kernel]:
-    """Compile a function now, for exactly these types, or load it from the disk cache."""
+def kernel(
+    *argument_types: Any, is_instant: bool = False
+) -> Callable[[Callable[..., Any]], Kernel]:
+    """Compile a function now, for exactly these types, or load it from the disk cache.
+
+    An instant one keeps the GIL, which a busy thread would take milliseconds to give back.
+    """
 
     def compile_(function: Callable[..., Any]) -> Kernel:
-        dispatcher = numba.njit(**_OPTIONS)(_named_uniquely(function, argument_types))
+        options = _OPTIONS | {"nogil": not is_instant}
+        dispatcher = numba.njit(**options)(_named_uniquely(function, argument_types))
         require_private(dispatcher, "_cache")
         with global_compiler_lock, contextlib.ExitStack() as held:
             # Numba raises RuntimeError when it finds no writable folder; compiling still works.
