@@ -186,3 +186,17 @@ def test_a_few_values_are_averaged_in_the_opening_frame(machines):
 
     expected = (2, (np.arange(29) + (len(machines) - 1) / 2).tolist(), 2)
     assert tw.run_local(run, len(machines), machines=machines) == [expected] * len(machines)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("codec", "machines"), [(None, "abcd"), (None, "aabb"), ("topk:9999", "abcd")]
+)
+def test_a_mask_of_the_lowest_floats_stays_finite_under_any_weights(dtype, codec, machines):
+    def run(group):
+        weights = np.random.default_rng(0).integers(1, 100, (40, 4))[:, group.rank]
+        return [group.mean(mask, codec, weight=weight) for weight in weights]
+
+    mask = np.full(300, np.finfo(dtype).min)
+    for mean in tw.run_local(run, 4, machines=machines)[0]:
+        np.testing.assert_allclose(mean, mask, rtol=4 * np.finfo(dtype).eps)

@@ -143,6 +143,14 @@ def test_a_mean_is_finite_just_if_its_terms_are(codec, size):
     assert finite == np.isfinite(size)
 
 
+@pytest.mark.parametrize("codec", [tw.Cast("float32"), tw.TopK(0.4)], ids=str)
+@pytest.mark.parametrize("weights", [(0.15, 1, 0.9), (0.01, 0.12)], ids=str)
+def test_rounding_makes_no_mean_of_the_largest_floats_infinite(codec, weights):
+    layout, x = layout_of(codec), np.full(LENGTH, np.finfo(FLOAT32).min)
+    sent = np.stack([encode_on_both(codec, layout, x, 0)] * len(weights))
+    assert decode_on_both(codec, layout, sent, sources_for(codec, weights))[1]
+
+
 @pytest.mark.parametrize("k", [0.01, 0.4])
 def test_malformed_positions_stay_inside_their_segments(k):
     codec, gaps = tw.TopK(k), [0, 2101, 2102, 2103, 2105, 2109, 2410, 2411]

@@ -11,7 +11,7 @@ from numba import float64, int64
 
 from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.addresses import address_of
-from thinwire._kernels.cpu.dense.tiles import LANES, prefetch_ahead
+from thinwire._kernels.cpu.dense.tiles import LANES, kept_finite, prefetch_ahead
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, bytes_at, traced
@@ -48,7 +48,7 @@ def _averager(dtype: DType, by_power_of_two: bool) -> Kernel:
         # Multiplying is then as exact, and faster.
         mean = total * (1 / divisor.astype(dtype)) if by_power_of_two else total / divisor
         prefetch_ahead(out, at, _WIDTH)
-        out.store(at, mean, count)
+        out.store(at, kept_finite(total, mean, dtype), count)
 
     @inline
     def put_lanes(addends: _Addends, out: Array, shrink: float, at: int, n: int) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from numba import boolean, float64, int64
 
 from thinwire._kernels.cpu import crew
-from thinwire._kernels.cpu.dense.tiles import LANES, prefetch_ahead, rounded, saturated
+from thinwire._kernels.cpu.dense.tiles import LANES, kept_finite, prefetch_ahead, rounded
 from thinwire._kernels.cpu.jit import Kernel, kernel, reads, writes
 from thinwire._kernels.cpu.simd import Vector
 from thinwire._kernels.cpu.trace import Memory, traced
@@ -31,8 +31,7 @@ def _stepper(dtype: DType, work: DType, is_result: bool) -> Kernel:
         mean, base = means.load(at, LANES, count=count), bases.load(at, LANES, dtype, count)
         quarter = base.astype(work) * 0.25
         if is_result:
-            result = (quarter + mean) * 4
-            result = (abs(mean) < math.inf).select(*saturated([result], limited_to), result)
+            result = kept_finite(mean, (quarter + mean) * 4, limited_to)
             values.store(at, (mean == 0).select(base, rounded(result, dtype)), count)
             return
         change = values.load(at, LANES, dtype, count).astype(work) * 0.25

@@ -117,6 +117,12 @@ def saturated(x: tensor, DTYPE: constexpr) -> tensor:
 
 
 @triton.jit
+def kept_finite(before: tensor, after: tensor, DTYPE: constexpr) -> tensor:
+    """`after`, in the range of `DTYPE` wherever what it was made from is finite."""
+    return tl.where(is_finite(before), saturated(after, DTYPE), after)
+
+
+@triton.jit
 def rounded(x: tensor, DTYPE: constexpr) -> tensor:
     """The nearest values of `DTYPE` to float32 or float64 ones. Integers saturate."""
     if DTYPE.is_int():

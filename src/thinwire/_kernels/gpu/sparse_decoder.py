@@ -18,10 +18,10 @@ from thinwire._kernels.gpu.numbers import (
     any_true,
     divided,
     is_finite,
+    kept_finite,
     load,
     read,
     rounded,
-    saturated,
     unsigned,
     widened,
     working,
@@ -77,7 +77,7 @@ def _first_from(
 def _scaled(x: tensor, scale: tensor, DTYPE: constexpr) -> tensor:
     """Scaling neither makes a value infinite nor hides one that was."""
     product = x * scale.to(x.dtype)
-    return tl.where(is_finite(x), saturated(product, DTYPE), x) if DTYPE.is_floating() else product
+    return kept_finite(x, product, DTYPE) if DTYPE.is_floating() else product
 
 
 @triton.jit
@@ -198,7 +198,8 @@ def _decode_kernel(
         spoilt = tl.zeros([BLOCK], tl.int1)
         for first in range(begin, end, BLOCK):
             index = tl.arange(0, BLOCK).to(tl.int64) + first
-            mean = divided(load(sums + index, index < end), tl.load(weights) * shrink)
+            total = load(sums + index, index < end)
+            mean = kept_finite(total, divided(total, tl.load(weights) * shrink), total.dtype)
             x = rounded(_scaled(mean, scale, DTYPE) if SCALES else mean, DTYPE)
             if SUBTRACTS:
                 x = load(out + index, index < end) - widened(x)

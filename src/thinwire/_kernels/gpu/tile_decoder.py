@@ -20,6 +20,7 @@ from thinwire._kernels.gpu.numbers import (
     bits_of,
     divided,
     is_finite,
+    kept_finite,
     negated,
     rounded,
     widened,
@@ -92,9 +93,10 @@ def _decode_kernel(
             tries = any_true(retried).to(tl.int32)
         weight = tl.load(weights).to(WORK)
         if bits_of(weight) & (1 << WORK.fp_mantissa_width) - 1 == 0:
-            x *= divided(tl.full(shrink.shape, 1, WORK), weight * shrink)  # exact, and far cheaper
+            # Exact, and far cheaper.
+            x = kept_finite(x, x * divided(tl.full(shrink.shape, 1, WORK), weight * shrink), WORK)
         else:
-            x = divided(x, weight * shrink)
+            x = kept_finite(x, divided(x, weight * shrink), WORK)
 
     result = rounded(x, CODE.dtype)
     if ACTION == "subtract":

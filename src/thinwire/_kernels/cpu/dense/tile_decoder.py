@@ -14,6 +14,7 @@ from thinwire._kernels.cpu.dense.tiles import (
     LANES,
     Tile,
     copy,
+    kept_finite,
     load_tile,
     norm_loader,
     padded,
@@ -46,12 +47,13 @@ def _is_power_of_two(number: Vector) -> Vector:
 
 @traced
 def _times(tile: Tile, factor: Vector) -> Tile:
-    return [vector * factor for vector in tile]
+    return [kept_finite(vector, vector * factor, vector.dtype) for vector in tile]
 
 
 @traced
 def _over(tile: Tile, divisor: Vector) -> Tile:
-    return [vector / divisor for vector in tile]
+    """Rounding may carry a mean of the largest floats past them."""
+    return [kept_finite(vector, vector / divisor, vector.dtype) for vector in tile]
 
 
 @inline

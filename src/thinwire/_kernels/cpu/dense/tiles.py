@@ -67,6 +67,11 @@ def saturated(tile: Tile, dtype: DType) -> Tile:
     return [(-largest).maximum(largest.minimum(vector)) for vector in tile]
 
 
+def kept_finite(before: Vector, after: Vector, dtype: DType) -> Vector:
+    """`after`, in the range of `dtype` wherever what it was made from is finite."""
+    return (abs(before) < math.inf).select(*saturated([after], dtype), after)
+
+
 def rounded(vector: Vector, dtype: DType) -> Vector:
     """The nearest values of `dtype`. Integers saturate."""
     if dtype in FLOATS:

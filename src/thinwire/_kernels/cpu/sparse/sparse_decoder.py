@@ -8,7 +8,7 @@ from numba import int64
 
 from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.dense.tile_decoder import total_weight
-from thinwire._kernels.cpu.dense.tiles import LANES, prefetch_ahead, rounded, saturated
+from thinwire._kernels.cpu.dense.tiles import LANES, kept_finite, prefetch_ahead, rounded
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
 from thinwire._kernels.cpu.shortcuts import looped
 from thinwire._kernels.cpu.simd import Vector
@@ -25,9 +25,7 @@ _BYTES_PER_SENT_BYTE = 48  # that could be cleared in the time that it takes
 
 def _scaled(values: Vector, scale: Vector, dtype: DType) -> Vector:
     """Scaling neither makes a value infinite nor hides one that was."""
-    if dtype not in FLOATS:
-        return values * scale
-    return (abs(values) < math.inf).select(saturated([values * scale], dtype)[0], values)
+    return kept_finite(values, values * scale, dtype) if dtype in FLOATS else values * scale
 
 
 def _is_finite(values: Vector) -> Vector:
@@ -104,7 +102,8 @@ def _decoder(dtype: DType, sent_as: SparseFormat, averages: bool, subtracts: boo
         out: Memory, at: Vector, count: Vector, sums: Memory, divisor: Vector, scale: Vector
     ) -> Vector:
         prefetch_ahead(out, at, LANES)
-        mean = sums.load(at, LANES) / divisor
+        total = sums.load(at, LANES)
+        mean = kept_finite(total, total / divisor, work)
         values = rounded(_scaled(mean, scale, dtype) if scales else mean, dtype)
         if subtracts:
             values = out.load(at, LANES, count=count) - values.astype(work)
