@@ -10,7 +10,7 @@ from thinwire._kernels.dtypes import FLOAT32
 from thinwire._kernels.layout import Blend, Layout, segment_table
 from thinwire._kernels.matrices import Matrices
 
-SHAPES = [(5, 3), (70, 64), (33, 1100), (900, 37)]
+SHAPES = [(5, 3), (70, 64), (33, 1100), (900, 37), (2100, 130)]
 
 
 def matrices_of(shapes, rank):

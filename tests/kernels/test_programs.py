@@ -36,7 +36,8 @@ def note_shares(firsts, first, last):
 def three_additions(count, safe=2**64 - 1):
     """`out = 2 * x[1:] + constant + 2 * number`, by way of two scratch arrays."""
 
-    def launch(x, out, number):
+    def launch(x, out, third):
+        number = third.number
         x, constant = x.array(count + 1, WORD)[1:], np.arange(count, dtype=WORD)
         first, second = np.empty(count, WORD), np.empty(count + 3, WORD)[3:]
         crew.run(add, count, 8 * count, x, constant, number, first, safe=2**64 - 1)
@@ -72,6 +73,21 @@ def test_flags_above_the_safe_ones_are_reported_from_any_share(at):
         assert not program.run(x, np.empty(100, WORD))
         x[at] = 64
         assert program.run(x, np.empty(100, WORD))
+
+
+def test_a_call_that_interrupts_a_recording_is_made_and_not_recorded():
+    def launch(x, out, _):
+        """A signal's handler, or a finaliser, may run anywhere in here."""
+        crew.run(add, 5, 0, x.array(5, WORD), ones, 0, out.array(5, WORD))
+        crew.run(add, 5, 0, ones, ones, 0, own)
+        interrupted.extend([own.tolist(), tw.reduce(np.ones((7, 11)), "sum")])
+
+    ones, own, out, interrupted = np.ones(5, WORD), np.zeros(5, WORD), np.zeros(5, WORD), []
+    program = Program(launch)
+    assert interrupted == [[2] * 5, 77]
+    own[:] = 0
+    program.run(ones * 3, out)
+    assert (out.tolist(), own.tolist()) == ([4] * 5, [0] * 5)
 
 
 def shares_taken(nbytes):
@@ -123,6 +139,27 @@ def test_tensors_whose_memory_is_not_their_values_are_not_read_by_address():
     for call in lambda y: tw.encode(y, "cast"), lambda y: tw.reduce(y, "sum"):
         with pytest.raises(TypeError, match="dense tensor"):
             call(x.to_sparse())
+
+
+@pytest.mark.parametrize("start", [0, 100])
+def test_a_tensor_whose_memory_was_freed_is_refused(start):
+    whole = torch.ones(1000)
+    x = whole[start:]
+    packet = tw.encode(x, "cast")
+    whole.untyped_storage().resize_(0)
+    for call in (
+        lambda: tw.encode(x, "cast"),
+        lambda: tw.encode({"weight": x}, "cast"),
+        lambda: tw.decode(packet, x),
+        lambda: tw.reduce(x, "sum"),
+    ):
+        with pytest.raises(ValueError, match="memory has been freed"):
+            call()
+
+
+def test_an_output_of_a_type_that_numpy_lacks_is_named():
+    with pytest.raises(TypeError, match=r"out has dtype torch\.float8_e5m2, but"):
+        tw.decode(tw.encode(torch.ones(4), "cast"), torch.empty(4, dtype=torch.float8_e5m2))
 
 
 @pytest.mark.parametrize("codec", ["cast", "none", "topk:0.5"])

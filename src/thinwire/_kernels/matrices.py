@@ -1,7 +1,7 @@
 """Where matrices and their low-rank factors lie, so that one kernel call serves many."""
 
 import functools
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -27,12 +27,25 @@ SLICE = np.dtype([("matrix", np.int64), ("first", np.int64), ("last", np.int64)]
 type Side = Literal["left", "right"]
 
 STRIP = 32  # columns in one unit of work
+_STOREY = 512  # rows at most, unless the rank is high
 
 # Before they are made orthonormal, vectors are rounded to whole numbers up to this. Their
 # products then add up exactly in any order, so that every processor gets the same bits.
 GRID = 2.0**15
 # A vector that keeps less of its squared length than this, beside the earlier ones, becomes zero.
 DEPENDENT = 1e-7
+
+
+class Storeys(NamedTuple):
+    """Tall matrices cut into shorter ones, each with a right factor of its own.
+
+    A thread then sums the columns of rows that it has just read, and no other thread's.
+    """
+
+    table: Array
+    strips: Array
+    firsts: Array  # of each matrix, and one past the last
+    right_count: int
 
 
 class Matrices:
@@ -49,7 +62,21 @@ class Matrices:
         self.left_count = int(table["rows"].sum()) * rank
         self.right_count = int(table["columns"].sum()) * rank
         self.bands = _slices(table["rows"], -(-TASK // (4 * table["columns"])) * 4)
-        self.strips = _slices(table["columns"], np.full(len(table), STRIP))
+
+    @functools.cached_property
+    def storeys(self) -> "Storeys":
+        table, rank = self.table, self.rank
+        rows, most = table["rows"], max(_STOREY, 64 * rank)
+        # An even number of nearly equal ones, so that two threads end together.
+        counts = np.where(rows > most, -(-rows // (2 * most)) * 2, 1)
+        cuts = _slices(rows, -(-rows // (8 * counts)) * 8)
+        own = table[cuts["matrix"]]
+        own["state"] += cuts["first"] * own["columns"]
+        own["left"] += cuts["first"] * rank
+        own["rows"], own["right"] = cuts["last"] - cuts["first"], starts_of(own["columns"] * rank)
+        firsts = cuts["matrix"].searchsorted(np.arange(len(table) + 1))
+        strips = _slices(own["columns"], np.full(len(own), STRIP))
+        return Storeys(own, strips, firsts, int(own["columns"].sum()) * rank)
 
     @functools.cached_property
     def packed(self) -> "Matrices":

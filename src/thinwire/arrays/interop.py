@@ -25,7 +25,7 @@ def as_numpy(x: Any) -> Array:
     """`x` in native byte order, sharing its memory if that is on the CPU."""
     if type(x) is not np.ndarray:
         if is_tensor(x):
-            return to_numpy(dense(x))
+            return to_numpy(held(x))
         if isinstance(x, np.ma.MaskedArray):
             raise TypeError("masked arrays are not supported; pass x.filled(value)")
         x = np.asarray(x)
@@ -54,6 +54,23 @@ def dense(tensor: Any) -> Any:
     return tensor
 
 
+def held(tensor: Any) -> Any:
+    """A `dense` one, if it still has its memory. FSDP frees that of weights between their uses."""
+    is_addressed = dense(tensor).is_cpu or tensor.is_cuda
+    if (
+        is_addressed
+        and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
+        and tensor.numel()
+    ):
+        raise ValueError("this tensor holds no values, as its memory has been freed")
+    return tensor
+
+
+def is_surely_held(address: int, storage_offset: int) -> bool:
+    """Without memory, a tensor's address is just its offset, of items of at most 16 bytes."""
+    return address > 16 * storage_offset
+
+
 def stays(x: Any) -> bool:
     """Whether `x` is a tensor on a GPU that has kernels. A subclass may own no memory at all."""
     if type(x) is np.ndarray or not (is_tensor(x) and devices.has_kernels(x.device)):
@@ -68,7 +85,7 @@ def as_buffer(x: Any) -> Buffer:
         return as_numpy(x)
     if (view := host_view(x)) is not None:
         return view
-    return _detached(dense(x)).resolve_neg() if stays(x) else as_numpy(x)
+    return _detached(held(x)).resolve_neg() if stays(x) else as_numpy(x)
 
 
 def host_address(x: Any) -> int:
@@ -77,9 +94,10 @@ def host_address(x: Any) -> int:
     if not (torch and type(x) is torch.Tensor and x.is_cpu) or x.is_neg():
         return 0
     try:
-        return x.data_ptr()
+        address = x.data_ptr()
     except RuntimeError:  # such as a sparse one
         return 0
+    return address if is_surely_held(address, x.storage_offset()) else 0
 
 
 def flat_memory(x: Any) -> Array | int | None:
@@ -148,7 +166,7 @@ def _check_output(out: Any, shape: tuple[int, ...], dtype: DType) -> None:
         given = out.dtype
     elif not is_tensor(out):
         raise TypeError(f"out must be a NumPy array or a torch tensor, not {type(out).__name__}")
-    elif dense(out).is_neg():
+    elif held(out).is_neg():
         raise ValueError("out is a negated view, which cannot be written to")
     else:
         given = _of_torch(out.dtype)
@@ -179,9 +197,6 @@ def output_view(out: Any, shape: tuple[int, ...], dtype: DType) -> Array:
 
 def output_buffer(out: Any, shape: tuple[int, ...], dtype: DType) -> Buffer:
     """As `output_view`, but for a GPU that has kernels, a tensor there."""
-    view = out if type(out) is np.ndarray else host_view(out)
-    if view is not None and view.dtype is dtype and view.shape == shape and view.flags.carray:
-        return view
     if not stays(out):
         return output_view(out, shape, dtype)
     _check_output(out, shape, dtype)

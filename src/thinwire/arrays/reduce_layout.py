@@ -38,10 +38,8 @@ class Reduction:
 
 def _launch(passes: list[Pass], values: Array, out: Array) -> None:
     for step in passes:
-        source, values = (
-            storage(values),
-            out if step is passes[-1] else np.empty(step.size, step.dtype),
-        )
+        source = storage(values)
+        values = out if step is passes[-1] else np.empty(step.size, step.dtype)
         for kernel, count, nbytes, tables, safe in step.launches:
             crew.run(kernel, count, nbytes, source, storage(values), *tables, safe=safe)
 

@@ -148,12 +148,10 @@ def decode(
         may_overlap, packet = type(packet) is not bytes, wire.read(packet, max_values)
     codec, dtype, shape, payload = packet.codec, packet.dtype, packet.shape, packet.payload
     result = device_of(payload).empty(shape, dtype) if out is None else out
-    memory = (
-        None if may_overlap and out is not None else interop.output_memory(result, shape, dtype)
-    )
-    program, nbytes = (None, 0) if memory is None else recorded.decoder(codec, dtype, shape)
-    is_flat = type(payload) is np.ndarray and payload.strides == (1,)
-    if program and memory is not None and is_flat and len(payload) == nbytes:
+    may_overlap &= out is not None
+    memory: Any = None if may_overlap else interop.output_memory(result, shape, dtype)
+    program = None if memory is None else recorded.decoder(codec, dtype, shape, len(payload))
+    if program and type(payload) is np.ndarray and payload.strides == (1,):
         program.run(payload, one_source(packet.seed), memory)
     else:
         result = result if out is None else interop.output_buffer(out, shape, dtype)

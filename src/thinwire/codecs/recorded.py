@@ -14,18 +14,19 @@ def encoder(codec: Codec, layout: Layout) -> Program | None:
 
     def encode(values: Slot, payload: Slot, seed: Slot) -> None:
         flat = values.array(layout.count, layout.dtype)
-        codec.encode(flat, layout, payload.array(layout.nbytes, BYTE), seed)
+        codec.encode(flat, layout, payload.array(layout.nbytes, BYTE), seed.number)
 
     return Program(encode) if layout.count and "encode" in codec.recordable else None
 
 
 @functools.lru_cache(maxsize=1024)
-def decoder(codec: Codec, dtype: DType, shape: tuple[int, ...]) -> tuple[Program | None, int]:
-    """Its slots are for the payload, its source and the result. And the payload's length."""
+def decoder(codec: Codec, dtype: DType, shape: tuple[int, ...], nbytes: int) -> Program | None:
+    """For payloads of `nbytes`. Its slots are for one of them, its source and the result."""
     layout = wire.format_of(codec, dtype, shape).layout
 
     def decode(payload: Slot, source: Slot, out: Slot) -> None:
         sent = payload.array((1, layout.nbytes), BYTE), source.array(1, SOURCE)
         codec.decode(*sent, layout, out.array(layout.count, dtype))
 
-    return Program(decode) if layout.count and "decode" in codec.recordable else None, layout.nbytes
+    is_possible = layout.count and nbytes == layout.nbytes and "decode" in codec.recordable
+    return Program(decode) if is_possible else None

@@ -43,8 +43,8 @@ board = np.zeros(8, np.int64)
 os.register_at_fork(after_in_child=functools.partial(board.fill, 0))
 _last_alone = 0.0  # when a short job last found no thread lingering
 
-# While a program is recorded, this is given each call in place of the kernel.
-recorder: ContextVar[Callable[..., None] | None] = ContextVar("recorder", default=None)
+# While a program is recorded, this is offered each call, and says whether it takes it.
+recorder: ContextVar[Callable[..., bool] | None] = ContextVar("recorder", default=None)
 
 _yield = types.ExternalFunction("sched_yield", types.int32())
 _new_scratch = stack_array(np.uint8, STACK_SCRATCH)
@@ -127,12 +127,8 @@ def leader() -> Kernel:
                 at += 1
             shares = min(row[SHARES], board[_THREADS]) if row[SHARES] > 1 else 1
             if shares > 1 and _peek(board, _LINGERING) > 0 and not _exchange(board, _IN_USE, 1):
-                row[SHARES], board[_ROW], board[_UNFINISHED], board[_FLAGS] = (
-                    shares,
-                    address,
-                    shares,
-                    0,
-                )
+                row[SHARES] = board[_UNFINISHED] = shares
+                board[_ROW], board[_FLAGS] = address, 0
                 _exchange(board, _UNCLAIMED, shares)
                 _take_shares(board)
                 while _peek(board, _UNFINISHED):
@@ -185,8 +181,7 @@ def wake(shares: int, nbytes: int) -> int:
 
 def run(work: Kernel, tasks: int, nbytes: int, *arguments: Any, safe: int = 0) -> bool:
     """As `pool.run`, for a kernel that returns flags or nothing: are any above `safe`?"""
-    if record := recorder.get():
-        record(work, tasks, nbytes, safe, arguments)
+    if (take := recorder.get()) and take(work, tasks, nbytes, safe, arguments):
         return False
     if nbytes < LONG_JOB or (shares := shares_of(tasks, nbytes)) < 2 or pool.thread_count() < 2:
         return (work(*arguments, 0, tasks) or 0) > safe

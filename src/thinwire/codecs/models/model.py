@@ -135,22 +135,25 @@ def _addresses_of(outline: Outline, places: tuple[object, ...]) -> tuple[Array, 
     return addresses, ((addresses == 0) | addresses & outline.misalignments).nonzero()[0].tolist()
 
 
-def _places_of_tensors(tensors: list[Any]) -> list[object]:
-    """Of one type. Asking all of them each question, with no Python between, saves a third."""
+def _places_of_tensors(tensors: list[Any]) -> list[Any]:
+    """Of one type. It is quicker to ask all of them each question, with no Python between."""
     torch = sys.modules["torch"]
     tensor = torch.Tensor
-    is_usual = (
+    if (
         type(tensors[0]) in (tensor, torch.nn.Parameter)
         and {*map(_kind_of_memory, tensors)} == {(True, torch.strided)}
         and all(map(tensor.is_contiguous, tensors))
         and not (any(map(tensor.is_neg, tensors)) or any(map(tensor.is_conj, tensors)))
-    )
-    return [*map(tensor.data_ptr if is_usual else _place_of_tensor, tensors)]
+    ):
+        addresses = [*map(tensor.data_ptr, tensors)]
+        if interop.is_surely_held(min(addresses), max(map(tensor.storage_offset, tensors))):
+            return addresses
+    return [*map(_place_of_tensor, tensors)]
 
 
 def _place_of_tensor(x: Any) -> object:
     """Its address, or else what tells whether another has the same memory."""
-    is_lazy = interop.dense(x).is_neg() or x.is_conj()
+    is_lazy = interop.held(x).is_neg() or x.is_conj()
     if x.is_cpu and x.is_contiguous() and not is_lazy:
         return x.data_ptr()
     return x.data_ptr(), x.stride(), x.device, x.is_neg(), x.is_conj()
@@ -198,10 +201,8 @@ class Blank:
         self._outline, (self.offsets, nbytes) = outline, outline.room(chosen)
         spare = np.empty(nbytes + CACHE_LINE, BYTE)
         start = -(address := address_of(spare)) % CACHE_LINE
-        self.buffer, self.addresses = (
-            spare[start : start + nbytes],
-            self.offsets + (address + start),
-        )
+        self.buffer = spare[start : start + nbytes]
+        self.addresses = self.offsets + (address + start)
 
     def clear_gaps(self) -> None:
         """Before all arrays are filled, if the whole buffer may be sent."""

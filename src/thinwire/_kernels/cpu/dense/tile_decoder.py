@@ -45,6 +45,7 @@ def _is_power_of_two(number: Vector) -> Vector:
     return number.view(np.uint64) << 12 == 0
 
 
+# Rounding may carry a mean of the largest floats past them.
 @traced
 def _times(tile: Tile, factor: Vector) -> Tile:
     return [kept_finite(vector, vector * factor, vector.dtype) for vector in tile]
@@ -52,7 +53,6 @@ def _times(tile: Tile, factor: Vector) -> Tile:
 
 @traced
 def _over(tile: Tile, divisor: Vector) -> Tile:
-    """Rounding may carry a mean of the largest floats past them."""
     return [kept_finite(vector, vector / divisor, vector.dtype) for vector in tile]
 
 

@@ -16,6 +16,7 @@ from thinwire._kernels.cpu.lowrank.rows import (
     WIDTH,
     Block,
     dots,
+    fused_product,
     is_zero,
     load_row,
     product,
@@ -138,7 +139,7 @@ def _project_block(out: Array, weights: Array, values: Array, shape: Any, count:
     for i in range(_DEPTH, 2 * _DEPTH):
         _fetch(values, i * columns)
     for k in range(0, rank, HEIGHT):
-        sums = product(tail(weights, k), values, (1, rank, columns), rows, rank - k, count)
+        sums = fused_product(tail(weights, k), values, (1, rank, columns), rows, rank - k, count)
         _add_block(tail(out, k * pitch), pitch, rank - k, sums)
 
 
@@ -185,14 +186,39 @@ def _column_projector(work: DType) -> Kernel:
     return project_columns
 
 
+@functools.cache
+def _storey_adder(work: DType) -> Kernel:
+    @kernel(reads(work), reads(MATRIX), reads(np.int64), reads(MATRIX), writes(work), int64, int64)
+    def add_storeys(
+        parts: Array,
+        storeys: Array,
+        firsts: Array,
+        matrices: Array,
+        right: Array,
+        first: int,
+        last: int,
+    ) -> None:
+        for number in range(first, last):
+            matrix = matrices[number]
+            total, count = tail(right, matrix.right), matrix.rank * matrix.columns
+            padded(total[:count], total, 0)
+            for storey in storeys[firsts[number] : firsts[number + 1]]:
+                part = tail(parts, storey.right)
+                for i in range(count):
+                    total[i] += part[i]
+
+    return add_storeys
+
+
 def project_columns(state: Array, matrices: Matrices, left: Array, right: Array) -> None:
     """Write the transpose of `left` times the matrices in `state` to `right`."""
-    crew.run(
-        _column_projector(state.dtype),
-        len(matrices.strips),
-        matrices.layout.count * 4,
-        *(state, matrices.table, matrices.strips, left, right),
-    )
+    (storeys, strips, firsts, count), work = matrices.storeys, state.dtype
+    parts = right if count == matrices.right_count else np.empty(count, work)
+    arguments = state, storeys, strips, left, parts
+    crew.run(_column_projector(work), len(strips), matrices.layout.count * 4, *arguments)
+    if parts is not right:
+        arguments = parts, storeys, firsts, matrices.table, right
+        crew.run(_storey_adder(work), len(matrices.table), parts.nbytes, *arguments)
 
 
 def _all(truths: list[Vector]) -> Vector:

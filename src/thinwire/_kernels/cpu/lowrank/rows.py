@@ -39,16 +39,22 @@ def row_starts(step: Vector, rows: Vector) -> list[Vector]:
     return [(rows - 1).minimum(i) * step for i in range(HEIGHT)]
 
 
-@traced
-def product(
-    left: Memory, right: Memory, steps: Any, terms: Vector, rows: Vector, count: Vector
+def _plus_products(sums: Block, pairs: Sequence[tuple[Vector, Vector]], fuses: bool) -> Block:
+    if not fuses:
+        return _added(sums, [a * b for a, b in pairs])
+    return [a.apply("fmuladd", b, total) for (a, b), total in zip(pairs, sums, strict=True)]
+
+
+def _product(
+    left: Memory, right: Memory, steps: Any, terms: Vector, rows: Vector, count: Vector, fuses: bool
 ) -> Block:
     """A block of `left` times `right`. `steps` lead down and across `left`, and down `right`."""
     starts, (_, across, down) = row_starts(steps[0], rows), steps
 
     def add_one(k: Vector, sums: Block) -> Block:
         row = load_row(right, k * down, count)
-        return _added(sums, [half * left.load(at + k * across) for at in starts for half in row])
+        pairs = [(half, left.load(at + k * across)) for at in starts for half in row]
+        return _plus_products(sums, pairs, fuses)
 
     def add_many(k: Vector, sums: Block) -> Block:
         for i in range(_UNROLLED):
@@ -58,6 +64,17 @@ def product(
     most = terms & -_UNROLLED
     sums = looped(terms.full(0), most, _UNROLLED, _zeros(right, terms), add_many)
     return looped(most, terms, 1, sums, add_one)
+
+
+@traced
+def product(*operands: Any) -> Block:
+    """For what all ranks work out, and must get the same bits for on any processor."""
+    return _product(*operands, fuses=False)
+
+
+@traced
+def fused_product(*operands: Any) -> Block:
+    return _product(*operands, fuses=True)
 
 
 def _totals(vectors: Sequence[Vector]) -> Vector:
@@ -86,7 +103,7 @@ def _some_dots(out: Memory, sides: Any, picked: Memory, shape: Any, first: Vecto
             matrix.prefetch(start + at + HEIGHT * length)
         own = [matrix.load(start + at, LANES, count=present) for start in starts]
         theirs = [many.load(start + at, LANES, count=present) for start in others]
-        return _added(sums, [a * b for a in own for b in theirs])
+        return _plus_products(sums, [(a, b) for a in own for b in theirs], fuses=True)
 
     def half(begin: int) -> Block:
         """Every other vector of a row is summed apart, which fixes the order of the additions."""
