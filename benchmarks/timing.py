@@ -11,7 +11,8 @@ def best_times(calls, seconds=0.1, rounds=5):
     """
     repeats = {}
     for name, call in calls.items():
-        call()  # compiles, and touches fresh pages
+        for _ in range(2):  # compiles, records a program, and touches fresh pages
+            call()
         start = time.perf_counter()
         call()
         repeats[name] = max(1, int(seconds / rounds / (time.perf_counter() - start)))

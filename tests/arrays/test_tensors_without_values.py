@@ -55,6 +55,22 @@ def test_other_kinds(spoil, match):
     tw.run_local(lambda group: assert_refused(spoil, group, match), 1)
 
 
+@pytest.mark.parametrize("start", [0, 100])
+def test_a_tensor_whose_memory_was_freed(start):
+    whole = torch.ones(start + 4)
+    x = whole[start:]
+    whole.untyped_storage().resize_(0)
+    for call in 2 * [
+        lambda: tw.encode(x, "cast"),
+        lambda: tw.encode({"weight": x}, "cast"),
+        lambda: tw.decode(tw.encode(torch.ones(4), "cast"), x),
+        lambda: tw.reduce(x, "sum"),
+        lambda: tw.run_local(lambda group: group.mean(x), 1),
+    ]:
+        with pytest.raises(TypeError, match="has been freed"):
+            call()
+
+
 def test_a_dtensor():
     def check(rank):
         group, mesh = tw.Group.torch(), init_device_mesh("cpu", (2,))

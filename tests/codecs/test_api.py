@@ -1,4 +1,6 @@
+import numpy as np
 import pytest
+import torch
 from support.codecs import normal
 
 import thinwire as tw
@@ -39,3 +41,14 @@ def test_a_seed_in_a_spelling_is_the_calls_seed(spec):
     x = normal(50)
     for given, used in (None, 1), (None, 1), (2, 2):
         assert bytes(tw.encode(x, spec, given)) == bytes(tw.encode(x, tw.Rotated(3), used))
+
+
+def test_an_output_that_cannot_hold_the_values_is_refused():
+    packet, frozen = tw.encode(np.ones(4, np.float32), "cast"), np.zeros(4, np.float32)
+    frozen.flags.writeable = False
+    refusals = [(frozen, "read-only"), (torch.zeros(1).expand(4), "broadcast")]
+    refusals += [(torch.zeros(4, dtype=torch.float8_e5m2), r"out has dtype torch\.float8_e5m2")]
+    for out, cause in refusals * 2:
+        with pytest.raises((TypeError, ValueError), match=cause):
+            tw.decode(packet, out)
+        assert out.tolist() == [0] * 4

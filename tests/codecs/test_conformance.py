@@ -39,10 +39,12 @@ def test_every_codec_is_covered():
 @all_cases
 def test_golden_packets(codec, dtype):
     golden = GOLDEN[f"{codec} {dtype}"]
-    decoded = tw.decode(bytes.fromhex(golden["packet"]))
-    assert (decoded.dtype, decoded.shape) == (dtype, (9, 35))
-    assert xxhash.xxh3_64_hexdigest(decoded.tobytes()) == golden["decoded"]
-    assert bytes(tw.encode(golden_input(dtype), codec, seed=2**63 + 5)).hex() == golden["packet"]
+    x = golden_input(dtype)
+    for _ in range(2):  # the second calls are recorded programs
+        decoded = tw.decode(bytes.fromhex(golden["packet"]))
+        assert (decoded.dtype, decoded.shape) == (dtype, (9, 35))
+        assert xxhash.xxh3_64_hexdigest(decoded.tobytes()) == golden["decoded"]
+        assert bytes(tw.encode(x, codec, seed=2**63 + 5)).hex() == golden["packet"]
 
 
 @float_cases

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from numba import int64, uint64
+from support.codecs import MAIN_CODECS, normal
 from support.threads import eager_threads, threads
 
 import thinwire as tw
@@ -132,6 +133,17 @@ def test_a_child_forked_during_a_call_shares_its_own():
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
 
 
+@pytest.mark.parametrize("codec", [*MAIN_CODECS, tw.Cast("float32")], ids=str)
+@pytest.mark.parametrize("shape", [(), (3, 50), (700, 900)], ids=str)
+def test_recorded_packets_are_those_of_strided_values_which_take_no_program(codec, shape):
+    for seed in range(3):
+        x = normal(shape, seed=seed)
+        strided, out = np.stack([x, x], -1)[..., 0], np.empty((*shape, 2), x.dtype)[..., 0]
+        packet = tw.encode(torch.from_numpy(x) if seed % 2 else x, codec, seed)
+        assert bytes(packet) == bytes(tw.encode(strided, codec, seed))
+        np.testing.assert_array_equal(tw.decode(packet), tw.decode(bytes(packet), out))
+
+
 def test_tensors_whose_memory_is_not_their_values_are_not_read_by_address():
     x = torch.arange(6.0)
     assert tw.reduce(x._neg_view(), "sum") == -15
@@ -141,30 +153,10 @@ def test_tensors_whose_memory_is_not_their_values_are_not_read_by_address():
             call(x.to_sparse())
 
 
-@pytest.mark.parametrize("start", [0, 100])
-def test_a_tensor_whose_memory_was_freed_is_refused(start):
-    whole = torch.ones(1000)
-    x = whole[start:]
-    packet = tw.encode(x, "cast")
-    whole.untyped_storage().resize_(0)
-    for call in (
-        lambda: tw.encode(x, "cast"),
-        lambda: tw.encode({"weight": x}, "cast"),
-        lambda: tw.decode(packet, x),
-        lambda: tw.reduce(x, "sum"),
-    ):
-        with pytest.raises(ValueError, match="memory has been freed"):
-            call()
-
-
-def test_an_output_of_a_type_that_numpy_lacks_is_named():
-    with pytest.raises(TypeError, match=r"out has dtype torch\.float8_e5m2, but"):
-        tw.decode(tw.encode(torch.ones(4), "cast"), torch.empty(4, dtype=torch.float8_e5m2))
-
-
 @pytest.mark.parametrize("codec", ["cast", "none", "topk:0.5"])
 def test_a_packet_whose_payload_was_cut_is_refused(codec):
     packet = tw.encode(np.ones(100, np.float32), codec)
     packet.payload = packet.payload[:-1]
-    with pytest.raises(tw.DecodeError, match="the payload has"):
-        tw.decode(packet)
+    for _ in range(2):
+        with pytest.raises(tw.DecodeError, match="the payload has"):
+            tw.decode(packet)

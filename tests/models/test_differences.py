@@ -162,3 +162,11 @@ def test_a_codec_compresses_the_difference_and_spends_nothing_on_what_stayed(dty
     for name in "ab":
         assert squared_error(decoded[name] - old[name], new[name] - old[name]) < 0.011
     assert_same([decoded["frozen"], decoded["wild"]], [new["frozen"], new["wild"]])
+
+
+def test_a_chain_of_packets_that_were_never_stored_with_keys_of_numpys_types():
+    steps = [{np.int64(1): normal(300) + i, np.str_("b"): normal(5)} for i in range(3)]
+    first, second = (tw.encode(new, "exact", base=old) for old, new in itertools.pairwise(steps))
+    assert repr(first).startswith("<ModelPacket of 2 arrays in ")
+    live = tw.decode(second, base=tw.decode(first, base=steps[0]), after=first)
+    assert_same(live, {1: steps[2][1], "b": steps[2]["b"]})

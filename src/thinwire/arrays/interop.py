@@ -62,7 +62,7 @@ def held(tensor: Any) -> Any:
         and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
         and tensor.numel()
     ):
-        raise ValueError("this tensor holds no values, as its memory has been freed")
+        raise TypeError("this tensor holds no values, as its memory has been freed")
     return tensor
 
 

@@ -35,19 +35,14 @@ def for_one_call(spec: CodecLike, dtype: DType) -> Codec | Stateful:
 
 
 @functools.lru_cache(maxsize=1024)
-def _checked_form(codec: Codec, dtype: Any, shape: Any) -> tuple[DType, tuple[int, ...], Layout]:
-    """A buffer's dtype and shape as NumPy has them, and their layout under `codec`."""
+def _checked_form(
+    codec: Codec, dtype: Any, shape: Any
+) -> tuple[DType, tuple[int, ...], Layout, recorded.OnRepeat]:
+    """A buffer's dtype and shape as NumPy has them, and their layout and encoder under `codec`."""
     dtype, shape = interop.as_dtype(dtype), tuple(shape)
     for_one_call(codec, dtype)
-    return dtype, shape, wire.format_of(codec, dtype, shape).layout
-
-
-@functools.lru_cache(maxsize=1024)
-def _encoding(codec: Codec, dtype: Any, shape: Any) -> tuple[Any, ...]:
-    """A `_checked_form` with the payload's length, after its program; or nothing."""
-    dtype, shape, layout = _checked_form(codec, dtype, shape)
-    program = recorded.encoder(codec, layout)
-    return (program, dtype, shape, layout.nbytes) if program else ()
+    layout = wire.format_of(codec, dtype, shape).layout
+    return dtype, shape, layout, recorded.encoder(codec, layout)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -81,12 +76,12 @@ def encode(
     is_array, chosen = type(x) is np.ndarray, parsed(codec)
     place = None if is_array or not interop.is_tensor(x) else x.device
     if not isinstance(chosen, Stateful):
-        values = interop.flat_memory(x) if base is None else None
-        if values is not None and (known := _encoding(chosen, x.dtype, x.shape)):
-            program, dtype, shape, nbytes = known
-            seed, payload = seed_for(chosen, seed), np.empty(nbytes, BYTE)
-            program.run(values, payload, seed)
-            return Packet(chosen, dtype, shape, seed, payload, place)
+        if base is None and (values := interop.flat_memory(x)) is not None:
+            dtype, shape, layout, encoder = _checked_form(chosen, x.dtype, x.shape)
+            if program := encoder.program():
+                seed, payload = seed_for(chosen, seed), np.empty(layout.nbytes, BYTE)
+                program.run(values, payload, seed)
+                return Packet(chosen, dtype, shape, seed, payload, place)
     elif chosen is not codec:
         raise ValueError(
             f"{chosen} keeps state from call to call, but as a string or dict it would start "
@@ -99,7 +94,7 @@ def encode(
     array = x if is_array and x.dtype.isnative else interop.as_buffer(x)
     if isinstance(chosen, Stateful):
         return _encode_with_state(array, chosen, seed, key, place)
-    dtype, shape, layout = _checked_form(chosen, array.dtype, array.shape)
+    dtype, shape, layout, _ = _checked_form(chosen, array.dtype, array.shape)
     seed, payload = seed_for(chosen, seed), device_of(array).empty(layout.nbytes, BYTE)
     if slabs.suit(chosen, array):
         slabs.encode(chosen, array, layout, payload, seed)
@@ -114,7 +109,7 @@ def _encode_with_state(
     for_one_call(codec, interop.dtype_of(array))
     codec.require_key(key)
     used = codec.recipe.codec
-    dtype, shape, layout = _checked_form(used, array.dtype, array.shape)
+    dtype, shape, layout, _ = _checked_form(used, array.dtype, array.shape)
     seed, payload = seed_for(used, seed), device_of(array).empty(layout.nbytes, BYTE)
     step = codec.begin_step(str(key), described(dtype, shape))
     codec.recipe.encode(flattened(array), layout, payload, seed, step)
@@ -150,7 +145,9 @@ def decode(
     result = device_of(payload).empty(shape, dtype) if out is None else out
     may_overlap &= out is not None
     memory: Any = None if may_overlap else interop.output_memory(result, shape, dtype)
-    program = None if memory is None else recorded.decoder(codec, dtype, shape, len(payload))
+    program = (
+        None if memory is None else recorded.decoder(codec, dtype, shape, len(payload)).program()
+    )
     if program and type(payload) is np.ndarray and payload.strides == (1,):
         program.run(payload, one_source(packet.seed), memory)
     else:
