@@ -28,6 +28,7 @@ from benchmarks import (
     sparse_codecs,
 )
 from benchmarks.timing import best_times, print_table, verdict
+from thinwire._kernels.cpu.crew import STACK_SCRATCH
 from thinwire.arrays.interop import as_tensor
 from thinwire.harness.network import this_machine
 from thinwire.harness.ranks import run_ranks
@@ -320,7 +321,7 @@ def growth(pattern):
                 seconds = best_times({case: call}, 0.02, rounds=2)[case]
                 tracemalloc.start()
                 call()
-                figures.append((seconds, max(tracemalloc.get_traced_memory()[1], 1)))
+                figures.append((seconds, tracemalloc.get_traced_memory()[1] + STACK_SCRATCH))
                 tracemalloc.stop()
             ratios = [after / before for before, after in zip(*figures, strict=True)]
             yield case, *ratios, verdict(max(ratios), at_most=13)

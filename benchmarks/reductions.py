@@ -22,6 +22,7 @@ import torch  # noqa: E402
 
 import thinwire as tw  # noqa: E402
 from benchmarks.timing import best_times, print_table, verdict  # noqa: E402
+from thinwire._kernels.cpu.crew import STACK_SCRATCH  # noqa: E402
 from thinwire.arrays.interop import as_tensor  # noqa: E402
 
 SIZES = {"256 KiB": 1 << 18, "4 MiB": 1 << 22, "64 MiB": 1 << 26}
@@ -211,6 +212,7 @@ def summary(results):
             size,
             f"{statistics.median(m.read_rate for m in chosen) / 1e9:.0f} GB/s",
             f"{mean:.2f} ({verdict(mean, at_least=3)})",
+            f"{statistics.geometric_mean(m.theirs / m.limit for m in chosen):.2f}",
             f"{sum(s >= 2 for s in free)} of {len(free)}; least {least_free:.2f}"
             f" ({verdict(least_free, at_least=2)})",
             f"{slower} of {len(chosen)}; least {least:.2f} ({verdict(least, at_least=1)})",
@@ -238,7 +240,7 @@ def growth():
             seconds = quiet_times({"ours": call})["ours"]
             tracemalloc.start()
             call()
-            figures.append((seconds, tracemalloc.get_traced_memory()[1]))
+            figures.append((seconds, tracemalloc.get_traced_memory()[1] + STACK_SCRATCH))
             tracemalloc.stop()
         (short, little), (long, much) = figures
         worst = max(long / short, much / little)
@@ -250,8 +252,9 @@ def main(pattern=""):
     tw.set_threads(THREADS)
     torch.set_num_threads(THREADS)
     if results := grid(pattern):
-        header = ("size", "read limit", "geometric mean", "2x where the peer is not at the limit")
-        print_table("Targets", (*header, "slower"), summary(results))
+        header = ("size", "read limit", "geometric mean", "if thinwire ran at the limit")
+        header += ("2x where the peer is not at the limit", "slower")
+        print_table("Targets", header, summary(results))
     if re.search(pattern, "tiny"):
         print_table("Tiny arrays", ("case", "thinwire µs", "NumPy µs", "ratio", "target"), tiny())
     if re.search(pattern, "growth"):
