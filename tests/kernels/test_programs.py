@@ -39,12 +39,12 @@ def three_additions(count, safe=2**64 - 1):
 
     def launch(x, out, third):
         number = third.number
-        x, constant = x.array(count + 1, WORD)[1:], np.arange(count, dtype=WORD)
+        x, constant = x.array((count + 1,), WORD)[1:], np.arange(count, dtype=WORD)
         first, second = np.empty(count, WORD), np.empty(count + 3, WORD)[3:]
         crew.run(add, count, 8 * count, x, constant, number, first, safe=2**64 - 1)
         crew.run(add, count, 8 * count, first, x, 0, second, safe=2**64 - 1)
         zeros = np.zeros(count, WORD)
-        crew.run(add, count, 8 * count, second, zeros, number, out.array(count, WORD), safe=safe)
+        crew.run(add, count, 8 * count, second, zeros, number, out.array((count,), WORD), safe=safe)
 
     return Program(launch)
 
@@ -79,7 +79,7 @@ def test_flags_above_the_safe_ones_are_reported_from_any_share(at):
 def test_a_call_that_interrupts_a_recording_is_made_and_not_recorded():
     def launch(x, out, _):
         """A signal's handler, or a finaliser, may run anywhere in here."""
-        crew.run(add, 5, 0, x.array(5, WORD), ones, 0, out.array(5, WORD))
+        crew.run(add, 5, 0, x.array((5,), WORD), ones, 0, out.array((5,), WORD))
         crew.run(add, 5, 0, ones, ones, 0, own)
         interrupted.extend([own.tolist(), tw.reduce(np.ones((7, 11)), "sum")])
 
@@ -91,8 +91,34 @@ def test_a_call_that_interrupts_a_recording_is_made_and_not_recorded():
     assert (out.tolist(), own.tolist()) == ([4] * 5, [0] * 5)
 
 
+def test_a_number_that_equals_an_address_stays_a_number():
+    def launch(x, out, _):
+        """Where the heap lies low, a count may."""
+        x, scratch = x.array((5,), WORD), np.empty(5, WORD)
+        numbers.extend([address_of(scratch), address_of(x)])
+        crew.run(add, 5, 0, x, x, numbers[0], scratch)
+        crew.run(add, 5, 0, scratch, x, numbers[1], out.array((5,), WORD))
+
+    numbers = []
+    Program(launch).run(np.ones(5, WORD), out := np.empty(5, WORD))
+    assert out.tolist() == [3 + sum(numbers)] * 5
+
+
+def test_the_arrays_of_a_failed_recording_can_be_shown_as_a_traceback_may():
+    def launch(x, *_):
+        array = x.array((3, 2**20), WORD, (-(2**23), 8))
+        raise KeyboardInterrupt(array)
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        Program(launch)
+    assert "[0, 0, 0, ..., 0, 0, 0]" in repr(caught.value)
+    assert not crew.recorder.get()
+
+
 def shares_taken(nbytes):
-    program = Program(lambda out, *_: crew.run(note_shares, 8, nbytes, out.array(8, np.int64)))
+    program = Program(
+        lambda out, *_: crew.run(note_shares, 8, nbytes, out.array((8,), np.dtype(np.int64)))
+    )
     firsts = np.empty(8, np.int64)
 
     def run():

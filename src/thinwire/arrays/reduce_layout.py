@@ -84,7 +84,7 @@ def reduction(
 
     def launch(x: Slot, out: Slot, _: Slot) -> None:
         corner = x.array(shape, source, strides)[corner_of(strides)]
-        _launch(passes, corner, out.array(passes[-1].size, result))
+        _launch(passes, corner, out.array((passes[-1].size,), result))
 
     arrangement = None if in_c_order else (passes[-1].size, offset, strides_out)
     return Reduction(Program(launch), result, shape_out, arrangement)

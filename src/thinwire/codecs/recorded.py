@@ -28,8 +28,8 @@ def encoder(codec: Codec, layout: Layout) -> OnRepeat:
     """Its slots are for the values, the payload and the seed."""
 
     def encode(values: Slot, payload: Slot, seed: Slot) -> None:
-        flat = values.array(layout.count, layout.dtype)
-        codec.encode(flat, layout, payload.array(layout.nbytes, BYTE), seed.number)
+        flat = values.array((layout.count,), layout.dtype)
+        codec.encode(flat, layout, payload.array((layout.nbytes,), BYTE), seed.number)
 
     return OnRepeat(encode, layout.count > 0 and "encode" in codec.recordable)
 
@@ -40,8 +40,8 @@ def decoder(codec: Codec, dtype: DType, shape: tuple[int, ...], nbytes: int) -> 
     layout = wire.format_of(codec, dtype, shape).layout
 
     def decode(payload: Slot, source: Slot, out: Slot) -> None:
-        sent = payload.array((1, nbytes), BYTE), source.array(1, SOURCE)
-        codec.decode(*sent, layout, out.array(layout.count, dtype))
+        sent = payload.array((1, nbytes), BYTE), source.array((1,), SOURCE)
+        codec.decode(*sent, layout, out.array((layout.count,), dtype))
 
     fits = layout.count > 0 and nbytes == layout.nbytes
     return OnRepeat(decode, fits and "decode" in codec.recordable)

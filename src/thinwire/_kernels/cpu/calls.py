@@ -1,6 +1,7 @@
 """A kernel call written down as a row of words, which compiled code can make on any thread."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -104,3 +105,12 @@ def written(work: Kernel, tasks: int, shares: int, safe: int, arguments: tuple[A
     write, code = _writer_and_code(work)
     write(row := np.zeros(WORDS, np.int64), tasks, shares, safe, code, arguments)
     return row
+
+
+def places_of(arguments: tuple[Any, ...]) -> Iterator[int]:
+    """Where a row has each number, or each array's address, in Numba's structure for arrays."""
+    at = ARGUMENTS + 1
+    for each in arguments:
+        before, length = (4, 5 + 2 * each.ndim) if isinstance(each, np.ndarray) else (0, 1)
+        yield at + before
+        at += length

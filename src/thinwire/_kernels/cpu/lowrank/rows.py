@@ -46,7 +46,7 @@ def _plus_products(sums: Block, pairs: Sequence[tuple[Vector, Vector]], fuses: b
 
 
 def _product(
-    left: Memory, right: Memory, steps: Any, terms: Vector, rows: Vector, count: Vector, fuses: bool
+    fuses: bool, left: Memory, right: Memory, steps: Any, terms: Vector, rows: Vector, count: Vector
 ) -> Block:
     """A block of `left` times `right`. `steps` lead down and across `left`, and down `right`."""
     starts, (_, across, down) = row_starts(steps[0], rows), steps
@@ -69,12 +69,12 @@ def _product(
 @traced
 def product(*operands: Any) -> Block:
     """For what all ranks work out, and must get the same bits for on any processor."""
-    return _product(*operands, fuses=False)
+    return _product(False, *operands)
 
 
 @traced
 def fused_product(*operands: Any) -> Block:
-    return _product(*operands, fuses=True)
+    return _product(True, *operands)
 
 
 def _totals(vectors: Sequence[Vector]) -> Vector:
