@@ -8,7 +8,7 @@ import numpy as np
 
 from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.arrays.copying import copier
-from thinwire._kernels.cpu.arrays.strided import corner_of
+from thinwire._kernels.cpu.arrays.strided import corner_of, extent_of
 from thinwire._kernels.dtypes import BYTE, Array, Buffer
 
 _FEW = 1 << 15  # elements, up to which NumPy is done before a kernel would gain
@@ -68,9 +68,7 @@ def _plan(
     loops = [[*cut(down, rows), rows, 0], [*cut(along, columns), 0, columns]]
     loops += [[*axis, 0, 0] for axis in others]
     loops.sort(key=lambda loop: abs(loop[2]))  # tasks follow each other through the output
-    reaches = [(np.array(shape) - 1) * strides for strides in (source, out)]
-    starts = [-each.clip(max=0).sum() for each in reaches]
-    spans = [abs(each).sum() + itemsize for each in reaches]
+    starts, spans = zip(*(extent_of(shape, each, itemsize) for each in (source, out)), strict=True)
     sizes = [*spans, down.length, rows, *down[1:], along.length, columns, *along[1:]]
     tables = np.array([*loops, [1, *starts, 0, 0]], np.int64), np.array(sizes, np.int64)
     effort = math.prod(shape) * (2 * itemsize if along[1:] == (itemsize, itemsize) else 16)

@@ -52,7 +52,6 @@ class ArrayMean:
     def __init__(self, transport: Transport) -> None:
         self._transport, self._engines = transport, dict[Transport, Engine]()
         self._bundles, self._room = Bundles(), frame_bytes(transport) - DIGEST_BYTES - _OFFER.size
-        self._squeezes = transport.takes_short_messages
 
     def __call__(
         self,
@@ -79,7 +78,7 @@ class ArrayMean:
                 what = f"{described(dtype, shape)} on machines {machines}"
                 step = codec.begin_step(f"{key} on rank {transport.rank}", what)
             proposed = seed_for(recipe.codec, seed)
-            values = flattened(array if given is dtype else device.cast(array, dtype))
+            values = flattened(device.cast(array, dtype))
             is_copy = device.is_host and not (given == dtype and array.flags.c_contiguous)
             flat = values if is_copy else device.empty(len(values), dtype)
             if weight == 0:  # which would not cancel a NaN
@@ -88,7 +87,9 @@ class ArrayMean:
         terms = _terms(shape, given, named, None if seed is None else proposed, weight is not None)
         may_be_plain = recipe == UNCOMPRESSED.recipe and plain_mean.takes(values, transport.size)
         fits = may_be_plain and values.nbytes <= self._room
-        is_plain = fits or (may_be_plain and plain_mean.suits(values, machines, self._squeezes))
+        is_plain = fits or (
+            may_be_plain and plain_mean.suits(values, machines, transport.takes_short_messages)
+        )
         with Lending(transport, values, flat):
             rest = values.tobytes() if fits else b""
             agreed = self._agree(terms, preferred, proposed, is_plain, weight, rest)
@@ -121,7 +122,7 @@ class ArrayMean:
         terms = _model_terms(model.outline, *settings)
         flat = model.as_flat_floats()
         is_plain = plain_mean.takes(flat, transport.size)
-        is_plain = is_plain and plain_mean.suits(flat, machines, self._squeezes)
+        is_plain = is_plain and plain_mean.suits(flat, machines, transport.takes_short_messages)
         with Lending(transport, flat, flat):
             is_quick = model.is_usual if model.is_compressed else is_plain
             agreed = self._agree(terms, transport, proposed, is_quick, weight, model.digest)

@@ -88,11 +88,6 @@ def _writer(signature: Any) -> Kernel:
     return write
 
 
-def signature_of(work: Any) -> Any:
-    [compiled] = work.overloads.values()
-    return compiled.signature
-
-
 @functools.cache
 def _writer_and_code(work: Any) -> tuple[Kernel, int]:
     [compiled] = work.overloads.values()

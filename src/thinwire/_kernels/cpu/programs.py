@@ -13,6 +13,7 @@ import numpy as np
 
 from thinwire._kernels.cpu import calls, crew
 from thinwire._kernels.cpu.addresses import address_of, bytes_between
+from thinwire._kernels.cpu.arrays.strided import extent_of
 from thinwire._kernels.cpu.calls import END, SLOTS
 from thinwire._kernels.cpu.trace import CACHE_LINE
 from thinwire._kernels.dtypes import BYTE, Array, DType
@@ -40,9 +41,7 @@ class Slot:
         """Zeros that take no memory, and that nothing but a kernel may be asked to write."""
         start, nbytes = 0, math.prod(shape) * dtype.itemsize
         if strides is not None:
-            reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
-            start = -sum(each for each in reaches if each < 0)
-            nbytes = sum(map(abs, reaches)) + dtype.itemsize
+            start, nbytes = extent_of(shape, strides, dtype.itemsize)
         zeros = np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE, mmap.PROT_READ), BYTE)
         low = address_of(zeros)
         self._spans.append(_Span(range(low, low + nbytes), self._index, low + start, zeros))
@@ -58,7 +57,7 @@ class _Recording:
 
     def take(self, work: Any, tasks: int, nbytes: int, safe: int, arguments: Any) -> bool:
         """Unless the call needs nothing of a run's, as that of a signal's handler does not."""
-        kinds = calls.signature_of(work).args
+        [kinds] = work.signatures
         unknown = [
             (each, kind.mutable)
             for each, kind in zip(arguments, kinds, strict=False)

@@ -61,14 +61,9 @@ def _detours(
 
 
 def _check_writable(out: Model) -> None:
-    if len(out.tensors) < len(out.leaves):
-        for path, leaf in zip(out.outline.paths, out.leaves, strict=True):
-            if not (
-                leaf.flags.writeable if isinstance(leaf, np.ndarray) else interop.is_tensor(leaf)
-            ):
-                raise ValueError(
-                    f"{shown(path)} of out is a number or read-only; decode without out"
-                )
+    for path, leaf in zip(out.outline.paths, out.leaves, strict=True):
+        if not (leaf.flags.writeable if isinstance(leaf, np.ndarray) else hasattr(leaf, "is_cpu")):
+            raise ValueError(f"{shown(path)} of out is a number or read-only; decode without out")
     for array in out.copies:
         leaf = out.leaves[out.outline.first_leaves[array]]
         interop.refuse_broadcast(

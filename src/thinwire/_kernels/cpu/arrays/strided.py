@@ -15,6 +15,12 @@ def corner_of(strides: tuple[int, ...]) -> tuple[Any, ...]:
     return (*(-1 if stride < 0 else 0 for stride in strides), None)
 
 
+def extent_of(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, int]:
+    """How far an array's first element lies above its lowest, and the bytes that it spans."""
+    reaches = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    return -sum(each for each in reaches if each < 0), sum(map(abs, reaches)) + itemsize
+
+
 @inline
 def locate(tasks: Any, task: int) -> tuple[int, int, int, int]:
     """Where a task begins in the input, in the output, and in two counts of the caller's.
