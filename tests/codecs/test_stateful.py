@@ -125,7 +125,7 @@ def test_a_group_carries_on_with_a_string_or_dict(spec):
 @pytest.mark.parametrize("inner", MAIN_CODECS, ids=str)
 def test_encoding_allocates_no_array_of_the_inputs_size(inner):
     x = normal(2**20)
-    for codec in inner, tw.Nesterov(tw.ErrorFeedback(inner), 0.5):
+    for codec in inner, tw.Nesterov(tw.ErrorFeedback(inner), 0.5), tw.Nesterov(inner, 0.5):
         tw.encode(x, codec, key="x")
         tracemalloc.start()
         packet = tw.encode(x, codec, key="x")

@@ -1,8 +1,10 @@
 """Recorded kernel calls, and the threads that share them."""
 
 import os
+import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +18,8 @@ from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.addresses import address_of
 from thinwire._kernels.cpu.jit import kernel, reads, writes
 from thinwire._kernels.cpu.programs import Program
+from thinwire.codecs.recipe import Recipe
+from thinwire.codecs.recorded import OnRepeat
 
 WORD = np.dtype(np.uint64)
 
@@ -46,7 +50,11 @@ def three_additions(count, safe=2**64 - 1):
         zeros = np.zeros(count, WORD)
         crew.run(add, count, 8 * count, second, zeros, number, out.array((count,), WORD), safe=safe)
 
-    return Program(launch)
+    return Program(launch, 3)
+
+
+def without_programs():
+    return mock.patch.object(OnRepeat, "program", return_value=None)
 
 
 def expected(x, number):
@@ -71,20 +79,20 @@ def test_a_program_runs_on_other_memory_and_numbers_from_many_threads_at_once(co
 def test_flags_above_the_safe_ones_are_reported_from_any_share(at):
     with eager_threads(3):
         program, x = three_additions(100, safe=127), np.zeros(101, WORD)
-        assert not program.run(x, np.empty(100, WORD))
+        assert not program.run(x, np.empty(100, WORD), 0)
         x[at] = 64
-        assert program.run(x, np.empty(100, WORD))
+        assert program.run(x, np.empty(100, WORD), 0)
 
 
 def test_a_call_that_interrupts_a_recording_is_made_and_not_recorded():
-    def launch(x, out, _):
+    def launch(x, out):
         """A signal's handler, or a finaliser, may run anywhere in here."""
         crew.run(add, 5, 0, x.array((5,), WORD), ones, 0, out.array((5,), WORD))
         crew.run(add, 5, 0, ones, ones, 0, own)
         interrupted.extend([own.tolist(), tw.reduce(np.ones((7, 11)), "sum")])
 
     ones, own, out, interrupted = np.ones(5, WORD), np.zeros(5, WORD), np.zeros(5, WORD), []
-    program = Program(launch)
+    program = Program(launch, 2)
     assert interrupted == [[2] * 5, 77]
     own[:] = 0
     program.run(ones * 3, out)
@@ -92,7 +100,7 @@ def test_a_call_that_interrupts_a_recording_is_made_and_not_recorded():
 
 
 def test_a_number_that_equals_an_address_stays_a_number():
-    def launch(x, out, _):
+    def launch(x, out):
         """Where the heap lies low, a count may."""
         x, scratch = x.array((5,), WORD), np.empty(5, WORD)
         numbers.extend([address_of(scratch), address_of(x)])
@@ -100,7 +108,7 @@ def test_a_number_that_equals_an_address_stays_a_number():
         crew.run(add, 5, 0, scratch, x, numbers[1], out.array((5,), WORD))
 
     numbers = []
-    Program(launch).run(np.ones(5, WORD), out := np.empty(5, WORD))
+    Program(launch, 2).run(np.ones(5, WORD), out := np.empty(5, WORD))
     assert out.tolist() == [3 + sum(numbers)] * 5
 
 
@@ -110,19 +118,19 @@ def test_the_arrays_of_a_failed_recording_can_be_shown_as_a_traceback_may():
         raise KeyboardInterrupt(array)
 
     with pytest.raises(KeyboardInterrupt) as caught:
-        Program(launch)
+        Program(launch, 2)
     assert "[0, 0, 0, ..., 0, 0, 0]" in repr(caught.value)
     assert not crew.recorder.get()
 
 
 def shares_taken(nbytes):
     program = Program(
-        lambda out, *_: crew.run(note_shares, 8, nbytes, out.array((8,), np.dtype(np.int64)))
+        lambda out: crew.run(note_shares, 8, nbytes, out.array((8,), np.dtype(np.int64))), 1
     )
     firsts = np.empty(8, np.int64)
 
     def run():
-        program.run(firsts, 0)
+        program.run(firsts)
         return len({*firsts.tolist()})
 
     return run
@@ -161,13 +169,71 @@ def test_a_child_forked_during_a_call_shares_its_own():
 
 @pytest.mark.parametrize("codec", [*MAIN_CODECS, tw.Cast("float32")], ids=str)
 @pytest.mark.parametrize("shape", [(), (3, 50), (700, 900)], ids=str)
-def test_recorded_packets_are_those_of_strided_values_which_take_no_program(codec, shape):
-    for seed in range(3):
+def test_recorded_packets_are_those_that_take_no_program(codec, shape):
+    for seed in range(4):
         x = normal(shape, seed=seed)
-        strided, out = np.stack([x, x], -1)[..., 0], np.empty((*shape, 2), x.dtype)[..., 0]
-        packet = tw.encode(torch.from_numpy(x) if seed % 2 else x, codec, seed)
-        assert bytes(packet) == bytes(tw.encode(strided, codec, seed))
-        np.testing.assert_array_equal(tw.decode(packet), tw.decode(bytes(packet), out))
+        with without_programs():
+            stored = bytes(tw.encode(x, codec, seed))
+            decoded = tw.decode(stored)
+        strided = np.stack([x, x], -1)[..., 0]
+        for given in x, torch.from_numpy(x), strided:
+            packet = tw.encode(given, codec, seed)
+            assert bytes(packet) == stored
+        np.testing.assert_array_equal(tw.decode(packet), decoded)
+        strided[...] = 0
+        np.testing.assert_array_equal(tw.decode(stored, strided), decoded)
+
+
+@pytest.mark.parametrize(
+    ("spec", "dtype"),
+    [
+        ("onebit:ef=vanilla", "float32"),
+        ("onebit:ef=vanilla,momentum=0.9", "float16"),
+        ("topk:0.1,ef=vanilla", "float16"),
+        ("topk:0.1,momentum=0.5", "float32"),
+        ("randomk:0.01,ef=vanilla", "float32"),
+        ("randomk:0.01,momentum=0.9", "float64"),
+        ("dither:7,ef=vanilla,momentum=0.9", "float32"),
+        ("rotated:bits=4,ef=vanilla", "bfloat16"),
+        ("cast:ef=vanilla", "float32"),
+        ("lowrank:4", "float32"),
+    ],
+)
+@pytest.mark.parametrize("shape", [(3, 50), (700, 90)], ids=str)
+def test_recorded_steps_are_those_that_take_no_program(spec, dtype, shape):
+    inputs = [normal(shape, seed=seed).astype(dtype) for seed in range(12)]
+    inputs[0][0, 0], inputs[4][-1, -1], inputs[6][1, 1] = np.inf, np.nan, -np.inf
+    if dtype == "float16":  # with a residual these leave its range
+        inputs[8][...] = inputs[9][...] = 40_000
+
+    def history():
+        codec, found = tw.codec(spec), []
+        for seed, x in enumerate(inputs):
+            for key in "ab":
+                found.append(bytes(tw.encode(x if key == "a" else x[::-1], codec, seed, key=key)))
+            found.append(bytes(tw.encode({"c": x}, codec, seed)) if "momentum" not in spec else 0)
+            if seed == 2:
+                codec = pickle.loads(pickle.dumps(codec))
+            found.append(codec.state_dict())
+        return found
+
+    with without_programs():
+        wanted = history()
+    np.testing.assert_equal(history(), wanted)
+
+    tw.encode(inputs[1], codec := tw.codec(spec), key="a")
+    with mock.patch.object(Recipe, "encode", side_effect=AssertionError("a step in Python")):
+        tw.encode(inputs[2], codec, key="a")
+
+
+def test_a_recorded_step_converts_a_loaded_state_of_other_units():
+    codec, x = tw.codec("topk:0.5,ef=vanilla"), np.float32([4, 1])
+    for _ in range(3):
+        tw.encode(x, codec, key="x")
+    saved = codec.state_dict()
+    saved["tensors"]["x"]["state"]["residual"][0]["unit"] = 2.0
+    codec.load_state_dict(saved)
+    assert tw.decode(tw.encode(x, codec, key="x")).tolist() == [0, 1 + 2 * 3]
 
 
 def test_tensors_whose_memory_is_not_their_values_are_not_read_by_address():

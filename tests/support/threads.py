@@ -20,7 +20,7 @@ def threads(count):
 
 def forget_programs():
     """They keep the constants that they were recorded with."""
-    for cached in reduce._prepare, api._checked_form, recorded.decoder:
+    for cached in reduce._prepare, api._checked_form, recorded.decoder, recorded.stepper:
         cached.cache_clear()
 
 

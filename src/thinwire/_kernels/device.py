@@ -69,6 +69,9 @@ class Device(Hashable, Protocol):
         `masks` also writes the row masks of `values`, which saves a GPU a launch.
         """
 
+    def at_most(self, parts: Buffer, limit: float) -> Flags:
+        """Whether none of a scan's `parts` is above `limit`, or NaN."""
+
     def write_row_masks(
         self, values: Buffer, layout: Layout, payload: Buffer, merged: Buffer | None
     ) -> None:

@@ -82,12 +82,12 @@ def reduction(
     in_c_order = not offset and long_axes == [i for i in walked if i not in axes]
     passes = plan_passes(op, source, result, kept, reduced, start)
 
-    def launch(x: Slot, out: Slot, _: Slot) -> None:
+    def launch(x: Slot, out: Slot) -> None:
         corner = x.array(shape, source, strides)[corner_of(strides)]
         _launch(passes, corner, out.array((passes[-1].size,), result))
 
     arrangement = None if in_c_order else (passes[-1].size, offset, strides_out)
-    return Reduction(Program(launch), result, shape_out, arrangement)
+    return Reduction(Program(launch, 2), result, shape_out, arrangement)
 
 
 def result_shape(shape: tuple[int, ...], axes: tuple[int, ...], keepdims: bool) -> tuple[int, ...]:

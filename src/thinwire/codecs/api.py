@@ -10,7 +10,7 @@ from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import BYTE, FLOATS, Buffer, DType
 from thinwire._kernels.layout import Layout, one_source
 from thinwire.arrays import interop
-from thinwire.arrays.copying import copy_into, flattened
+from thinwire.arrays.copying import copied, copy_into, flattened
 from thinwire.arrays.uncompiled import uncompiled
 from thinwire.codecs import recorded, slabs, wire
 from thinwire.codecs.base import Codec
@@ -19,7 +19,7 @@ from thinwire.codecs.models.model import is_model
 from thinwire.codecs.models.packet import ModelPacket
 from thinwire.codecs.reuse import parsed
 from thinwire.codecs.settings import whole_setting
-from thinwire.codecs.stateful import Stateful, recipe_of
+from thinwire.codecs.stateful import Stateful
 from thinwire.codecs.wire import MAX_VALUES, Packet
 from thinwire.codecs.wrappers import CodecLike
 
@@ -73,47 +73,40 @@ def encode(
     new one. A codec with feedback or momentum must be an object, which keeps the state of each
     tensor under its `key`, or in a model under its name.
     """
-    is_array, chosen = type(x) is np.ndarray, parsed(codec)
-    place = None if is_array or not interop.is_tensor(x) else x.device
-    if not isinstance(chosen, Stateful):
-        if base is None and (values := interop.flat_memory(x)) is not None:
-            dtype, shape, layout, encoder = _checked_form(chosen, x.dtype, x.shape)
-            if program := encoder.program():
-                seed, payload = seed_for(chosen, seed), np.empty(layout.nbytes, BYTE)
-                program.run(values, payload, seed)
-                return Packet(chosen, dtype, shape, seed, payload, place)
-    elif chosen is not codec:
-        raise ValueError(
-            f"{chosen} keeps state from call to call, but as a string or dict it would start "
-            "over; build it once with tw.codec(...) and pass that object"
-        )
-    if base is not None or (place is None and not is_array and is_model(x)):
-        return coding.encode(x, chosen, seed_for(recipe_of(chosen).codec, seed), key, base)
-    if place is not None:
-        refuse_capture(place, "encode")
-    array = x if is_array and x.dtype.isnative else interop.as_buffer(x)
+    chosen = used = parsed(codec)
+    if isinstance(used, Stateful):
+        if used is not codec:
+            raise ValueError(
+                f"{used} keeps state from call to call, but as a string or dict it would start "
+                "over; build it once with tw.codec(...) and pass that object"
+            )
+        used = used.recipe.codec
+    place = None if type(x) is np.ndarray or not interop.is_tensor(x) else x.device
+    if (values := interop.flat_memory(x)) is None or base is not None:
+        if base is not None or is_model(x):
+            return coding.encode(x, chosen, seed_for(used, seed), key, base)
+        if place is not None:
+            refuse_capture(place, "encode")
+        x = interop.as_buffer(x)
+        if type(x) is np.ndarray and not (used is chosen and slabs.suit(used, x)):
+            x = values = x if x.flags.c_contiguous else copied(x)
     if isinstance(chosen, Stateful):
-        return _encode_with_state(array, chosen, seed, key, place)
-    dtype, shape, layout, _ = _checked_form(chosen, array.dtype, array.shape)
-    seed, payload = seed_for(chosen, seed), device_of(array).empty(layout.nbytes, BYTE)
-    if slabs.suit(chosen, array):
-        slabs.encode(chosen, array, layout, payload, seed)
+        for_one_call(chosen, interop.dtype_of(x))
+        chosen.require_key(key)
+    dtype, shape, layout, encoder = _checked_form(used, x.dtype, x.shape)
+    seed = seed_for(used, seed)
+    payload = (device_of(x) if values is None else np).empty(layout.nbytes, BYTE)
+    if isinstance(chosen, Stateful):
+        recipe, step = chosen.recipe, chosen.begin_step(str(key), described(dtype, shape))
+        if values is None or not recorded.try_step(recipe, values, layout, payload, seed, step):
+            recipe.encode(flattened(interop.as_buffer(x)), layout, payload, seed, step)
+        step.state.finish_step()
+    elif values is not None and (program := encoder.program()):
+        program.run(values, payload, seed)
+    elif slabs.suit(used, x):
+        slabs.encode(used, x, layout, payload, seed)
     else:
-        chosen.encode(flattened(array), layout, payload, seed)
-    return Packet(chosen, dtype, shape, seed, payload, place)
-
-
-def _encode_with_state(
-    array: Buffer, codec: Stateful, seed: int | None, key: object, place: Any
-) -> Packet:
-    for_one_call(codec, interop.dtype_of(array))
-    codec.require_key(key)
-    used = codec.recipe.codec
-    dtype, shape, layout, _ = _checked_form(used, array.dtype, array.shape)
-    seed, payload = seed_for(used, seed), device_of(array).empty(layout.nbytes, BYTE)
-    step = codec.begin_step(str(key), described(dtype, shape))
-    codec.recipe.encode(flattened(array), layout, payload, seed, step)
-    step.state.finish_step()
+        used.encode(flattened(interop.as_buffer(x)), layout, payload, seed)
     return Packet(used, dtype, shape, seed, payload, place)
 
 
@@ -141,16 +134,11 @@ def decode(
         if isinstance(packet, ModelPacket) or wire.holds_model(packet):
             return coding.decode(packet, out, base, after, wire.limit_of(max_values))
         may_overlap, packet = type(packet) is not bytes, wire.read(packet, max_values)
-    codec, dtype, shape, payload = packet.codec, packet.dtype, packet.shape, packet.payload
-    result = device_of(payload).empty(shape, dtype) if out is None else out
+    dtype, shape = packet.dtype, packet.shape
+    result = device_of(packet.payload).empty(shape, dtype) if out is None else out
     may_overlap &= out is not None
-    memory: Any = None if may_overlap else interop.output_memory(result, shape, dtype)
-    program = (
-        None if memory is None else recorded.decoder(codec, dtype, shape, len(payload)).program()
-    )
-    if program and type(payload) is np.ndarray and payload.strides == (1,):
-        program.run(payload, one_source(packet.seed), memory)
-    else:
+    memory = None if may_overlap else interop.output_memory(result, shape, dtype)
+    if memory is None or not recorded.try_decoding(packet, memory):
         result = result if out is None else interop.output_buffer(out, shape, dtype)
         _decode_anywhere(packet, result, may_overlap)
     if out is not None:
@@ -178,5 +166,6 @@ def _decode_anywhere(packet: Packet, result: Buffer, may_overlap: bool) -> None:
         slabs.decode(codec, result, layout, payload, packet.seed)
     else:
         values = device_of(result).empty(layout.count, dtype)
-        codec.decode(payload[None], source, layout, values)
+        if not (is_on_host and recorded.try_decoding(packet, values)):
+            codec.decode(payload[None], source, layout, values)
         copy_into(result, values.reshape(shape))

@@ -57,7 +57,8 @@ class Codec(ABC):
     needs_row_mask: ClassVar[bool] = False
     # Packets have that mask too.
     masks_packets: ClassVar[bool] = False
-    # The methods that, for a packet, do nothing but call kernels, and so can become a `Program`.
+    # What does nothing for a packet but call kernels, and so can become a `Program`. A "step"
+    # encodes with a blend, and subtracts what it sent.
     recordable: ClassVar[tuple[str, ...]] = ()
 
     # Starts the sequence of seeds used when a call gives none; not part of the format.

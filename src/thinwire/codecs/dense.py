@@ -14,7 +14,7 @@ from thinwire.codecs.base import Codec
 
 
 class DenseCodec(Codec):
-    recordable: ClassVar[tuple[str, ...]] = "encode", "decode"
+    recordable: ClassVar[tuple[str, ...]] = "encode", "step", "decode"
     # Tiles are encoded relative to the norm, so it takes a pass of its own beforehand.
     norm_comes_first: ClassVar[bool] = False
 

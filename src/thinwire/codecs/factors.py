@@ -28,7 +28,7 @@ class Factors(Codec):
 
     name = "lowrank"
     is_random = needs_row_mask = masks_packets = True
-    recordable = ("decode",)
+    recordable = "step", "decode"
     plain_below = TILE // 2  # beside factors, small tensors would be most of the bytes
 
     def __post_init__(self) -> None:

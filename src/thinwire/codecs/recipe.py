@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from thinwire._kernels.device import Device
 from thinwire._kernels.devices import device_of
 from thinwire._kernels.dtypes import BOOL, Array, Buffer, DType
 from thinwire._kernels.layout import Blend, Layout, one_source
 from thinwire.codecs.base import Codec
 from thinwire.codecs.cast import Uncompressed
 from thinwire.codecs.plan import Placed, Plan
-from thinwire.codecs.state import Slot, Step, Store
+from thinwire.codecs.state import Slot, State, Step, Store
 
 
 @dataclass(slots=True)
@@ -30,6 +31,7 @@ class Transform:
 
     role: ClassVar[str | None] = None  # of the state that it keeps beside each value sent
     needs_compression: ClassVar[bool] = False  # so tensors that travel as they are skip it
+    needs_scratch: ClassVar[bool] = False  # for its blend's result, if no other comes after it
 
     def before_encoding(self, outgoing: Outgoing, store: Store, step: Step) -> None:
         """Change what is sent, and prepare the `store`'s next values."""
@@ -66,6 +68,9 @@ class Recipe(NamedTuple):
         roles = [each.role for each in self.transforms if each.role]
         return [(role, piece) for role in roles for piece in layout.pieces]
 
+    def stores(self, state: State, layout: Layout, device: Device) -> list[tuple[Transform, Store]]:
+        return [(t, state.store(t.role, layout, device)) for t in self.transforms if t.role]
+
     def plan(self, request: "Request", exchange: "Planner") -> Plan:
         """The plan of `exchange`, as each transform changes it."""
         for transform in self.transforms:
@@ -80,8 +85,9 @@ class Recipe(NamedTuple):
         seed: int,
         step: Step,
         merged: Buffer | None = None,
+        source: Array | None = None,
     ) -> None:
-        """As the codec's `encode`, and prepare the next state."""
+        """As the codec's `encode`, and prepare the next state. A `source` holds the seed."""
         if not self.transforms:
             self.codec.encode(values, layout, payload, seed, merged=merged)
             return
@@ -92,7 +98,7 @@ class Recipe(NamedTuple):
         else:
             idle = device.zeros(len(layout.segments), BOOL)
         outgoing = Outgoing(values, layout, idle)
-        stores = [(t, step.state.store(t.role, layout, device)) for t in self.transforms if t.role]
+        stores = self.stores(step.state, layout, device)
         for transform, store in stores:
             transform.before_encoding(outgoing, store, step)
         if (blend := outgoing.blend) and blend.result is None:
@@ -100,7 +106,7 @@ class Recipe(NamedTuple):
         self.codec.encode(outgoing.values, outgoing.layout, payload, seed, blend, merged)
 
         def subtract_sent(kept: Buffer) -> None:
-            sent = payload[None], one_source(seed)
+            sent = payload[None], one_source(seed) if source is None else source
             step.state.note(self.codec.decode(*sent, layout.packed, kept, subtract=True))
 
         for transform, store in stores:

@@ -21,7 +21,7 @@ def _reusable(text: str | None, settings: tuple[tuple[str, Any, type], ...] = ()
 def parsed(spec: CodecLike) -> Codec | Stateful:
     """As `wrappers.codec`, but a spelling that names a reusable codec is read only once."""
     known = None
-    if isinstance(spec, Codec):
+    if isinstance(spec, (Stateful, Codec)):
         return spec
     if type(spec) is str:
         known = _reusable(spec)

@@ -58,7 +58,7 @@ class SparseCodec(Codec):
     dtype: Any = field(default=None, kw_only=True)
 
     dtypes = FLOATS + INTEGERS
-    recordable = "encode", "decode"
+    recordable = "encode", "step", "decode"
 
     def __post_init__(self) -> None:
         super().__post_init__()

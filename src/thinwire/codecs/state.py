@@ -58,10 +58,16 @@ class Store:
     def __init__(self, layout: Layout, device: Device) -> None:
         self.pieces, self.device = layout.pieces, device
         self._layout, self._dtype = layout, working(layout.dtype)
-        self.values = device.zeros(layout.count, self._dtype)
         self.units = device.zeros(len(self.pieces), FLOAT64)
-        self.next_values = device.empty(layout.count, self._dtype)
         self._next_units: Buffer | None = None
+
+    @functools.cached_property
+    def values(self) -> Buffer:
+        return self.device.zeros(self._layout.count, self._dtype)
+
+    @functools.cached_property
+    def next_values(self) -> Buffer:
+        return self.device.empty(self._layout.count, self._dtype)
 
     @functools.cached_property
     def scratch(self) -> Buffer:
@@ -85,16 +91,19 @@ class Store:
         weights = self.units * decay / self.device.where(held, math.inf, units)
         return Blend(weights, self.values, self.next_values)
 
-    @property
-    def has_begun(self) -> bool:
-        return self._next_units is not None
+    def renew(self) -> None:
+        """In place of `blend`, for a step that kept its units and is known to be finite."""
+        self._next_units = self.units
 
-    def finish(self, keep: Buffer) -> None:
-        """End the step that has begun. The host need not know whether it is kept."""
-        units, self._next_units = self._next_units, None
-        unchanged = (units == 0) | ~keep
-        self.device.copy_segments(self.values, self._layout, unchanged, self.next_values)
-        self.units = self.device.where(unchanged, self.units, units)
+    def finish(self, verdict: Callable[[Device], Buffer]) -> None:
+        """End the step, if one has begun. The host need not know whether it is kept."""
+        if (units := self._next_units) is None:
+            return
+        self._next_units = None
+        if units is not self.units:
+            unchanged = (units == 0) | ~verdict(self.device)
+            self.device.copy_segments(self.values, self._layout, unchanged, self.next_values)
+            self.units = self.device.where(unchanged, self.units, units)
         self.values, self.next_values = self.next_values, self.values
 
     def entries(self) -> dict[Piece, Entry]:
@@ -125,14 +134,14 @@ class State:
     def store(self, role: str, layout: Layout, device: Device) -> Store:
         """The state of these segments, gathered from wherever it was."""
         stores, key = self._stores.setdefault(role, {}), (device, layout.dtype, layout.pieces)
-        if key not in stores:
+        if (store := stores.get(key)) is None:
             loose, wanted = self._loose.setdefault(role, {}), set(layout.pieces)
             for old_key, old in list(stores.items()):
                 if not wanted.isdisjoint(old.pieces):
                     loose.update(stores.pop(old_key).entries())
-            stores[key] = Store(layout, device)
-            stores[key].adopt(loose)
-        return stores[key]
+            store = stores[key] = Store(layout, device)
+            store.adopt(loose)
+        return store
 
     def note(self, finite: Flags) -> None:
         """Report on part of the current step."""
@@ -147,12 +156,15 @@ class State:
         """Keep the step's state if all of it was finite; otherwise forget the step."""
         finite, self._finite = self._finite, []
         verdicts: dict[Device, Buffer] = {}
+
+        def verdict(device: Device) -> Buffer:
+            if device not in verdicts:
+                verdicts[device] = device.all_true(finite)
+            return verdicts[device]
+
         for stores in self._stores.values():
             for store in stores.values():
-                if store.has_begun:
-                    if store.device not in verdicts:
-                        verdicts[store.device] = store.device.all_true(finite)
-                    store.finish(verdicts[store.device])
+                store.finish(verdict)
 
     def entries(self, role: str) -> dict[Piece, Entry]:
         """One kind of state, on the host."""

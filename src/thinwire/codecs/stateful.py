@@ -53,7 +53,7 @@ class Stateful:
         """The next step for the tensor under `key`, which must still be `what` it was."""
         if self.applies_momentum and self.momentum is None:
             raise ValueError("without an optimizer to take it from, give the momentum as a number")
-        tracked = self._tracked.setdefault(key, _Tracked(what, State()))
+        tracked = self._tracked.get(key) or self._tracked.setdefault(key, _Tracked(what, State()))
         if tracked.what != what:
             raise ValueError(
                 f"the state under key {key!r} is for {tracked.what}, not {what}; "

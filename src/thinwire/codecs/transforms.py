@@ -1,5 +1,6 @@
 """Momentum and error feedback, for packets and means alike."""
 
+import sys
 from collections.abc import Callable
 
 import numpy as np
@@ -15,14 +16,14 @@ _FLOAT16_MAX = float(np.finfo(FLOAT16).max)
 class Momentum(Transform):
     """Set m = mu * m + g, and send g + mu * m."""
 
-    role = "momentum"
+    role, needs_scratch = "momentum", True
 
     def before_encoding(self, outgoing: Outgoing, store: Store, step: Step) -> None:
         device, layout = store.device, outgoing.layout
         momentum = device.put(per_segment(step.momentum, layout))
         blend = store.blend(store.unscaled(1.0, step), held=outgoing.idle, decay=momentum)
         largest = device.scan(outgoing.values, layout, blend=blend, norm="max")
-        step.state.note(device.isfinite(largest))
+        step.state.note(device.at_most(largest, sys.float_info.max))
         outgoing.blend = Blend(momentum, blend.result, None)
 
 
@@ -70,7 +71,7 @@ def _limit_to_float16(outgoing: Outgoing, blend: Blend, store: Store) -> None:
     device, sums = store.device, blend.result
     largest = device.scan(outgoing.values, outgoing.layout, blend=blend, norm="max")
     outgoing.values, outgoing.layout, outgoing.blend = sums, outgoing.layout.packed, None
-    if device.is_host and (largest <= _FLOAT16_MAX).all():  # looking would stall a GPU
+    if device.is_host and device.at_most(largest, _FLOAT16_MAX):  # looking would stall a GPU
         return
     limited = device.where(device.isfinite(sums), sums.clip(-_FLOAT16_MAX, _FLOAT16_MAX), sums)
     # This blend changes nothing, but obliges a codec to show what is not finite.

@@ -18,7 +18,7 @@ from thinwire._kernels.dtypes import Array
 # A row begins with these. Flags above SAFE are reported. The kernel's address and arguments follow,
 # up to END; and then, up to a zero, each word that takes a slot: its place * SLOTS + that slot.
 TASKS, SHARES, SAFE, ENTRY, END, ARGUMENTS = range(6)
-WORDS, SLOTS = 128, 4
+WORDS, SLOTS = 128, 9
 
 # The one form in which all calls are made: (address of the arguments, first, last) -> flags.
 _ENTRY_TYPES = int64, (int64,) * 3

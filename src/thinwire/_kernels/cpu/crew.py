@@ -33,6 +33,7 @@ MIN_BYTES_PER_THREAD = 96 << 10
 # A job below this is not worth writing down for one call, or waking a thread for.
 LONG_JOB = 1 << 20
 STACK_SCRATCH = 1 << 15  # bytes
+NO_SLOTS = (0,) * (SLOTS - 1)
 _CLOSE = 100e-6  # seconds between short jobs, below which more of them are to be expected
 _LINGER = 150  # yields: a few tenths of a millisecond
 _LOOKS = 4096  # at the board between two yields, each of which is deaf for up to a microsecond
@@ -110,11 +111,12 @@ def leader() -> Kernel:
     The last, if 0, is the address of `STACK_SCRATCH` bytes.
     """
 
-    @kernel(writes(np.int64), reads(np.int64), int64, *[WORD] * SLOTS)
-    def lead(board: Array, rows: Array, woken: int, a: int, b: int, c: int, d: int) -> bool:
+    @kernel(writes(np.int64), reads(np.int64), int64, types.UniTuple(WORD, SLOTS - 1), WORD)
+    def lead(board: Array, rows: Array, woken: int, given: tuple[int, ...], scratch: int) -> bool:
         row, slots, reports = _new_row(), _new_slots(), False
-        slots[0], slots[1], slots[2] = number_in(a), number_in(b), number_in(c)
-        slots[3] = number_in(d) or int64(_new_scratch().ctypes.data)
+        for slot, word in enumerate(given):
+            slots[slot] = number_in(word)
+        slots[SLOTS - 1] = number_in(scratch) or int64(_new_scratch().ctypes.data)
         address = int64(row.ctypes.data)
         if woken:
             _add(board, _LINGERING, woken)
@@ -186,4 +188,4 @@ def run(work: Kernel, tasks: int, nbytes: int, *arguments: Any, safe: int = 0) -
     if nbytes < LONG_JOB or (shares := shares_of(tasks, nbytes)) < 2 or pool.thread_count() < 2:
         return (work(*arguments, 0, tasks) or 0) > safe
     lead, row = leader(), calls.written(work, tasks, shares, safe, arguments)
-    return lead(board, row, wake(shares, nbytes), 0, 0, 0, 0)
+    return lead(board, row, wake(shares, nbytes), NO_SLOTS, 0)

@@ -24,6 +24,7 @@ class Host:
     idle_segments = staticmethod(row_masks.idle_segments)
     scan = staticmethod(tile_encoder.scan)
     write_row_masks = staticmethod(row_masks.write)
+    at_most = staticmethod(norms.at_most)
     write_norms = staticmethod(norms.write)
     decode_tiles = staticmethod(tile_decoder.decode)
     encode_topk = staticmethod(topk.encode)

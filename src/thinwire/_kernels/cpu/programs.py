@@ -105,26 +105,28 @@ class _Recording:
 
 
 class Program:
-    """The calls of `crew.run` that `function` makes when it is given three slots.
+    """The calls of `crew.run` that `function` makes when it is given this many `slots`.
 
-    It must do nothing else to any values. An array that a kernel writes, and that is no slot's, is
-    scratch: each run has its own, uninitialised. All other arguments are kept as they are.
+    It must do nothing else to any values, and goes the way that it would if no call had flags.
+    An array that a kernel writes, and that is no slot's, is scratch: each run has its own,
+    uninitialised. All other arguments are kept as they are.
     """
 
-    def __init__(self, function: Callable[[Slot, Slot, Slot], object]) -> None:
+    def __init__(self, function: Callable[..., object], slots: int) -> None:
         recording = _Recording()
         token = crew.recorder.set(recording.take)
         try:
-            function(*(Slot(index, recording.spans) for index in range(_SCRATCH)))
+            function(*(Slot(index, recording.spans) for index in range(slots)))
         finally:
             crew.recorder.reset(token)
         self._rows, self._kept = np.concatenate(recording.rows), recording.kept
         self._shares, self._nbytes = recording.shares, recording.nbytes
         self._scratch_bytes, self._lead = recording.scratch_bytes, crew.leader()
+        self._unused = crew.NO_SLOTS[slots:]
 
-    def run(self, first: Array | int, second: Array | int, third: Array | int = 0) -> bool:
-        """With these in the slots. Says whether any call had flags to report."""
+    def run(self, *slots: Array | int) -> bool:
+        """Says whether any call had flags to report."""
         nbytes = self._scratch_bytes
         scratch = np.empty(nbytes, BYTE) if nbytes > crew.STACK_SCRATCH else 0
         woken = self._shares and crew.wake(self._shares, self._nbytes)
-        return self._lead(crew.board, self._rows, woken, first, second, third, scratch)
+        return self._lead(crew.board, self._rows, woken, slots + self._unused, scratch)

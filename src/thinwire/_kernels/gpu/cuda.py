@@ -114,6 +114,9 @@ class Cuda:
     ) -> torch.Tensor:
         return torch.where(condition, yes, no)
 
+    def at_most(self, parts: Buffer, limit: float) -> Buffer:
+        return parts <= limit
+
     def all_true(self, flags: Sequence[Flags]) -> torch.Tensor:
         return torch.cat([self.put(each).view(-1) for each in flags or [True]]).all()
 

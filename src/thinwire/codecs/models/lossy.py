@@ -8,7 +8,7 @@ from thinwire._kernels.cpu import scattered
 from thinwire._kernels.cpu.addresses import address_of
 from thinwire._kernels.dtypes import BYTE, Array, DType
 from thinwire._kernels.layout import Layout, one_source, starts_of
-from thinwire.codecs import wire
+from thinwire.codecs import recorded, wire
 from thinwire.codecs.factors import Factors
 from thinwire.codecs.models.division import Division, floats_among, in_waves
 from thinwire.codecs.models.packet import ModelPacket
@@ -62,7 +62,9 @@ def encode(
         if base is not None:
             scattered.add(division.outline.blocks(arrays), dtype, places, values, -1, base)
         for array, own, layout, part in _calls(division, dtype, arrays, places, bool(steps)):
-            recipe.encode(own, layout, payload[part], seed, steps.get(array, stateless))
+            arguments = own, layout, payload[part], seed, steps.get(array, stateless)
+            if not (steps and recorded.try_step(recipe, *arguments)):
+                recipe.encode(*arguments)
     return payload
 
 

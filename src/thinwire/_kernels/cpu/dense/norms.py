@@ -4,7 +4,7 @@ import functools
 import math
 
 import numpy as np
-from numba import int64
+from numba import float64, int64
 
 from thinwire._kernels.cpu import crew
 from thinwire._kernels.cpu.dense import row_masks
@@ -90,3 +90,20 @@ def write(values: Array, layout: Layout, norm: Norm, measured: Array, payload: A
     """Begin each segment's bytes with its norm, or with NaN if a value is not finite."""
     finish, segments = _finisher(values.dtype, norm), layout.segments
     crew.run(finish, len(segments), measured.nbytes, storage(values), segments, measured, payload)
+
+
+@functools.cache
+def _excess_finder() -> Kernel:
+    @kernel(reads(np.float64), float64, int64, int64)
+    def find_excess(parts: Array, limit: float, first: int, last: int) -> bool:
+        fits = True
+        for part in parts[first:last]:
+            fits &= part <= limit
+        return not fits
+
+    return find_excess
+
+
+def at_most(parts: Array, limit: float) -> bool:
+    """A kernel, so that a `Program` can ask it too."""
+    return not crew.run(_excess_finder(), len(parts), parts.nbytes, parts, limit)

@@ -5,12 +5,14 @@ whole pattern is then rotated by a uniform amount, so every position is equally 
 """
 
 import functools
+import sys
 from typing import Any
 
 import numpy as np
 from numba import int64, uint64
 
 from thinwire._kernels.cpu import crew
+from thinwire._kernels.cpu.dense.norms import at_most
 from thinwire._kernels.cpu.dense.tiles import random_counter
 from thinwire._kernels.cpu.division import multiply_high
 from thinwire._kernels.cpu.jit import Kernel, inline, kernel, reads, writes
@@ -149,7 +151,7 @@ def encode(
 
 def mark_not_finite(layout: Layout, parts: Array, stored: DType, payload: Array) -> None:
     """Replace a segment's first value by NaN if one of its tasks' `parts` is not finite."""
-    if not (finite := np.isfinite(parts)).all():
-        starts = layout.segments["offset"][layout.task_segments[~finite]]
+    if not at_most(parts, sys.float_info.max):
+        starts = layout.segments["offset"][layout.task_segments[~np.isfinite(parts)]]
         nan = np.full(1, np.nan, stored).view(np.uint8)
         payload[starts[:, None] + np.arange(len(nan))] = nan
