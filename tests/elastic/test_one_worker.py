@@ -76,6 +76,15 @@ def test_weights_that_are_not_the_checkpoints_do_not_count_as_progress(worker):
     torch.testing.assert_close(other.state_dict(), model.state_dict(), atol=0, rtol=0)
 
 
+def test_a_change_after_sync_is_kept(worker):
+    model, optimizer, hook = worker("trickle")
+    step(model, optimizer)
+    hook.sync()
+    model[0].bias.data.fill_(3)
+    model(torch.eye(8))
+    assert (model[0].bias == 3).all()
+
+
 @both
 def test_steps_that_would_go_unnoticed_are_refused(codec, worker):
     model, optimizer, _ = worker(codec)

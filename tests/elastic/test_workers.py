@@ -256,6 +256,32 @@ def test_a_worker_of_two_ranks(codec, tmp_path):
         assert len({each.latest("final") for each in (single, *ranks)}) == 1
 
 
+class Clamped(SmallJob):
+    def register(self, model, url, **options):
+        weight, optimizer = model[0].weight, options["optimizer"]
+        self.bound = weight.data.clamp_(-0.05, 0.05).max()
+
+        def check(*_):
+            assert weight.abs().max() <= self.bound
+
+        def step(step=optimizer.step):
+            step()
+            weight.data.clamp_(-0.05, 0.05)
+
+        model[0].register_forward_pre_hook(check)
+        optimizer.step = step
+        hook = super().register(model, url, **options)
+        hook.close = lambda close=hook.close: (check(), close())
+        return hook
+
+
+def test_a_bound_that_is_set_after_each_step_holds_in_every_pass_and_after_sync():
+    by_value()
+    with patient_farm(2) as farm:
+        workers = started(farm, Clamped(sleep=0.005, options={"min_workers": 2}), "ab")
+        end(farm, workers, 100)
+
+
 class Managed(SmallJob):
     def register(self, model, url, name, **options):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"

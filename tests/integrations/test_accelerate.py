@@ -72,10 +72,16 @@ def check_trickle_in_evaluation(folder):
         accelerator.backward(model(inputs).square().mean())
         optimizer.step()
     assert len({*hook.everyones(weights(model).sum().item())}) == 2
-    own = weights(model)
+    own, stored = weights(model), [each.detach().clone() for each in model.parameters()]
+    model.eval()
+    for each in model.parameters():
+        each.data.mul_(0.5)  # as for a moving average
+    for _ in loader:
+        assert torch.equal(weights(model), own / 2)
+    for each, trained in zip(model.parameters(), stored, strict=True):
+        each.data.copy_(trained)
     if accelerator.is_main_process:
         accelerator.save_state(folder)
-    model.eval()
     for _ in copy.deepcopy(loader), *loader:
         assert_same_on_all_ranks(weights(model).double())
     shown = weights(model)

@@ -84,6 +84,18 @@ def test_register_sends_each_machine_just_the_tensors_that_differ_there(route):
     on_machines(check, "aabbc")
 
 
+def test_a_buffer_that_is_a_conjugated_view_gets_rank_0s_values():
+    def check(rank):
+        module = ddp.mlp()
+        module.phases = nn.Buffer(torch.full([4], 1j).conj())
+        model, _ = ddp.hooked(module)
+        module.phases *= rank + 2
+        model(ddp.batch(0))
+        assert module.phases.resolve_conj().tolist() == [-2j] * 4
+
+    on_machines(check, "ab")
+
+
 @pytest.mark.parametrize(("machines", "route"), [("abb", mock.MagicMock), ("ab", as_nccl)])
 def test_buffers_and_unused_parameters_behave_as_in_plain_ddp(machines, route):
     def run(rank, codec, **options):

@@ -186,8 +186,9 @@ def test_no_step_waits_for_a_peer_within_the_lag_and_none_goes_past_it(tmp_path)
             time.sleep(0.5)
             assert not (tmp_path / "10").exists()
         for step in range(1, 12):
-            ddp.train(model, optimizer, [step])
-            (tmp_path / str(step)).touch()
+            marker = tmp_path / str(step)
+            with optimizer.register_step_post_hook(lambda *_, marker=marker: marker.touch()):
+                ddp.train(model, optimizer, [step])
         hook.sync()
         ddp.assert_same_on_all_ranks(ddp.weights(model))
 

@@ -160,6 +160,7 @@ class Device(Hashable, Protocol):
         `gain * mean`, up to `limit`. The lead loses `own`, which was sent; then `absorbed` times
         the step, as far as it already went that way; and of the rest it keeps `kept`. It is
         measured from the point in the weights' dtype, so that rounding is not taken for news.
+        Where neither changes, the weight keeps its bits.
 
         The point stays finite, and weights that are not go back to it. Say whether all were.
         """

@@ -90,6 +90,7 @@ def _share_weights(accelerator: Accelerator, model: ref[nn.Module], hook: Trickl
         """Have a method call `first`; unless `if_training`, only with the model in eval mode."""
         setattr(owner, name, _Preceded(getattr(owner, name), WeakMethod(first), model, if_training))
 
+    hook.watch_for_own_weights()
     before(accelerator, "wait_for_everyone", hook.sync)
     before(accelerator, "end_training", hook.sync)
     before(accelerator, "save_state", hook.show_shared_point)

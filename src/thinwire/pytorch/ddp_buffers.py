@@ -51,8 +51,17 @@ class BufferBroadcast:
             for tensors, span in zip(kinds, spans[1:], strict=True):
                 flat = torch.from_numpy(self._blocks[span].ravel()).view(tensors[0].dtype)
                 parts = _unflatten_dense_tensors(flat.to(tensors[0].device), tensors)
-                torch._foreach_copy_(tensors, parts)
+                _copy(tensors, parts)
         return sent
+
+
+def _copy(tensors: list[Tensor], parts: tuple[Tensor, ...]) -> None:
+    """PyTorch cannot write to a list of tensors if one is a conjugated or negated view."""
+    if any(each.is_conj() or each.is_neg() for each in tensors):
+        for tensor, part in zip(tensors, parts, strict=True):
+            tensor.copy_(part)
+    else:
+        torch._foreach_copy_(tensors, parts)
 
 
 def _by_kind(buffers: Sequence[Tensor]) -> list[list[Tensor]]:

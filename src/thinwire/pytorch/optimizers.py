@@ -48,9 +48,9 @@ class Optimizers:
         """The positions, among the model's parameters, of those in `group`."""
         return [self._indices[key] for key in map(id, group["params"]) if key in self._indices]
 
-    def after_step(self, method: Callable[[Optimizer], None]) -> None:
-        """Call `method`, while its object lives, when any optimizer updates the model."""
-        _listeners()[self] = weakref.WeakMethod(method)
+    def after_step(self, method: Callable[[Optimizer], None], of_any: bool = False) -> None:
+        """Call `method`, while its object lives, when an optimizer updates the model, or any."""
+        _listeners()[self] = weakref.WeakMethod(method), of_any
 
 
 def is_sharded(optimizer: Any) -> bool:
@@ -65,8 +65,8 @@ def _listeners() -> weakref.WeakKeyDictionary[Optimizers, Any]:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def hook(optimizer: Optimizer, *_: object) -> None:
-        for optimizers, alive in list(listeners.items()):
-            if (call := alive()) and optimizers.updates(optimizer):
+        for optimizers, (alive, of_any) in list(listeners.items()):
+            if (call := alive()) and (of_any or optimizers.updates(optimizer)):
                 call(optimizer)
 
     register_optimizer_step_post_hook(hook)

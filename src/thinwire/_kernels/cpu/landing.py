@@ -28,10 +28,9 @@ def _lander(dtype: DType) -> Kernel:
         prefetch_ahead(weights, at, LANES)
         prefetch_ahead(shared, at, LANES)
         before = shared.load(at, LANES, count=count)
-        lead = weights.load(at, LANES, dtype, count).astype(work) - before.astype(dtype).astype(
-            work
-        )
-        lead -= own.load(at, LANES, count=count).astype(work)
+        weight = weights.load(at, LANES, dtype, count).astype(work)
+        first_lead = weight - before.astype(dtype).astype(work)
+        lead = first_lead - own.load(at, LANES, count=count).astype(work)
         step = (mean.load(at, LANES, count=count) * gain).astype(work)
         step = (abs(step) < math.inf).select(step, 0).minimum(limit).maximum(-limit)
         after = before + step
@@ -43,7 +42,9 @@ def _lander(dtype: DType) -> Kernel:
         is_finite = abs(lead.astype(FLOAT32)) < math.inf
         lead = is_finite.select(lead * kept, 0)
         shared.store(at, after, count)
-        weights.store(at, (after.astype(dtype).astype(work) + lead).astype(dtype), count)
+        stays = (after == before) & (lead == first_lead)
+        weight = stays.select(weight, after.astype(dtype).astype(work) + lead)
+        weights.store(at, weight.astype(dtype), count)
         own.store(at, lead.astype(FLOAT32), count)
         return (~is_finite & (abs(before) < math.inf)).any()
 

@@ -25,8 +25,9 @@ def _land_kernel(
     at = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     exists, rule = at < count, rules + 4 * row
     before = load(shared + at, exists)
-    lead = widened(load(weights + at, exists)) - widened(rounded(before, DTYPE))
-    lead -= load(own + at, exists).to(before.dtype)
+    weight = widened(load(weights + at, exists))
+    first_lead = weight - widened(rounded(before, DTYPE))
+    lead = first_lead - load(own + at, exists).to(before.dtype)
     step = (load(mean + at, exists) * tl.load(rule)).to(before.dtype)
     limit = tl.load(rule + 3).to(before.dtype)
     step = tl.maximum(tl.minimum(tl.where(is_finite(step), step, 0), limit), limit * -1.0)
@@ -37,7 +38,9 @@ def _land_kernel(
     fits = is_finite(lead.to(tl.float32))
     lead = tl.where(fits, lead * tl.load(rule + 2).to(before.dtype), 0)
     tl.store(shared + at, after, exists)
-    tl.store(weights + at, rounded(widened(rounded(after, DTYPE)) + lead, DTYPE), exists)
+    stays = (after == before) & (lead == first_lead)
+    weight = tl.where(stays, weight, widened(rounded(after, DTYPE)) + lead)
+    tl.store(weights + at, rounded(weight, DTYPE), exists)
     tl.store(own + at, lead.to(tl.float32), exists)
     tl.store(finite + tl.program_id(0), ~any_true(~fits & is_finite(before)))
 

@@ -20,6 +20,7 @@ from thinwire.collectives.trickle.lead import (
     PLAIN_MEAN,
     Lead,
     Outgoing,
+    bounds_of,
     check_fit,
     copies,
 )
@@ -39,6 +40,8 @@ class ElasticReplica(Lead):
         self._catches_up, self._thin_until = False, 0.0
         self.syncs = 0  # how often all have come to rest
         self.attached: Array | None = None  # by the first sender, the last time
+        self.bounds: Array | None = None  # of each sender's weights, the last time
+        self._own_bounds = b""
 
     def exchange(self, weights: Sequence[Buffer], sends: bool, attached: bytes | None) -> None:
         """Land what has been committed, and start the next message if that is possible.
@@ -49,11 +52,7 @@ class ElasticReplica(Lead):
         with rounds.changed:
             committed, seed = rounds.history.take(), rounds.history.head.rounds + 1
             meeting, seconds = rounds.running if rounds.may_speak else None, rounds.seconds
-        landing, rule = None, PLAIN_MEAN
-        for each in committed:
-            if landing:
-                self._move(weights, landing, rule._replace(kept=1), None)
-            landing, rule = self._read(each)
+        landing, rule = self._all_but_last(weights, committed)
         if not (sends and meeting) or (attached is not None and self.syncs > syncs):
             if landing:
                 self._move(weights, landing, rule._replace(kept=1), None)
@@ -61,11 +60,33 @@ class ElasticReplica(Lead):
         self._pace, self.latency = self._next_pace(len(meeting.players)), meeting.round_trip
         news = attached is not None, self._step_seconds(), seconds
         message = self._move(weights, landing, rule, Outgoing(self._pace.bits, seed, *news))
-        parts = _ENVELOPE.pack(*self._pace, self._catches_up), message, attached or b""
+        rest = b"" if attached is None else self._own_bounds + attached
+        parts = _ENVELOPE.pack(*self._pace, self._catches_up), message, rest
         with rounds.changed:
             if rounds.meeting is meeting:
                 rounds.speak(self._steps, parts)
         self._begin_period()
+
+    def land_early(self, weights: Sequence[Buffer]) -> None:
+        """Move the weights now, so that the exchange that is due only sends."""
+        with self._rounds.changed:
+            committed = self._rounds.history.take()
+        with self._between_steps():
+            self._move(weights, *self._all_but_last(weights, committed), None)
+
+    def _all_but_last(
+        self, weights: Sequence[Buffer], committed: Sequence[Round]
+    ) -> tuple[Landing | None, Rule]:
+        """Land these, and say how the last one is to."""
+        landing, rule = None, PLAIN_MEAN
+        for each in committed:
+            if landing:
+                self._move(weights, landing, rule._replace(kept=1), None)
+            landing, rule = self._read(each)
+        return landing, rule
+
+    def prepare_rest(self, weights: Sequence[Buffer]) -> None:
+        self._own_bounds, self.attached = bounds_of(weights).tobytes(), None
 
     def _next_pace(self, workers: int) -> Pace:
         if self._catches_up:
@@ -88,7 +109,10 @@ class ElasticReplica(Lead):
                 self.pacer.regroup(committed.workers - 1)
         self._catches_up = all_rest and not is_plain and self.landed_bits < ENOUGH_BITS
         if all_rest and not self._catches_up:
-            self.syncs, self.attached = self.syncs + 1, messages[0][end:]
+            rest = end + 16 * len(self.point.values)
+            bounds = np.stack([each[end:rest] for each in messages]).view("<f8")
+            self.syncs, self.attached = self.syncs + 1, messages[0][rest:]
+            self.bounds = bounds.reshape(len(messages), -1, 2)
         rule = Rule.of(Pace(bits, every), len(senders), self._settings)
         return landing, PLAIN_MEAN if is_plain else rule
 
@@ -100,6 +124,7 @@ class ElasticReplica(Lead):
             "landed bits": self.landed_bits,
             "catches up": self._catches_up,
             "syncs": self.syncs,
+            "bounds": self.bounds,
         }
 
     def load_shared_state(self, state: Mapping[str, Any]) -> None:
@@ -107,6 +132,7 @@ class ElasticReplica(Lead):
         pacer = Pacer.from_state(self._settings, state["pacer"])
         self.landed_bits, self._catches_up = float(state["landed bits"]), bool(state["catches up"])
         self.pacer, self._pace, self.syncs = pacer, pacer.pace, int(state["syncs"])
+        self.bounds = state["bounds"]
         self.point.set_velocity(state["velocity"])
 
     def drop_lead(self, weights: Sequence[Buffer]) -> None:
@@ -117,7 +143,7 @@ class ElasticReplica(Lead):
 
     def state_dict(self) -> dict[str, Any]:
         own = {"point": copies(self.point.values), "aside": self._aside and copies(self._aside)}
-        return self.shared_state() | own
+        return self.shared_state() | own | {"shown": self._shown}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """A state that does not fit raises, and changes nothing."""
@@ -125,4 +151,4 @@ class ElasticReplica(Lead):
         check_fit(state["aside"] or state["point"], self.point.values)
         self.load_shared_state(state)
         self.point.move_to(state["point"])
-        self._aside = state["aside"] and copies(state["aside"])
+        self._aside, self._shown = state["aside"] and copies(state["aside"]), str(state["shown"])

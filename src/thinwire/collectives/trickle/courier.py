@@ -28,11 +28,13 @@ class Courier:
         self._waiter = ThreadPoolExecutor(1, "thinwire-courier")
         self._arrival: Future[float] | None = None
         self._messages = np.empty((len(homes), 0), BYTE)
+        self._is_collected = False
         self.bytes_sent, self.transfer_seconds = 0, 0.0
 
     def start(self, message: Array | None, nbytes: int) -> None:
         """Only the rank that `sends` has a message."""
         self._messages = messages = np.empty((self.machines, nbytes), BYTE)
+        self._is_collected = False
         if message is not None:
             messages[self.machine] = message
             sends = dict.fromkeys(self._peers, messages[self.machine])
@@ -44,7 +46,7 @@ class Courier:
     def hold(self, messages: Array | None) -> None:
         """Take these for what has arrived, in place of what is in flight."""
         self.arrived()
-        self._arrival, self.transfer_seconds = None, 0.0
+        self._arrival, self.transfer_seconds, self._is_collected = None, 0.0, False
         if messages is not None:
             self._messages = messages
 
@@ -57,11 +59,17 @@ class Courier:
     def collect(self) -> Array:
         """All machines' messages, a row each. All ranks of a machine must call this."""
         messages = self.arrived()
-        if not self.sends:
+        was_collected, self._is_collected = self._is_collected, True
+        if not (was_collected or self.sends):
             self._transport.swap({}, {self._first: messages.ravel()})
-        elif self._neighbours:
+        elif not was_collected and self._neighbours:
             self._transport.swap(dict.fromkeys(self._neighbours, messages.ravel()), {})
         return messages
+
+    def gather(self, own: Array) -> Array:
+        """Each rank's, at once."""
+        joined = self._transport.gather(own.tobytes())
+        return np.frombuffer(joined, own.dtype).reshape(self._transport.size, *own.shape)
 
 
 def _seconds_until(wait: Wait, began: float) -> float:

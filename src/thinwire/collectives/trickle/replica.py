@@ -3,6 +3,9 @@
 Each exchange lands the messages of the one before, and starts the next. A machine that wants to
 rest goes on exchanging without taking steps, until all have said so in the same exchange. So
 machines may take different numbers of steps.
+
+A script expects weights to move only in an optimizer's step, and may clamp or mask them after it.
+So messages land at the end of that step if they can, and the next leave after the script's changes.
 """
 
 import time
@@ -10,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from thinwire._kernels.dtypes import BYTE, Array, Buffer
 from thinwire.codecs.trickle import LONGEST_PERIOD, Trickle
@@ -21,9 +25,9 @@ from thinwire.collectives.trickle.lead import (
     PLAIN_MEAN,
     Lead,
     Outgoing,
+    bounds_of,
     check_fit,
     copies,
-    swap,
 )
 from thinwire.collectives.trickle.pace import Pace, Pacer
 from thinwire.collectives.trickle.shared_point import Landing, Rule
@@ -33,24 +37,40 @@ class Replica(Lead):
     def __init__(self, settings: Trickle, courier: Courier, weights: Sequence[Buffer]) -> None:
         super().__init__(settings, weights, courier.machines - 1)
         self._courier = courier
-        # At rest the weights that are aside lie in the point's own buffers, and count only if
-        # what was shown still has this digest.
-        self._shown = ""
+        self._trail = 0  # a digest of where the point began, and of all messages taken in since
         self._restart()
 
     def _restart(self) -> None:
         self._pace, self._exchanges = self.pacer.pace, 0
         self._own: int | None = None  # which of the messages in flight is this machine's, if any
+        self._has_landed = False  # whether they have moved the weights already
         self._begin_period()
 
     def begin(self, weights: Sequence[Buffer], landed_bits: float) -> None:
         """From weights and `landed_bits` that are the same on all machines."""
-        if self._aside is None or digests_of(weights).hex() != self._shown:
-            self._aside = None
+        if self._aside is None:  # at rest that is the point's own buffers
             self.point.move_to(weights)
         self.is_running, self.landed_bits = True, landed_bits
         self.take_back(weights)
+        self._trail = xxhash.xxh3_64_intdigest(digests_of(self.point.values))
         self._restart()
+
+    def land_early(self, weights: Sequence[Buffer]) -> None:
+        """Move the weights now, so that the exchange that is about to be due only sends."""
+        if self._settings.overlap and not self._has_landed:
+            with self._between_steps():
+                self._move(weights, self._arrival(), self._rule(), None)
+            self._has_landed = True
+
+    def _rule(self) -> Rule:
+        return Rule.of(self._pace, self._courier.machines, self._settings)
+
+    def _arrival(self) -> Landing | None:
+        if self._own is None:
+            return None
+        began, messages = time.perf_counter(), self._courier.collect()
+        self.waiting_seconds += time.perf_counter() - began
+        return Landing(messages, self._own, self._pace.bits, self._exchanges)
 
     def exchange(self, weights: Sequence[Buffer], rests: bool = False) -> None:
         self._advance(weights, (rests, self._step_seconds()))
@@ -61,15 +81,14 @@ class Replica(Lead):
     def rest(self, weights: Sequence[Buffer]) -> None:
         """Leave all machines with the shared point for their weights. Each keeps its lead aside."""
         self.take_back(weights)
+        bounds = bounds_of(weights)
         while self.is_running:
             self.exchange(weights, rests=True)
         if self.landed_bits < ENOUGH_BITS:
             self.is_running = True
             self._advance(weights, (True, 0), CATCHING_UP)
             self._advance(weights, pace=CATCHING_UP)
-        self._aside = self.point.values
-        swap(weights, self._aside)
-        self._shown = digests_of(weights).hex()
+        self._set_aside(weights, self.point.values, self._courier.gather(bounds))
 
     def _advance(
         self,
@@ -82,12 +101,12 @@ class Replica(Lead):
         That is whether this machine rests, and its seconds per step. With a `pace` of its own, an
         exchange takes the plain mean.
         """
-        began, courier, landing = time.perf_counter(), self._courier, None
-        rule = PLAIN_MEAN if pace else Rule.of(self._pace, courier.machines, self._settings)
-        if self._own is not None:
-            landing = Landing(courier.collect(), self._own, self._pace.bits, self._exchanges)
+        courier, rule = self._courier, PLAIN_MEAN if pace else self._rule()
+        if landing := self._arrival():
             self.is_running = not self._take_in(landing, range(courier.machines))
-        self.waiting_seconds += time.perf_counter() - began
+            self._trail = xxhash.xxh3_64_intdigest(landing.messages.data, self._trail)
+        if self._has_landed:
+            landing, rule, self._has_landed = None, PLAIN_MEAN, False
         if not (news and self.is_running):
             self._own = None
             self._move(weights, landing, rule._replace(kept=1), None)
@@ -110,8 +129,9 @@ class Replica(Lead):
             and {
                 "machines": self._courier.machines,
                 "pace": [*self._pace],
-                "counts": [self._exchanges, self._steps],
+                "counts": [self._exchanges, self._steps, self._trail],
                 "own": self._own,
+                "has landed": self._has_landed,
                 "messages": self._courier.arrived().copy() if has_messages else None,
                 "point": copies(self.point.values),
             },
@@ -126,7 +146,7 @@ class Replica(Lead):
         velocity = state.get("velocity") or [np.zeros(len(each)) for each in point.velocity]
         check_fit(velocity, point.velocity)
         check_fit(aside or point.values, point.values)
-        landed_bits, shown = float(state.get("landed bits", 0)), state.get("shown", "")
+        landed_bits, shown = float(state.get("landed bits", 0)), str(state.get("shown", ""))
         if running and running["machines"] != self._courier.machines:
             running = aside = None
         pace, messages = self._checked(running) if running else (None, None)
@@ -138,7 +158,8 @@ class Replica(Lead):
         self._restart()
         if running:
             point.move_to(running["point"])
-            self._own, (self._exchanges, self._steps) = running["own"], running["counts"]
+            self._own, self._has_landed = running["own"], running.get("has landed") is True
+            self._exchanges, self._steps, self._trail = running["counts"]
         elif aside:
             point.move_to(aside)
             self._aside = point.values
@@ -150,6 +171,7 @@ class Replica(Lead):
         if (
             any(type(each) is not int or each < 0 for each in whole)
             or not (0 < pace.bits < np.inf and 0 < pace.every <= LONGEST_PERIOD)
+            or len(whole) != 5
             or running["own"] not in (None, *range(machines))
         ):
             raise ValueError("Trickle's state is malformed")
@@ -166,4 +188,4 @@ class Replica(Lead):
         if not self.is_running:
             return [vars(self.pacer)]
         flight = *self._pace, self._exchanges, self._own is None, self.landed_bits
-        return [vars(self.pacer), *flight, digests_of(self.point.values)]
+        return [vars(self.pacer), *flight, self._trail]

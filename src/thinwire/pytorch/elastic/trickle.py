@@ -23,7 +23,7 @@ from thinwire.pytorch.trickle.hook import pace_stats
 
 
 class ElasticTrickle(ElasticHook):
-    """A step is one of the optimizer. It is counted at once, and acted on before the next."""
+    """A step is one of the optimizer. Messages land at its end, and leave before the next."""
 
     _replays = True
 
@@ -35,6 +35,7 @@ class ElasticTrickle(ElasticHook):
         self._has_stepped = self._has_synced = self._has_moved = False
         self._resting_since: int | None = None  # the count of syncs, while it is in one
         self._has_seen_forward = self._is_fresh = True
+        self._is_last_step = False  # before an exchange
         self._due_since: float | None = None
         self._saved_digests: str | None = None  # of the weights that a loaded state belongs to
         self._first_buffers: list[str] = []
@@ -55,6 +56,22 @@ class ElasticTrickle(ElasticHook):
                 )
             self._has_stepped, self._has_seen_forward = True, False
             self._count_step()
+            if self._is_last_step and self._lead(self._land_early):
+                self._home.share_tensors(self._parameters)
+
+    def _land_early(self) -> bool:
+        """On the first rank, before the script clamps or masks the weights. Say if they moved."""
+        self._guard.check()
+        with self._rounds.changed:
+            is_ready = self._rounds.may_speak and self._has_news
+        if is_ready and not self._replica.shows_point:
+            with self._weights.opened() as weights:
+                self._replica.land_early(weights)
+        return is_ready
+
+    @property
+    def _has_news(self) -> bool:
+        return self._history.landed != self._history.head
 
     def _join_job(self) -> None:
         self._move(rests=False)
@@ -72,7 +89,8 @@ class ElasticTrickle(ElasticHook):
 
     def _move(self, rests: bool) -> None:
         self._guard.check()
-        if self._lead(lambda: self._turn(rests)):
+        has_moved, self._is_last_step = self._lead(lambda: self._turn(rests))
+        if has_moved:
             self._home.share_tensors(self._parameters)
         self._has_stepped, self._has_synced = False, rests
 
@@ -92,8 +110,8 @@ class ElasticTrickle(ElasticHook):
             elif self._saved_digests != self._guard.digests().hex():
                 self._replica.drop_lead(weights)
 
-    def _turn(self, rests: bool) -> bool:
-        """On the first rank. Say whether the weights have changed."""
+    def _turn(self, rests: bool) -> tuple[bool, bool]:
+        """On the first rank. Say if the weights have changed, and if the next step may land."""
         replica, rounds, self._has_moved = self._replica, self._rounds, self._is_fresh
         if replica.shows_point:
             with self._moving() as weights:
@@ -108,7 +126,7 @@ class ElasticTrickle(ElasticHook):
         elif is_due:
             self._exchange_when_ready()
         self._serve()
-        return self._has_moved
+        return self._has_moved, replica.is_last_step and self._trickle.overlap
 
     def _exchange(self, sends: bool = True, attached: bytes | None = None) -> None:
         with self._moving() as weights:
@@ -122,11 +140,14 @@ class ElasticTrickle(ElasticHook):
         def is_ready() -> bool:
             return rounds.may_speak or not rounds.is_active
 
-        if began - self._due_since > rounds.terms.patience or not self._trickle.overlap:
+        if (
+            is_urgent := began - self._due_since > rounds.terms.patience
+            or not self._trickle.overlap
+        ):
             self._wait(is_ready)
         self._replica.waiting_seconds += time.monotonic() - began
         with rounds.changed:
-            if not rounds.may_speak:
+            if not rounds.may_speak or (self._has_news and not is_urgent):
                 return
         self._exchange()
         self._due_since = None
@@ -135,9 +156,10 @@ class ElasticTrickle(ElasticHook):
             self._exchange(sends=False)
 
     def _rest(self) -> None:
-        replica, rounds, history = self._replica, self._rounds, self._history
+        replica, rounds, buffers = self._replica, self._rounds, self._buffers()
         self._resting_since = before = replica.syncs
-        buffers, replica.attached = self._buffers(), None
+        with self._weights.opened() as weights:
+            replica.prepare_rest(weights)
         changed = enumerate(zip(buffers, self._first_buffers, strict=True))
         attached = packed({i: each for i, (each, first) in changed if digest_of(each) != first})
         try:
@@ -150,7 +172,7 @@ class ElasticTrickle(ElasticHook):
                     lambda: (
                         replica.syncs != before
                         or rounds.may_speak
-                        or history.landed != history.head
+                        or self._has_news
                         or not rounds.is_active
                     )
                 )
@@ -161,7 +183,7 @@ class ElasticTrickle(ElasticHook):
             for index, each in unpacked(replica.attached).items():
                 buffers[index].data.copy_(each)
         with self._moving() as weights:
-            replica.show_point(weights)
+            replica.show_point(weights, replica.bounds)
 
     def _catch_up(self) -> bool:
         """Get the job's state, unless this worker's is it. Say whether the others are in `sync`.

@@ -68,12 +68,22 @@ class DDPTrickle(TrickleHook):
     def _may_lose_ranks(self) -> bool:
         return self._model._join_config.enable and len(self._active) > 1
 
+    @property
+    def _may_land_early(self) -> bool:
+        """Where ranks may run out of data, the exchange comes before the optimizer's step."""
+        return super()._may_land_early and not self._may_lose_ranks
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _pre_forward(self, model: Any, given: tuple[Any, ...], named: dict[str, Any]) -> Any:
         if model._join_config.enable and model._join_config.throw_on_early_termination:
             raise ValueError(
                 "under Trickle no machine learns at once that another has run out of data; "
                 "leave out throw_on_early_termination"
+            )
+        if model._join_config.enable and not model._join_config.is_first_joinable:
+            raise ValueError(
+                "under Trickle a machine that has run out of data can serve only one model; "
+                "put the models in one module, and wrap and register that"
             )
         self._on_forward()
         return type(model)._pre_forward(model, *given, **named)

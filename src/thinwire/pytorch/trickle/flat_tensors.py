@@ -3,11 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 
 from thinwire._kernels.dtypes import Buffer
 from thinwire.arrays import interop
 from thinwire.pytorch.parameters import in_memory_order
+
+_HEAD = 16
 
 
 class FlatTensors:
@@ -21,6 +24,12 @@ class FlatTensors:
     def layouts(self) -> list[list[int]]:
         """Each tensor's shape in memory."""
         return [[*in_memory_order(each).shape] for each in self._tensors()]
+
+    @torch.no_grad()
+    def heads(self, place: torch.device) -> Tensor:
+        """A copy of each tensor's first few values in memory."""
+        heads = (each.as_strided([min(each.numel(), _HEAD)], [1]) for each in self._tensors())
+        return torch.cat([each.to(place) for each in heads])
 
     @contextmanager
     def opened(self) -> Iterator[list[Buffer]]:

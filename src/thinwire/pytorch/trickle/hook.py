@@ -40,6 +40,7 @@ from thinwire.pytorch.optimizer_sync import in_backward
 from thinwire.pytorch.optimizers import Optimizers, is_sharded
 from thinwire.pytorch.trickle.flat_tensors import FlatTensors
 from thinwire.pytorch.trickle.guard import Guard
+from thinwire.pytorch.trickle.masters import MasterWeights
 
 _START = struct.Struct("<I?d")  # a checksum of a rank's state, whether it rests, its landed bits
 
@@ -53,7 +54,9 @@ class TrickleHook(Hook):
         self._weights = FlatTensors(functools.partial(self._own_parts, self._parameters))
         trained = set(self._parameters)
         self._frozen = {n: each for n, each in module.named_parameters() if each not in trained}
-        self._has_stepped = False
+        self._has_stepped, self._masters = False, MasterWeights()
+        self._keeps_heads = False
+        self._heads: Tensor | None = None  # each tensor's first values, as the optimizer left them
         # Begun so far. At rest nothing else tells checkpoints apart, as machines' steps may differ.
         self._runs = 0
 
@@ -83,7 +86,7 @@ class TrickleHook(Hook):
             self._module, self._weights, self._frozen, lambda: me._has_begun, remedy
         )
         self._optimizers = Optimizers(None, self._parameters)  # `register` need not be told of any
-        self._optimizers.after_step(self._check_optimizer)
+        self._optimizers.after_step(self._after_optimizer, of_any=True)
         ranks = dist.get_process_group_ranks(replicas)
         home = [ranks[each] for each in self._homes[self._courier.machine]]
         return subgroup_of(replicas, home, self.everyones(home), place)
@@ -100,6 +103,24 @@ class TrickleHook(Hook):
                 "under Trickle give each rank a whole optimizer, or shard with HSDP"
             )
 
+    def _after_optimizer(self, optimizer: Any) -> None:
+        self._masters.note_step(optimizer, is_own := self._optimizers.updates(optimizer))
+        if not is_own:
+            return
+        self._check_optimizer(optimizer)
+        if self._may_land_early and self._replica.is_last_step:
+            refuse_capture(self._place, "an optimizer's step under Trickle")
+            self._guard.check()
+            with self._weights.opened() as weights:
+                self._replica.take_back(weights)
+                self._replica.land_early(weights)
+        if self._keeps_heads:
+            self._heads = self._weights.heads(self._place)
+
+    @property
+    def _may_land_early(self) -> bool:
+        return self._has_stepped and self._has_begun and not in_backward()
+
     @uncompiled
     def sync(self) -> None:
         self._begin(rests=True)
@@ -111,10 +132,20 @@ class TrickleHook(Hook):
         self.ledger.count(BUFFERS, self._equalise(self._shared_tensors()))
         self._has_begun = False
 
+    def watch_for_own_weights(self) -> None:
+        """For a trainer that calls `show_shared_point` without the script's knowing."""
+        self._keeps_heads = True
+
     @uncompiled
     def show_shared_point(self) -> None:
-        """Hold it in place of this rank's weights until the next step. One rank may do so alone."""
-        if self._replica.is_running:
+        """Hold it in place of this rank's weights until the next step. One rank may do so alone.
+
+        Weights that the script has put there since the last step, such as a moving average, stay.
+        """
+        heads = self._heads
+        if self._replica.is_running and (
+            heads is None or heads.equal(self._weights.heads(self._place))
+        ):
             self._guard.check()
             with self._changing_weights() as weights:
                 self._replica.show_point(weights)
@@ -153,6 +184,7 @@ class TrickleHook(Hook):
 
     def _exchange(self) -> None:
         self._guard.check()
+        self._masters.refuse(self._own_parts(self._parameters))
         with self._weights.opened() as weights:
             self._replica.exchange(weights)
 
