@@ -72,6 +72,8 @@ class _Sleeper(nn.Module):
         super().__init__()
         self.weights = nn.ParameterList(map(torch.zeros, shapes))
         self._gradients = [torch.randn(shape) for shape in shapes]
+        # Trickle's messages land in an optimizer's step.
+        self._optimizer = torch.optim.SGD([min(self.weights, key=torch.numel)], 0)
 
     def forward(self):
         return [*self.weights]
@@ -80,6 +82,7 @@ class _Sleeper(nn.Module):
         began = time.thread_time()
         model.zero_grad()
         torch.autograd.backward(model(), self._gradients)
+        self._optimizer.step()
         if number % 16 == 0:
             torch._foreach_add_([each.data for each in self.weights], self._gradients)
         time.sleep(seconds)

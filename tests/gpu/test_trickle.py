@@ -23,6 +23,10 @@ pytestmark = MARKS
 def test_landing(dtype, spoilt):
     arrays = landing_case(dtype, 2100, spoilt)
     tensors = [*map(on_gpu, arrays)]
+    measured, wanted = on_gpu(arrays[3]), arrays[3].copy()
+    finite = device_of(measured).land(*tensors[:2], None, measured, tensors[4], 1)
+    assert finite.all() == HOST.land(*arrays[:2], None, wanted, arrays[4], 1)
+    assert_same_values(measured, wanted)
     assert device_of(tensors[0]).land(*tensors, 1).all() == HOST.land(*arrays, 1)
     for tensor, array in zip(tensors, arrays, strict=True):
         assert_same_values(tensor, array)

@@ -61,8 +61,8 @@ def use_trickles_kernels(place):
         weights = [torch.randn(41 * 999, dtype=dtype, device=place)]
         point, rule = SharedPoint(weights, 0, 0), Rule(1, 1, 1)
         point.advance(weights, None, rule, 0.1)
-    messages = np.zeros((2, point.format(0.1).nbytes), np.uint8)
-    point.advance(weights, Landing(messages, 0, 0.1, 0), rule)
+        messages = np.zeros((2, point.format(0.1).nbytes), np.uint8)
+        point.advance(weights, Landing(messages, 0, 0.1, 0), rule)
 
 
 def use_low_rank_kernels(place):

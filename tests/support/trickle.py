@@ -12,8 +12,7 @@ def landed(weights, shared, mean, own, rule):
     dtype, work = weights.dtype, working(weights.dtype).type
     weights, shared, own = weights.copy(), shared.copy(), own.copy()
     for i in range(len(weights)):
-        was = shared[i], work(weights[i]) - work(shared[i : i + 1].astype(dtype)[0])
-        lead = was[1] - work(own[i])
+        lead = work(weights[i]) - work(shared[i : i + 1].astype(dtype)[0]) - work(own[i])
         step = work(mean[i] * gain)
         step = np.clip(step, -limit, limit) if np.isfinite(step) else work(0)
         if np.isfinite(shared[i] + step):
@@ -21,9 +20,7 @@ def landed(weights, shared, mean, own, rule):
         if np.sign(lead) * np.sign(step) > 0:
             lead -= np.sign(lead) * min(abs(lead), abs(step * absorbed))
         lead = lead * kept if np.isfinite(np.float32(lead)) else work(0)
-        if (shared[i], lead) != was:
-            weights[i] = work(shared[i : i + 1].astype(dtype)[0]) + lead
-        own[i] = lead
+        weights[i], own[i] = work(shared[i : i + 1].astype(dtype)[0]) + lead, lead
     return weights, shared, own
 
 

@@ -21,6 +21,16 @@ def test_landing_follows_its_reference(dtype, count, spoilt):
         np.testing.assert_array_equal(result, wanted)
 
 
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+def test_without_a_mean_the_lead_is_measured_and_nothing_moves(dtype):
+    weights, shared, _, own, rules = landing_case(dtype, 70, spoilt=True)
+    before = weights.tobytes(), shared.tobytes()
+    assert not HOST.land(weights, shared, None, own, rules, 1)
+    assert (weights.tobytes(), shared.tobytes()) == before
+    lead = weights.astype(FLOAT32) - shared.astype(dtype).astype(FLOAT32)
+    np.testing.assert_array_equal(own, np.where(np.isfinite(lead), lead, 0))
+
+
 @pytest.mark.parametrize("scale", [1e-3, 2, 30, 1e5])
 def test_a_mean_of_ternary_payloads_follows_its_reference(scale):
     codec, senders = Ternary(scale), [leads(seed) for seed in range(3)]

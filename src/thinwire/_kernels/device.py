@@ -152,7 +152,13 @@ class Device(Hashable, Protocol):
         """Undo `pack_ternary`, for each row."""
 
     def land(
-        self, weights: Buffer, shared: Buffer, mean: Buffer, own: Buffer, rules: Buffer, row: int
+        self,
+        weights: Buffer,
+        shared: Buffer,
+        mean: Buffer | None,
+        own: Buffer,
+        rules: Buffer,
+        row: int,
     ) -> Flags:
         """Move a shared point, and weights that lead it. `own` is replaced by their new lead.
 
@@ -160,9 +166,9 @@ class Device(Hashable, Protocol):
         `gain * mean`, up to `limit`. The lead loses `own`, which was sent; then `absorbed` times
         the step, as far as it already went that way; and of the rest it keeps `kept`. It is
         measured from the point in the weights' dtype, so that rounding is not taken for news.
-        Where neither changes, the weight keeps its bits.
 
         The point stays finite, and weights that are not go back to it. Say whether all were.
+        Without a `mean` nothing moves, and `own` just gets the lead.
         """
 
     def project_rows(

@@ -15,7 +15,7 @@ from thinwire._kernels.layout import TASK
 
 
 @functools.cache
-def _lander(dtype: DType) -> Kernel:
+def _lander(dtype: DType, moves: bool) -> Kernel:
     work = working(dtype)
 
     def land_lanes(
@@ -29,22 +29,21 @@ def _lander(dtype: DType) -> Kernel:
         prefetch_ahead(shared, at, LANES)
         before = shared.load(at, LANES, count=count)
         weight = weights.load(at, LANES, dtype, count).astype(work)
-        first_lead = weight - before.astype(dtype).astype(work)
-        lead = first_lead - own.load(at, LANES, count=count).astype(work)
-        step = (mean.load(at, LANES, count=count) * gain).astype(work)
-        step = (abs(step) < math.inf).select(step, 0).minimum(limit).maximum(-limit)
-        after = before + step
-        after = (abs(after) < math.inf).select(after, before)
-        taken = step * absorbed
-        lead -= taken.maximum(0).minimum(lead.maximum(0)) + taken.minimum(0).maximum(
-            lead.minimum(0)
-        )
+        lead = weight - before.astype(dtype).astype(work)
+        if moves:
+            lead -= own.load(at, LANES, count=count).astype(work)
+            step = (mean.load(at, LANES, count=count) * gain).astype(work)
+            step = (abs(step) < math.inf).select(step, 0).minimum(limit).maximum(-limit)
+            after = before + step
+            after = (abs(after) < math.inf).select(after, before)
+            taken = step * absorbed
+            ahead = taken.maximum(0).minimum(lead.maximum(0))
+            lead -= ahead + taken.minimum(0).maximum(lead.minimum(0))
         is_finite = abs(lead.astype(FLOAT32)) < math.inf
-        lead = is_finite.select(lead * kept, 0)
-        shared.store(at, after, count)
-        stays = (after == before) & (lead == first_lead)
-        weight = stays.select(weight, after.astype(dtype).astype(work) + lead)
-        weights.store(at, weight.astype(dtype), count)
+        lead = is_finite.select(lead * kept if moves else lead, 0)
+        if moves:
+            shared.store(at, after, count)
+            weights.store(at, (after.astype(dtype).astype(work) + lead).astype(dtype), count)
         own.store(at, lead.astype(FLOAT32), count)
         return (~is_finite & (abs(before) < math.inf)).any()
 
@@ -76,6 +75,9 @@ def _lander(dtype: DType) -> Kernel:
     return land_tasks
 
 
-def land(weights: Array, shared: Array, mean: Array, own: Array, rules: Array, row: int) -> bool:
-    arrays, tasks = (storage(weights), shared, mean, own, rules), -(-len(weights) // TASK)
-    return not crew.run(_lander(weights.dtype), tasks, 4 * shared.nbytes, *arrays, row)
+def land(
+    weights: Array, shared: Array, mean: Array | None, own: Array, rules: Array, row: int
+) -> bool:
+    arrays = storage(weights), shared, own if mean is None else mean, own, rules
+    work, tasks = _lander(weights.dtype, mean is not None), -(-len(weights) // TASK)
+    return not crew.run(work, tasks, 4 * shared.nbytes, *arrays, row)

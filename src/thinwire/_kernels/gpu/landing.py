@@ -25,22 +25,22 @@ def _land_kernel(
     at = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     exists, rule = at < count, rules + 4 * row
     before = load(shared + at, exists)
-    weight = widened(load(weights + at, exists))
-    first_lead = weight - widened(rounded(before, DTYPE))
-    lead = first_lead - load(own + at, exists).to(before.dtype)
-    step = (load(mean + at, exists) * tl.load(rule)).to(before.dtype)
-    limit = tl.load(rule + 3).to(before.dtype)
-    step = tl.maximum(tl.minimum(tl.where(is_finite(step), step, 0), limit), limit * -1.0)
-    after = tl.where(is_finite(before + step), before + step, before)
-    taken = step * tl.load(rule + 1).to(before.dtype)
-    ahead = tl.minimum(tl.maximum(taken, 0), tl.maximum(lead, 0))
-    lead -= ahead + tl.maximum(tl.minimum(taken, 0), tl.minimum(lead, 0))
+    lead = widened(load(weights + at, exists)) - widened(rounded(before, DTYPE))
+    if mean is not None:
+        lead -= load(own + at, exists).to(before.dtype)
+        step = (load(mean + at, exists) * tl.load(rule)).to(before.dtype)
+        limit = tl.load(rule + 3).to(before.dtype)
+        step = tl.maximum(tl.minimum(tl.where(is_finite(step), step, 0), limit), limit * -1.0)
+        after = tl.where(is_finite(before + step), before + step, before)
+        taken = step * tl.load(rule + 1).to(before.dtype)
+        ahead = tl.minimum(tl.maximum(taken, 0), tl.maximum(lead, 0))
+        lead -= ahead + tl.maximum(tl.minimum(taken, 0), tl.minimum(lead, 0))
     fits = is_finite(lead.to(tl.float32))
-    lead = tl.where(fits, lead * tl.load(rule + 2).to(before.dtype), 0)
-    tl.store(shared + at, after, exists)
-    stays = (after == before) & (lead == first_lead)
-    weight = tl.where(stays, weight, widened(rounded(after, DTYPE)) + lead)
-    tl.store(weights + at, rounded(weight, DTYPE), exists)
+    lead = tl.where(fits, lead, 0)
+    if mean is not None:
+        lead *= tl.load(rule + 2).to(before.dtype)
+        tl.store(shared + at, after, exists)
+        tl.store(weights + at, rounded(widened(rounded(after, DTYPE)) + lead, DTYPE), exists)
     tl.store(own + at, lead.to(tl.float32), exists)
     tl.store(finite + tl.program_id(0), ~any_true(~fits & is_finite(before)))
 
@@ -48,7 +48,7 @@ def _land_kernel(
 def land(
     weights: torch.Tensor,
     shared: torch.Tensor,
-    mean: torch.Tensor,
+    mean: torch.Tensor | None,
     own: torch.Tensor,
     rules: torch.Tensor,
     row: int,

@@ -106,10 +106,10 @@ class Replica(Lead):
             self.is_running = not self._take_in(landing, range(courier.machines))
             self._trail = xxhash.xxh3_64_intdigest(landing.messages.data, self._trail)
         if self._has_landed:
-            landing, rule, self._has_landed = None, PLAIN_MEAN, False
+            landing, self._has_landed = None, False
         if not (news and self.is_running):
             self._own = None
-            self._move(weights, landing, rule._replace(kept=1), None)
+            self._move(weights, landing, rule if self.is_running else rule._replace(kept=1), None)
             return
         self._pace, self._own = pace or self.pacer.pace, courier.machine
         self._exchanges += 1

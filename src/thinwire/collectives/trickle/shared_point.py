@@ -145,6 +145,8 @@ class SharedPoint:
 
         Return that message, if one was asked for, and whether the weights were finite.
         """
+        if not (landing or bits):
+            return None, True
         rules = np.empty((len(self.values), 4), FLOAT32)
         rules[:] = *rule, math.inf
         old, new = landing and self.format(landing.bits), self.format(bits) if bits else None
@@ -159,11 +161,9 @@ class SharedPoint:
             mean, lead = self._scratch[device][0, :count], self._scratch[device][1, :count]
             if landing and old:
                 self._decode(landing, inboxes[device], old, number, mean, lead)
-            else:
-                mean[...] = lead[...] = 0
             for tensor, part, span in pieces:
-                arrays = weights[tensor][part], self.values[tensor][part], mean[span], lead[span]
-                flags[device].append(device.land(*arrays, tables[device], tensor))
+                own, step = (weights[tensor][part], self.values[tensor][part]), old and mean[span]
+                flags[device].append(device.land(*own, step, lead[span], tables[device], tensor))
             if new:
                 new.codec.encode(lead, new.layouts[number], outboxes[device], seed)
         parts = [each.download(outbox) for each, outbox in outboxes.items()]
