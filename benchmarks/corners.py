@@ -334,6 +334,7 @@ def bare_calls(pattern):
     for text in filter(lambda text: re.search(pattern, f"bare {text}"), CODECS):
         packet = tw.encode(x, codec := tw.codec(text))
         calls = [partial(tw.encode, each, codec) for each in (x, tensor)]
+        calls += [partial(tw.encode, x, tw.ErrorFeedback(codec), key="x")]
         calls += [partial(tw.decode, packet, each) for each in (out, into)]
         calls += [partial(tw.decode, bytes(packet), out)]
         times = best_times(dict(enumerate(calls)), rounds=20).values()
@@ -371,7 +372,7 @@ def main(pattern=""):
     )
     print_table("Worst first", ("Case", "thinwire, µs", "Peer, µs", "Speed-up", "Target"), rows)
     print_table("Speed-up by feature", ("Feature", *SIZES), summary(gaps))
-    header = "Codec", "Encode", "a tensor", "Decode", "into a tensor", "from bytes"
+    header = "Codec", "Encode", "a tensor", "with feedback", "Decode", "into a tensor", "from bytes"
     print_table("Microseconds for a call on 16 values", header, bare_calls(pattern))
     print_table("Ten times the size", ("Case", "Time", "Memory", "Target"), growth(pattern))
 
