@@ -82,10 +82,10 @@ class _Sleeper(nn.Module):
         began = time.thread_time()
         model.zero_grad()
         torch.autograd.backward(model(), self._gradients)
-        self._optimizer.step()
         if number % 16 == 0:
             torch._foreach_add_([each.data for each in self.weights], self._gradients)
         time.sleep(seconds)
+        self._optimizer.step()
         return time.thread_time() - began
 
 

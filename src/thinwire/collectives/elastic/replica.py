@@ -71,8 +71,8 @@ class ElasticReplica(Lead):
         """Move the weights now, so that the exchange that is due only sends."""
         with self._rounds.changed:
             committed = self._rounds.history.take()
-        with self._between_steps():
-            self._move(weights, *self._all_but_last(weights, committed), None)
+        self._end_period()
+        self._move(weights, *self._all_but_last(weights, committed), None)
 
     def _all_but_last(
         self, weights: Sequence[Buffer], committed: Sequence[Round]

@@ -1,9 +1,8 @@
 """One machine's weights beside the shared point: landing messages, and making its own."""
 
-import contextlib
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -51,7 +50,7 @@ class Lead:
         self._begin_period()
 
     def _begin_period(self) -> None:
-        self._steps, self._period_began = 0, time.perf_counter()
+        self._steps, self._period_began, self._period_ended = 0, time.perf_counter(), 0.0
 
     @property
     def is_last_step(self) -> bool:
@@ -63,15 +62,13 @@ class Lead:
         is_due, self._steps = self.is_last_step, self._steps + 1
         return is_due
 
-    @contextlib.contextmanager
-    def _between_steps(self) -> Iterator[None]:
-        """For work whose time must not count as the steps'."""
-        began = time.perf_counter()
-        yield
-        self._period_began += time.perf_counter() - began
+    def _end_period(self) -> None:
+        """Messages must have arrived by now, so what the script does next gives them no time."""
+        self._period_ended = time.perf_counter()
 
     def _step_seconds(self) -> float:
-        return self._steps and (time.perf_counter() - self._period_began) / self._steps
+        ended = self._period_ended or time.perf_counter()
+        return self._steps and (ended - self._period_began) / self._steps
 
     def show_point(self, weights: Sequence[Buffer], bounds: Array | None = None) -> None:
         """Put the shared point in place of the weights, until `take_back`. It sends nothing."""

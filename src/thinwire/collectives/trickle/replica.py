@@ -58,8 +58,8 @@ class Replica(Lead):
     def land_early(self, weights: Sequence[Buffer]) -> None:
         """Move the weights now, so that the exchange that is about to be due only sends."""
         if self._settings.overlap and not self._has_landed:
-            with self._between_steps():
-                self._move(weights, self._arrival(), self._rule(), None)
+            self._end_period()
+            self._move(weights, self._arrival(), self._rule(), None)
             self._has_landed = True
 
     def _rule(self) -> Rule:
