@@ -282,6 +282,34 @@ def test_a_bound_that_is_set_after_each_step_holds_in_every_pass_and_after_sync(
         end(farm, workers, 100)
 
 
+class Unclipped(SmallJob):
+    def register(self, model, url, **options):
+        hook = super().register(model, url, **options)
+
+        def close(close=hook.close):
+            point = hook.state_dict()["choices"][0]["worker"]["point"]
+            assert digest(point) == digest(model.parameters())
+            close()
+
+        hook.close = close
+        return hook
+
+    def run(self, url, name):
+        yield from super().run(url, name)
+        yield {"closed": True}
+
+
+def test_a_worker_that_waits_in_sync_gets_all_that_one_who_then_leaves_has_learned():
+    by_value()
+    with patient_farm(2) as farm:
+        waiting, other = started(farm, Unclipped(sleep=0.005), "ab")
+        waiting.tell(("end", steps := other.steps))
+        farm.until(lambda: other.steps > steps + 200)
+        other.kill()
+        farm.until(lambda: waiting.latest("closed"))
+        assert waiting.steps < steps + 100
+
+
 class Managed(SmallJob):
     def register(self, model, url, name, **options):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"

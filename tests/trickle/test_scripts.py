@@ -4,11 +4,13 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 from support import ddp
 from support.nccl_jobs import on_machines
 from support.ranks import run_ranks
 from torch import nn
 from torch.distributed.algorithms.join import Join
+from torch.distributed.fsdp import fully_shard
 
 import thinwire as tw
 
@@ -133,42 +135,94 @@ def test_a_checkpoint_of_a_step_that_one_machine_skipped_resumes_bit_for_bit():
     run_ranks(train, 3)
 
 
-def test_master_weights_are_refused_but_not_steps_by_hand_beside_another_models_optimizer():
-    def with_masters(is_flat):
+def test_master_weights_are_refused():
+    def with_masters(is_flat, direct):
         model, _ = ddp.hooked(ddp.mlp().bfloat16(), THIN)
-        flat = nn.utils.parameters_to_vector(model.parameters()).detach().float()
-        masters = flat.split([each.numel() for each in model.parameters()])
-        optimizer = torch.optim.SGD([flat] if is_flat else masters)
+        own, copied = [*model.parameters()][:direct], [*model.parameters()][direct:]
+        flat = nn.utils.parameters_to_vector(copied).detach().float()
+        masters = flat.split([each.numel() for each in copied])
+        optimizer = torch.optim.SGD([*own, *([flat] if is_flat else masters)])
         for step in range(3):
             ddp.loss_of(model(ddp.batch(step).bfloat16())).backward()
             optimizer.step()
-            for each, master in zip(model.parameters(), masters, strict=True):
+            for each, master in zip(copied, masters, strict=True):
                 each.data.copy_(master.view_as(each))
 
     def train(rank):
-        for is_flat in False, True:
+        for case in (False, 0), (True, 0), (False, 2):
             with pytest.raises(ValueError, match="trains copies of the weights"):
-                with_masters(is_flat)
-        (model, hook), twin = ddp.hooked(ddp.mlp(), THIN), ddp.mlp()
-        optimizer, losses = torch.optim.SGD(twin.parameters()), []
-        for step in range(30):
-            model.zero_grad()
-            losses.append(ddp.loss_of(model(ddp.batch(step))))
-            losses[-1].backward()
-            for each in model.parameters():
-                each.data -= each.grad
-            optimizer.step()
-        hook.sync()
-        assert losses[-1] < losses[0] / 3
+                with_masters(*case)
 
     run_ranks(train, 2)
 
 
-def test_two_models_cannot_join_as_each_would_wait_for_the_other():
+def test_steps_by_hand_beside_an_optimizer_of_a_twin_or_of_the_same_memory_are_not_refused():
     def train(rank):
-        (first, _), (second, _) = [ddp.hooked(ddp.mlp(), THIN) for _ in range(2)]
-        Join([first, second])
+        for is_twin in True, False:
+            flat = nn.utils.parameters_to_vector((module := ddp.mlp()).parameters()).detach()
+            nn.utils.vector_to_parameters(flat, module.parameters())  # which become its views
+            (model, hook), losses = ddp.hooked(module, THIN), []
+            optimizer = torch.optim.SGD(ddp.mlp().parameters() if is_twin else [flat])
+            for step in range(30):
+                model.zero_grad()
+                losses.append(ddp.loss_of(model(ddp.batch(step))))
+                losses[-1].backward()
+                for each in model.parameters():
+                    each.data.sub_(each.grad)
+                optimizer.step()
+            hook.sync()
+            assert losses[-1] < losses[0] / 3
+
+    run_ranks(train, 2)
+
+
+def test_a_machine_recovers_from_a_nan_that_a_second_optimizer_wrote():
+    def train(rank):
+        on_machines((0, 1, 1))
+        model, _ = ddp.hooked(ddp.mlp(), THIN)
+        layers = model.module[:2], model.module[2:]
+        optimizers = [torch.optim.SGD(each.parameters()) for each in layers]
+        for step in range(12):
+            model.zero_grad()
+            (loss := ddp.loss_of(model(ddp.batch(step) / (rank != 2 or step != 4)))).backward()
+            for each in optimizers:
+                each.step()
+            assert loss.isfinite() or step in (4, 5)
+
+    def warned(rank):
+        with pytest.warns(UserWarning, match="became NaN"):
+            train(rank)
+
+    run_ranks(warned, 3)
+
+
+def test_shards_that_differ_on_showing_the_point_go_on_together():
+    def train(rank):
+        on_machines((0, 0, 1, 1))
+        mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
+        model = fully_shard(ddp.mlp(), mesh=mesh)
+        optimizer, hook = torch.optim.Adam(model.parameters()), tw.register(model, THIN)
+        hook.watch_for_own_weights()
+        for _ in range(2):
+            ddp.train(model, optimizer, range(5))
+            model[0].bias.data.to_local().mul_(1 + rank % 2)
+            hook.show_shared_point()
+            assert hook._replica.shows_point == (rank % 2 == 0)
+            with torch.no_grad():
+                model(ddp.batch(0))
+        hook.sync()
+
+    run_ranks(train, 4, timeout=120)
+
+
+def test_two_models_can_join_only_in_turn_as_each_would_wait_for_the_other():
+    def train(rank):
+        first, second = (start() for _ in range(2))
+        for model, optimizer, _ in first, second:
+            with model.join():
+                ddp.train(model, optimizer, range(1 + 4 * rank))
+        Join([first[0], second[0]])
         with pytest.raises(ValueError, match="put the models in one module"):
-            second(ddp.batch(0))
+            first[0](ddp.batch(0))
 
     run_ranks(train, 2)

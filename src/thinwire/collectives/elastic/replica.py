@@ -31,6 +31,9 @@ _ENVELOPE = struct.Struct("<dI?")  # a message's pace, and whether it is for the
 # A worker on its own lets the shared point follow its weights exactly. But until as many bits have
 # landed, it goes on with thin messages, as one that returns needs only those.
 _ALONE = Pace(32, 16)
+_MEASURED = struct.Struct("<Q")  # the round after which a resting worker measured its bounds
+# The last worker to stop takes no more. If all took longer, the point has outgrown their bounds.
+_ROUNDS_TO_REST = 3
 
 
 class ElasticReplica(Lead):
@@ -86,7 +89,8 @@ class ElasticReplica(Lead):
         return landing, rule
 
     def prepare_rest(self, weights: Sequence[Buffer]) -> None:
-        self._own_bounds, self.attached = bounds_of(weights).tobytes(), None
+        measured = _MEASURED.pack(self._rounds.history.landed.rounds)
+        self._own_bounds, self.attached = measured + bounds_of(weights).tobytes(), None
 
     def _next_pace(self, workers: int) -> Pace:
         if self._catches_up:
@@ -109,10 +113,13 @@ class ElasticReplica(Lead):
                 self.pacer.regroup(committed.workers - 1)
         self._catches_up = all_rest and not is_plain and self.landed_bits < ENOUGH_BITS
         if all_rest and not self._catches_up:
-            rest = end + 16 * len(self.point.values)
-            bounds = np.stack([each[end:rest] for each in messages]).view("<f8")
-            self.syncs, self.attached = self.syncs + 1, messages[0][rest:]
-            self.bounds = bounds.reshape(len(messages), -1, 2)
+            start = end + _MEASURED.size
+            stop = start + 16 * len(self.point.values)
+            self.syncs, self.attached, self.bounds = self.syncs + 1, messages[0][stop:], None
+            measured = (_MEASURED.unpack_from(each.data, end)[0] for each in messages)
+            if any(0 <= committed.after.rounds - each <= _ROUNDS_TO_REST for each in measured):
+                bounds = np.stack([each[start:stop] for each in messages]).view("<f8")
+                self.bounds = bounds.reshape(len(messages), -1, 2)
         rule = Rule.of(Pace(bits, every), len(senders), self._settings)
         return landing, PLAIN_MEAN if is_plain else rule
 

@@ -145,8 +145,6 @@ class SharedPoint:
 
         Return that message, if one was asked for, and whether the weights were finite.
         """
-        if not (landing or bits):
-            return None, True
         rules = np.empty((len(self.values), 4), FLOAT32)
         rules[:] = *rule, math.inf
         old, new = landing and self.format(landing.bits), self.format(bits) if bits else None
@@ -168,6 +166,10 @@ class SharedPoint:
                 new.codec.encode(lead, new.layouts[number], outboxes[device], seed)
         parts = [each.download(outbox) for each, outbox in outboxes.items()]
         is_finite = all(each.download(each.all_true(own)) for each, own in flags.items())
+        if not (is_finite or landing):
+            for device, weight, point in zip(self._devices, weights, self.values, strict=True):
+                shared = device.cast(point, dtype_of(weight))
+                weight[...] = device.where(device.isfinite(weight), weight, shared)
         return functools.reduce(np.bitwise_or, parts) if parts else None, is_finite
 
     def _decode(

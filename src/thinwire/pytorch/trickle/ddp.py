@@ -28,6 +28,8 @@ from thinwire.pytorch.optimizer_sync import in_backward
 from thinwire.pytorch.parameters import trainable
 from thinwire.pytorch.trickle.hook import TrickleHook
 
+_joining: weakref.WeakSet[Any] = weakref.WeakSet()  # the models that are inside `join()`
+
 
 class DDPTrickle(TrickleHook):
     def __init__(self, model: DistributedDataParallel, codec: Trickle, optimizer: Any) -> None:
@@ -52,7 +54,7 @@ class DDPTrickle(TrickleHook):
         self._active = [True] * self._home.size()  # under `join()`, the ranks that still have data
         me = weakref.proxy(self)
         # A forward hook would miss a script that calls `model.forward` itself.
-        alive = weakref.ref(model)
+        self._alive = alive = weakref.ref(model)
         ddp_model.override(
             model,
             join_hook=lambda **options: me._join_hook(options),
@@ -80,7 +82,7 @@ class DDPTrickle(TrickleHook):
                 "under Trickle no machine learns at once that another has run out of data; "
                 "leave out throw_on_early_termination"
             )
-        if model._join_config.enable and not model._join_config.is_first_joinable:
+        if model in _joining and sum(each._join_config.enable for each in _joining) > 1:
             raise ValueError(
                 "under Trickle a machine that has run out of data can serve only one model; "
                 "put the models in one module, and wrap and register that"
@@ -125,10 +127,12 @@ class DDPTrickle(TrickleHook):
     def _join_hook(self, options: dict[str, Any]) -> Any:
         """At its end `join()` gives all ranks the same weights, so it must here too."""
         self._begin(rests=False)  # a rank may have no data
+        _joining.add(self._alive())
         hook: Any = DistributedDataParallel.join_hook(self._model, **options)
         at_home = hook.post_hook
 
         def post_hook(is_last_joiner: bool) -> None:
+            _joining.discard(self._alive())
             at_home(is_last_joiner)
             self.sync()
 

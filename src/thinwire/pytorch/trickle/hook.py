@@ -55,7 +55,7 @@ class TrickleHook(Hook):
         trained = set(self._parameters)
         self._frozen = {n: each for n, each in module.named_parameters() if each not in trained}
         self._has_stepped, self._masters = False, MasterWeights()
-        self._keeps_heads = False
+        self._keeps_heads = self._may_show_point = False
         self._heads: Tensor | None = None  # each tensor's first values, as the optimizer left them
         # Begun so far. At rest nothing else tells checkpoints apart, as machines' steps may differ.
         self._runs = 0
@@ -104,8 +104,8 @@ class TrickleHook(Hook):
             )
 
     def _after_optimizer(self, optimizer: Any) -> None:
-        self._masters.note_step(optimizer, is_own := self._optimizers.updates(optimizer))
-        if not is_own:
+        self._masters.note_step(optimizer)
+        if not self._optimizers.updates(optimizer):
             return
         self._check_optimizer(optimizer)
         if self._may_land_early and self._replica.is_last_step:
@@ -142,13 +142,13 @@ class TrickleHook(Hook):
 
         Weights that the script has put there since the last step, such as a moving average, stay.
         """
-        heads = self._heads
-        if self._replica.is_running and (
-            heads is None or heads.equal(self._weights.heads(self._place))
-        ):
+        if self._replica.is_running:
             self._guard.check()
+            # Shards may decide differently, but all must gather their parameters anew, twice.
+            self._may_show_point = True
             with self._changing_weights() as weights:
-                self._replica.show_point(weights)
+                if self._heads is None or self._heads.equal(self._weights.heads(self._place)):
+                    self._replica.show_point(weights)
 
     def _changing_weights(self) -> AbstractContextManager[list[Buffer]]:
         """For changes that the next forward pass must see."""
@@ -159,7 +159,8 @@ class TrickleHook(Hook):
             refuse_capture(self._place, "thinwire's hook")
             if self._guard.before_loading is not None:
                 self._guard.check()
-            if self._replica.shows_point:
+            if self._may_show_point or self._replica.shows_point:
+                self._may_show_point = False
                 with self._changing_weights() as weights:
                     self._replica.take_back(weights)
             self._between_steps()
@@ -184,7 +185,7 @@ class TrickleHook(Hook):
 
     def _exchange(self) -> None:
         self._guard.check()
-        self._masters.refuse(self._own_parts(self._parameters))
+        self._masters.refuse(self._parameters)
         with self._weights.opened() as weights:
             self._replica.exchange(weights)
 
