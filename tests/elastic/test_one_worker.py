@@ -9,6 +9,7 @@ import pytest
 import torch
 from support.ranks import run_ranks
 from torch import nn
+from torch.optim.lr_scheduler import LinearLR, MultiStepLR, SequentialLR
 
 pytest.importorskip("torchft")
 
@@ -16,7 +17,7 @@ from torchft.coordination import LighthouseServer
 
 import thinwire as tw
 from thinwire.integrations.torchft import register
-from thinwire.pytorch.elastic.belongings import Belongings
+from thinwire.pytorch.elastic.belongings import Belongings, packed, unpacked
 
 pytestmark = pytest.mark.torchft
 both = pytest.mark.parametrize("codec", ["trickle", None])
@@ -91,6 +92,40 @@ def test_steps_that_would_go_unnoticed_are_refused(codec, worker):
     step(model, optimizer)
     with pytest.raises(RuntimeError, match="model that was registered"):
         step(model, optimizer, model.forward)
+
+
+def test_accumulation_goes_on_after_a_skipped_step(worker):
+    model, optimizer, hook = worker(None)
+    for _ in range(2):
+        with hook.no_sync():
+            loss = model(torch.eye(8)).sum()
+            optimizer.zero_grad(set_to_none=False)
+            loss.backward()
+        model(torch.eye(8)).sum().backward()
+    assert hook.steps == 2
+
+
+def test_a_donor_offers_a_frozen_tensor_that_has_moved(worker):
+    *_, hook = worker(None)
+    teacher = hook._frozen["teacher"] = nn.Parameter(torch.zeros(10**5), requires_grad=False)
+    request = {"digests": hook._digests(["frozen teacher"])}
+    assert not hook._offer(request)["parts"]
+    teacher.data.lerp_(torch.ones(10**5), 0.01)
+    assert [*hook._offer(request)["parts"]] == ["frozen teacher"]
+
+
+def test_a_newcomer_follows_a_schedule_with_milestones():
+    def belongings():
+        optimizer = torch.optim.SGD([torch.zeros(1)], 1)
+        parts = LinearLR(optimizer), MultiStepLR(optimizer, [2])
+        return Belongings([optimizer], {"lr": SequentialLR(optimizer, [*parts], [3])})
+
+    newcomer = belongings()
+    newcomer.load_progress(unpacked(packed(belongings().progress())))
+    for _ in range(6):
+        newcomer.optimizers[0].step()
+        newcomer.extras["lr"].step()
+    assert newcomer.groups[0]["lr"] == pytest.approx(0.1)
 
 
 def test_accumulation_needs_no_sync(worker):

@@ -288,3 +288,25 @@ def test_a_checkpoint_that_drops_the_residuals_is_refused(tmp_path):
             resumed(ddp.STATEFUL, tmp_path / "stateful")
 
     run_ranks(check, 2)
+
+
+def test_feedback_survives_a_schedule_that_restarts_from_near_zero():
+    def train(rank):
+        def final_loss(codec):
+            model = DistributedDataParallel(ddp.mlp(40, 64, 40)[:-1])
+            optimizer = torch.optim.SGD(model.parameters(), 0.3, momentum=0.9, nesterov=True)
+            schedule = torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 40)
+            tw.register(model, codec, optimizer=optimizer)
+            for step in range(120):
+                optimizer.zero_grad()
+                inputs = ddp.batch(step)
+                (loss := (model(inputs) - inputs.roll(1, 1).relu()).square().mean()).backward()
+                optimizer.step()
+                schedule.step()
+            return loss.item()
+
+        plain = final_loss("none")
+        for codec in tw.LowRank(4), tw.ErrorFeedback(tw.Rotated(1)):
+            assert final_loss(codec) < 1.15 * plain
+
+    run_ranks(train, 2)

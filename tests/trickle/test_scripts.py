@@ -1,6 +1,8 @@
 """Trickle beside scripts that change the weights themselves."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -224,5 +226,30 @@ def test_two_models_can_join_only_in_turn_as_each_would_wait_for_the_other():
         Join([first[0], second[0]])
         with pytest.raises(ValueError, match="put the models in one module"):
             first[0](ddp.batch(0))
+
+    run_ranks(train, 2)
+
+
+def test_sync_outlives_the_wrapper_which_a_trainer_may_drop():
+    def train(rank):
+        model, optimizer, hook = start(module=nn.Sequential(nn.BatchNorm1d(40), ddp.mlp()))
+        ddp.train(model, optimizer, range(3))
+        module, wrapper = model.module, weakref.ref(model)
+        del model
+        gc.collect()
+        assert wrapper() is None
+        hook.sync()
+        ddp.assert_same_on_all_ranks(ddp.flat(module.state_dict().values()))
+
+    run_ranks(train, 2)
+
+
+def test_shards_that_were_replaced_are_refused():
+    def train(rank):
+        mesh = dist.init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicas", "shards"))
+        tw.register(model := fully_shard(ddp.mlp(), mesh=mesh), THIN)
+        model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+        with pytest.raises(RuntimeError, match="register after load_state_dict"):
+            ddp.train(model, torch.optim.SGD(model.parameters()), [0])
 
     run_ranks(train, 2)

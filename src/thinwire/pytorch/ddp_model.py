@@ -35,8 +35,14 @@ def shares_buffers(model: DistributedDataParallel) -> bool:
 
 def shared_buffers(model: DistributedDataParallel) -> list[torch.Tensor]:
     """Those that DDP keeps the same on all ranks."""
-    named = model.module.named_buffers() if shares_buffers(model) else ()
-    return [each for name, each in named if name not in model.parameters_to_ignore]
+    return buffer_finder(model)()
+
+
+def buffer_finder(model: DistributedDataParallel) -> Callable[[], list[torch.Tensor]]:
+    """`shared_buffers`, also once a trainer has dropped the wrapper."""
+    named = model.module.named_buffers if shares_buffers(model) else tuple
+    ignored = model.parameters_to_ignore
+    return lambda: [each for name, each in named() if name not in ignored]
 
 
 def finds_unused(model: DistributedDataParallel) -> bool:

@@ -70,7 +70,11 @@ class Shard:
 
     @property
     def is_trainable(self) -> bool:
-        return self._param.sharded_param.requires_grad
+        return self.parameter.requires_grad
+
+    @property
+    def parameter(self) -> Tensor:
+        return self._param.sharded_param
 
     @property
     def reduce_dtype(self) -> torch.dtype:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from thinwire._kernels.dtypes import Buffer
 from thinwire.arrays.interop import as_buffer
@@ -15,7 +15,7 @@ from thinwire.codecs.weight_decay import DecayMomentum
 from thinwire.private_names import private
 from thinwire.pytorch.loss_scale import LossScale
 from thinwire.pytorch.momentum import Momentum
-from thinwire.pytorch.optimizers import Optimizers
+from thinwire.pytorch.optimizers import Optimizers, ParameterGroup
 from thinwire.pytorch.parameters import in_memory_order
 from thinwire.pytorch.streams import OneStream
 
@@ -61,15 +61,16 @@ class OptimizerSync:
             )
         self._scale, count = self._loss_scale.now(), len(self._optimizers.parameters)
         rate, momentum, decay = np.ones(count), np.zeros(count), np.zeros(count)
-        for group in self._optimizers.groups:
-            members = self._optimizers.members(group)
-            if group.get("lr") is not None:
-                rate[members] = float(group["lr"])
-            if self.momentum:
-                momentum[members] = self.momentum.take(group)
-                if self._decays and not group.get("decoupled_weight_decay"):
-                    sign = -1 if group.get("maximize") else 1  # which negates what the hook adds
-                    decay[members] = sign * group.get("weight_decay", 0)
+        for optimizer in self._optimizers.each:
+            for group in optimizer.param_groups:
+                if not (members := self._optimizers.members(group)):
+                    continue
+                if self.momentum:
+                    momentum[members] = self.momentum.take(group)
+                    if self._decays and not group.get("decoupled_weight_decay"):
+                        sign = -1 if group.get("maximize") else 1  # it negates what the hook adds
+                        decay[members] = sign * group.get("weight_decay", 0)
+                rate[members] = _residuals_rate(optimizer, group)
         return Step(state, momentum, rate, self._scale, decay, self._weights)
 
     def _weights(self, tensor: int) -> Buffer:
@@ -98,6 +99,16 @@ class OptimizerSync:
         if self._open is not None and isinstance(found_inf, torch.Tensor):
             with self._one_stream.again():  # where the flag will be read and freed
                 self._open.note(as_buffer(found_inf) == 0)
+
+
+def _residuals_rate(optimizer: Any, group: ParameterGroup) -> float:
+    """A residual grows as the rate falls, but only for an optimizer that remembers no gradient.
+
+    Any other would still hold the inflated ones when the rate rises again, so its rate is constant.
+    """
+    if isinstance(optimizer, SGD) and not group["momentum"]:
+        return float(group["lr"])
+    return float(group.get("initial_lr") or getattr(optimizer, "defaults", {}).get("lr") or 1)
 
 
 def in_backward() -> bool:

@@ -78,7 +78,7 @@ class PacketMean:
         """Add a packet or its bytes.
 
         A bad one changes nothing, and raises `DecodeError` with its `name`, or else its number. So
-        does one that is not finite where the model is.
+        does one that is finite in other places than the model.
         """
         self._offered += 1
         label = f"packet {self._offered if name is None else repr(name)}"

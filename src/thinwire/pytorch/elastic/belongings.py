@@ -1,5 +1,6 @@
 """What a newcomer needs beside the weights, as the parts of a packet."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -78,7 +79,7 @@ class Belongings:
     def load_progress(self, progress: Mapping[str, Any]) -> None:
         progress = _separate(progress)
         for name, each in self.extras.items():
-            each.load_state_dict(progress["extras"][name])
+            each.load_state_dict(_with_counters(progress["extras"][name], each.state_dict()))
         for own, given in zip(self.groups, progress["groups"], strict=True):
             own.update(given)
 
@@ -95,6 +96,17 @@ class Belongings:
 def _separate(state: Any) -> Any:
     """A packet's tensors share one allocation, which any of them would keep alive."""
     return tree_map_only(Tensor, Tensor.clone, state)
+
+
+def _with_counters(given: Any, own: Any) -> Any:
+    """A packet has plain dicts, where `MultiStepLR` needs a `Counter`."""
+    if isinstance(own, Counter):
+        return Counter(given)
+    if type(given) is dict and isinstance(own, dict):
+        return {key: _with_counters(each, own.get(key)) for key, each in given.items()}
+    if type(given) is list and isinstance(own, list) and len(given) == len(own):
+        return [*map(_with_counters, given, own)]
+    return given
 
 
 def _with_moments(state: Mapping[str, Any], change: Any) -> dict[str, Any]:

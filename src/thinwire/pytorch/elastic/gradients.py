@@ -96,10 +96,16 @@ class ElasticGradients(ElasticHook):
         self._lead(self._catch_up)
 
     def _on_output(self, output: Any) -> None:
-        if self._syncs and getattr(self._model, "require_backward_grad_sync", True):
+        syncs = self._syncs and getattr(self._model, "require_backward_grad_sync", True)
+        if syncs or self._awaits_optimizer:
             for each in _tensors_in(output):
                 if each.grad_fn and not torch.compiler.is_compiling():
-                    each.register_hook(Call(self._on_backward))
+                    each.register_hook(Call(self._on_backward if syncs else self._notice_skip))
+
+    def _notice_skip(self) -> None:
+        """Averaged gradients may be cleared with no optimizer's step, as by a scaler's skip."""
+        gradients = (each.grad for each in self._parameters if each.grad is not None)
+        self._awaits_optimizer = self._awaits_optimizer and any(each.any() for each in gradients)
 
     def _on_gradient(self) -> None:
         self._has_gradients = True
@@ -107,15 +113,13 @@ class ElasticGradients(ElasticHook):
     def _on_backward(self) -> None:
         if self._is_queued:
             return
-        # A newcomer could not know how many passes of the step are left.
-        if self._awaits_optimizer and any(
-            p.grad.any() for p in self._parameters if p.grad is not None
-        ):
+        self._notice_skip()
+        if self._awaits_optimizer:  # a newcomer could not know how many passes are left
             raise RuntimeError(
                 "this pass adds to gradients that have been averaged; run all but a step's last "
                 "pass inside `with hook.no_sync():`"
             )
-        self._is_queued, self._awaits_optimizer = True, False
+        self._is_queued = True
         # Twice, to come after what DDP queues during the pass.
         _after_backward(lambda: _after_backward(self._average))
 

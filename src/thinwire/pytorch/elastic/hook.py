@@ -31,6 +31,7 @@ from thinwire.pytorch.optimizer_sync import in_backward
 from thinwire.pytorch.optimizers import Optimizers, is_sharded
 from thinwire.pytorch.parameters import in_memory_order, trainable
 
+_SAMPLE = 4096  # values
 _log = logging.getLogger("thinwire")
 
 
@@ -78,7 +79,7 @@ class ElasticHook(Hook):
         job = self._job() | {"min_workers": str(options.min_workers)}
         terms = Terms(job, options.min_workers, options.patience, self._replays)
         self._workers: list[str] = []
-        self._frozen_digests: dict[str, str] = {}
+        self._frozen_digests: dict[str, tuple[str, str]] = {}  # of a sample, and of all
         self._was_handed = self._is_closed = False
         self._handed_bytes = self._own_steps = 0
 
@@ -203,10 +204,17 @@ class ElasticHook(Hook):
         return {name: part_for(each) for name, each in (frozen | buffers).items()}
 
     def _digests(self, names: Iterable[str]) -> dict[str, str]:
-        """A frozen base may be most of a model, so it is read only once."""
-        parts, known = self._parts(), self._frozen_digests
-        digests = {name: known.get(name) or digest_of(parts[name].get()) for name in names}
-        known |= {name: each for name, each in digests.items() if name.startswith("frozen")}
+        """A frozen base may be most of a model. It is read again only if a sample has changed."""
+        parts, known, digests = self._parts(), self._frozen_digests, {}
+        for name in names:
+            value = parts[name].get()
+            if not name.startswith("frozen"):
+                digests[name] = digest_of(value)
+                continue
+            sample = digest_of(value.flatten()[:: value.numel() // _SAMPLE | 1])
+            if name not in known or known[name][0] != sample:
+                known[name] = sample, digest_of(value)
+            digests[name] = known[name][1]
         return digests
 
     def _offer(self, request: Mapping[str, Any]) -> dict[str, Any]:

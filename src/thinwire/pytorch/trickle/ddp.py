@@ -48,6 +48,7 @@ class DDPTrickle(TrickleHook):
         self._frozen = {n: each for n, each in self._frozen.items() if n not in ignored}
         # The reducer holds this hook from C++, where the garbage collector would miss a cycle.
         self._model: Any = weakref.proxy(model)
+        self._buffers = ddp_model.buffer_finder(model)
         groups = [Peers(transport, Group(transport).machines)]
         self._home = self._connect(groups, self._all, model.device)
         self._extras = DDPExtras(model, groups[0], self.ledger)
@@ -64,11 +65,12 @@ class DDPTrickle(TrickleHook):
         ddp_model.install(model, self._on_bucket)
 
     def _shared_tensors(self) -> Iterable[Tensor]:
-        return ddp_model.shared_buffers(self._model)
+        return self._buffers()
 
     @property
     def _may_lose_ranks(self) -> bool:
-        return self._model._join_config.enable and len(self._active) > 1
+        model = self._alive()
+        return len(self._active) > 1 and model is not None and model._join_config.enable
 
     @property
     def _may_land_early(self) -> bool:

@@ -34,7 +34,7 @@ class FSDPTrickle(TrickleHook):
                     "whose first axis runs over the machines"
                 )
         agree(replicas, self._settings())
-        held = set(sharded.parameters.values())
+        self._held = held = set(sharded.parameters.values())
         self._frozen = {name: each for name, each in self._frozen.items() if each in held}
         groups = at_home, Peers(replicas, Group(replicas).machines)
         home = self._connect(groups, first.process_groups[1], first.device)
@@ -46,6 +46,12 @@ class FSDPTrickle(TrickleHook):
 
     def _on_backward(self) -> None:
         if any(unit.is_reduced and unit.reaches_replicas for unit in self._sharded.units):
+            shards = (each.parameter for unit in self._sharded.units for each in unit.shards)
+            if not self._held.issuperset(shards):
+                raise RuntimeError(
+                    "a parameter was replaced after register, and Trickle would not share it; "
+                    "register after load_state_dict(assign=True)"
+                )
             super()._on_backward()
 
     def _changing_weights(self) -> AbstractContextManager[list[Buffer]]:
