@@ -140,10 +140,8 @@ class ElasticTrickle(ElasticHook):
         def is_ready() -> bool:
             return rounds.may_speak or not rounds.is_active
 
-        if (
-            is_urgent := began - self._due_since > rounds.terms.patience
-            or not self._trickle.overlap
-        ):
+        is_urgent = began - self._due_since > rounds.terms.patience or not self._trickle.overlap
+        if is_urgent:
             self._wait(is_ready)
         self._replica.waiting_seconds += time.monotonic() - began
         with rounds.changed:
