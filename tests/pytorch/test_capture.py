@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import thinwire as tw
 from thinwire._kernels.capture import refuse_capture
+from thinwire.arrays import interop
 
 GPU = torch.device("cuda", 0)
 
@@ -62,6 +63,7 @@ def test_hooks_are_refused_before_their_state_changes():
 def test_encoding_is_refused_before_its_state_changes():
     codec = tw.ErrorFeedback(tw.OneBit())
     refused = pytest.raises(RuntimeError, match="encode cannot be captured")
-    with capturing(), as_if_on_a_gpu("codecs.api"), refused:
+    off_the_host = mock.patch.object(interop, "host_address", return_value=0)
+    with capturing(), as_if_on_a_gpu("codecs.api"), off_the_host, refused:
         tw.encode(torch.ones(4), codec, key="x")
     assert not codec.state_dict()["tensors"]
