@@ -10,18 +10,12 @@ import torch.distributed as dist
 from support import ddp
 from support.nccl_jobs import on_machines
 from support.ranks import run_ranks
+from support.trickle_jobs import THIN, start
 from torch import nn
 from torch.distributed.algorithms.join import Join
 from torch.distributed.fsdp import fully_shard
 
 import thinwire as tw
-
-THIN = tw.Trickle(bits=0.15, every=2)
-
-
-def start(codec=THIN, module=None):
-    model, hook = ddp.hooked(module or ddp.mlp(), codec)
-    return model, torch.optim.Adam(model.parameters(), 3e-3), hook
 
 
 def test_bounds_and_masks_that_are_set_after_each_step_hold_in_every_pass_and_after_sync():

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from support import ddp, frameworks
 from support.nccl_jobs import on_machines
 from support.ranks import as_nccl, run_ranks
+from support.trickle_jobs import THIN, start
 from torch import nn
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -22,20 +23,12 @@ from torch.nn.parallel import DistributedDataParallel
 import thinwire as tw
 from thinwire.collectives.trickle.pace import Pacer
 
-THIN = tw.Trickle(bits=0.15, every=2)
-
 
 def everyones(tensor):
     dist.all_gather(
         theirs := [torch.empty_like(tensor) for _ in range(dist.get_world_size())], tensor
     )
     return theirs
-
-
-def start(codec=THIN, module=None, optimizer=torch.optim.Adam, **options):
-    model = DistributedDataParallel(module or ddp.mlp(), **options)
-    optimizer = optimizer(model.parameters(), 3e-3)
-    return model, optimizer, tw.register(model, codec, optimizer=optimizer)
 
 
 def held_out(model):

@@ -59,10 +59,12 @@ class Courier:
     def collect(self) -> Array:
         """All machines' messages, a row each. All ranks of a machine must call this."""
         messages = self.arrived()
-        was_collected, self._is_collected = self._is_collected, True
-        if not (was_collected or self.sends):
+        if self._is_collected:
+            return messages
+        self._is_collected = True
+        if not self.sends:
             self._transport.swap({}, {self._first: messages.ravel()})
-        elif not was_collected and self._neighbours:
+        elif self._neighbours:
             self._transport.swap(dict.fromkeys(self._neighbours, messages.ravel()), {})
         return messages
 

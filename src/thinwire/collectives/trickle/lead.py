@@ -95,12 +95,16 @@ class Lead:
         return self.is_running and self._aside is not None
 
     def take_back(self, weights: Sequence[Buffer]) -> None:
-        """A tensor that the script has written to meanwhile stays as it is."""
-        if self.is_running and self._aside is not None:
-            now, shown = digests_of(weights).hex(), self._shown
-            same = [now[at : at + 16] == shown[at : at + 16] for at in range(0, len(now), 16)]
-            _swap(weights, self._aside, same)
-            self._aside = None
+        if self.shows_point:
+            self._swap_back(weights, digests_of(weights))
+
+    def _swap_back(self, weights: Sequence[Buffer], digests: bytes) -> None:
+        """A tensor whose digest shows that the script has written to it stays as it is."""
+        assert self._aside is not None
+        now, shown = digests.hex(), self._shown
+        same = [now[at : at + 16] == shown[at : at + 16] for at in range(0, len(now), 16)]
+        _swap(weights, self._aside, same)
+        self._aside = None
 
     def _take_in(self, landing: Landing, senders: Sequence[object], is_timed: bool = True) -> bool:
         """Read the messages' headers, and say whether all their senders rest."""

@@ -48,11 +48,13 @@ class Replica(Lead):
 
     def begin(self, weights: Sequence[Buffer], landed_bits: float) -> None:
         """From weights and `landed_bits` that are the same on all machines."""
-        if self._aside is None:  # at rest that is the point's own buffers
+        digests = digests_of(weights)
+        if self._aside is None:
             self.point.move_to(weights)
+        else:  # at rest that is the point's own buffers, so the swap moves the point too
+            self._swap_back(weights, digests)
         self.is_running, self.landed_bits = True, landed_bits
-        self.take_back(weights)
-        self._trail = xxhash.xxh3_64_intdigest(digests_of(self.point.values))
+        self._trail = xxhash.xxh3_64_intdigest(digests)
         self._restart()
 
     def land_early(self, weights: Sequence[Buffer]) -> None:
